@@ -1,0 +1,1 @@
+"""A distributed, punctual replacement for Celery beat."""

@@ -1,0 +1,1 @@
+"""All message building and publishing."""

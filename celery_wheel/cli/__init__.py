@@ -1,0 +1,44 @@
+"""`celery wheel`. Celery imports this module on every invocation, so commands load only when asked for."""
+
+from importlib import import_module
+
+import click
+
+# Each is the function of that name in the module of that name, with "_" appended to a Python keyword.
+COMMANDS = (
+    "status",
+    "check",
+    "schedules",
+    "runs",
+    "workflows",
+    "apply",
+    "export",
+    "import",
+    "pools",
+    "migrate",
+)
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        name = "import_" if cmd_name == "import" else cmd_name
+        command: click.Command = getattr(import_module(f"{__name__}.{name}"), name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        from celery_wheel.core.errors import WheelError
+
+        try:
+            return super().invoke(ctx)
+        except WheelError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=LazyGroup)
+def wheel() -> None:
+    """Inspect and manage schedules, runs, workflows and pools."""

@@ -1,0 +1,1 @@
+"""`Wheel`, the one API that every face calls."""

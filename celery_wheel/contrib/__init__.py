@@ -1,0 +1,1 @@
+"""Glue for frameworks and other schedulers."""

@@ -1,0 +1,29 @@
+"""Partitions and run ids. Both are stored, so these functions can never change."""
+
+import os
+import re
+from hashlib import blake2b
+from zlib import crc32
+
+PARTITIONS = 256
+_RUN_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-8[0-9a-f]{3}-8[0-9a-f]{3}-[0-9a-f]{12}")
+
+
+def partition_of(name: str) -> int:
+    return crc32(name.encode()) % PARTITIONS
+
+
+def run_id(due_us: int, partition: int, seed: str | None = None) -> str:
+    """A version 8 UUID: random, or the same for the same seed.
+
+    It begins with the due time, so that inserts land together in the index, and ends with the partition, so
+    that the id alone says which database holds the run.
+    """
+    tail = (os.urandom(7) if seed is None else blake2b(seed.encode(), digest_size=7).digest()).hex()
+    due_ms, rest_us = divmod(max(due_us, 0), 1000)
+    return f"{due_ms >> 16:08x}-{due_ms & 0xFFFF:04x}-8{rest_us:03x}-8{tail[:3]}-{tail[4:]}{partition:02x}"
+
+
+def partition_of_run(id: str) -> int | None:
+    """The partition that a run id names, or None for any other text."""
+    return int(id[-2:], 16) if _RUN_ID.fullmatch(id) else None

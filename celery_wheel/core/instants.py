@@ -1,0 +1,29 @@
+"""Inside the package an instant is whole microseconds since 1970, UTC. Users see aware datetimes."""
+
+from datetime import datetime, timedelta, timezone
+
+from celery_wheel.core.errors import InvalidError
+
+SECOND_US = 1_000_000
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def to_us(instant: datetime, field: str = "at") -> int:
+    if not isinstance(instant, datetime):
+        raise InvalidError(f"{field} must be a datetime, not {instant!r}.", field)
+    if instant.utcoffset() is None:
+        raise InvalidError(
+            f"{field} is {instant.isoformat()}, which has no time zone. "
+            "Give it one, such as tzinfo=timezone.utc in Python or a final Z in text.",
+            field,
+        )
+    return (instant - _EPOCH) // _MICROSECOND
+
+
+def to_datetime(instant_us: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=instant_us)
+
+
+def optional_datetime(instant_us: int | None) -> datetime | None:
+    return None if instant_us is None else to_datetime(instant_us)

@@ -1,0 +1,14 @@
+"""Named priorities, which mean the same on every broker."""
+
+from typing import Literal, get_args
+
+PriorityName = Literal["critical", "high", "normal", "low"]
+Priority = PriorityName | int
+
+PRIORITY_NAMES: tuple[PriorityName, ...] = get_args(PriorityName)
+RANKS = range(len(PRIORITY_NAMES))
+
+
+def rank_of(priority: object) -> int:
+    """The order in which due runs leave the scheduler, lowest first. An integer's order is its broker's."""
+    return PRIORITY_NAMES.index(priority if priority in PRIORITY_NAMES else "normal")

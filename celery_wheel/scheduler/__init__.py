@@ -1,0 +1,1 @@
+"""The beat class and the services of a node."""

@@ -1,0 +1,79 @@
+"""The `wheel_*` settings of a Celery app, read and checked in one place."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from celery_wheel.core.connections import Connection
+from celery_wheel.core.errors import ConfigError, InvalidError, suggest
+from celery_wheel.core.pools import Pools
+from celery_wheel.core.validation import Model, Seconds, validate
+from celery_wheel.core.zookeeper import ZooKeeperOptions
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+_PREFIXES = ("celery_wheel_", "wheel_")
+
+
+class Settings(Model):
+    """Each field is the setting of that name with `wheel_` before it."""
+
+    url: tuple[SecretStr, ...] = ()
+    engine_options: dict[str, Any] = Field(default={}, repr=False)
+    django_database: str | None = None
+    namespace: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")] = "default"
+    zookeeper: str | None = None
+    zookeeper_options: ZooKeeperOptions = Field(default_factory=ZooKeeperOptions)
+    session_timeout: Annotated[Seconds, Field(ge=1)] = 6
+    weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1
+    node_address: str | None = None
+    heartbeat_interval: Annotated[Seconds, Field(gt=0)] = 5
+    delay_threshold: Seconds | None = 5
+    history: Seconds = 86_400
+    failure_history: Seconds = 30 * 86_400
+    pools: Pools = Field(default_factory=dict)
+    connections: dict[str, Connection] = {}
+
+    @field_validator("url", mode="before")
+    @classmethod
+    def _one_or_many(cls, url: object) -> object:
+        return [url] if url and isinstance(url, str) else url or ()
+
+    @field_validator("zookeeper", "node_address", mode="before")
+    @classmethod
+    def _blank_is_unset(cls, value: object) -> object:
+        return value or None
+
+    @model_validator(mode="after")
+    def _shared_parts_need_a_shared_store(self) -> "Settings":
+        for name in ("zookeeper", "pools"):
+            if getattr(self, name) and not self.url:
+                raise ValueError(
+                    f"wheel_{name} is set but wheel_url is not. "
+                    "Set wheel_url to a database that every node and worker can reach."
+                )
+        return self
+
+
+def read_settings(app: "Celery") -> Settings:
+    """Raises `ConfigError` for an unknown or wrong setting."""
+    namespace = f"{app.namespace.lower().rstrip('_')}_wheel_" if app.namespace else "wheel_"
+    app.conf.get("wheel_url")  # Celery loads its configuration at the first look-up.
+    values = {}
+    # Later maps are Celery's defaults and the config object; earlier ones override them.
+    for source in reversed(app.conf.maps):
+        for key in list(source):
+            prefix = next((p for p in (namespace, *_PREFIXES) if str(key).lower().startswith(p)), None)
+            if prefix is None:
+                continue
+            name = key[len(prefix) :].lower()
+            if name not in Settings.model_fields:
+                spell = str.upper if key.isupper() else str.lower
+                known = (spell(prefix + field) for field in Settings.model_fields)
+                raise ConfigError(f"{key} is not a setting of celery_wheel.{suggest(key, known)}")
+            values[name] = source[key]
+    try:
+        return validate(Settings, values, prefix="wheel_")
+    except InvalidError as error:
+        raise ConfigError(str(error)) from None
