@@ -1,0 +1,109 @@
+"""The pools' queues: how they are declared, what priorities they keep, and what waits in them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from celery import Celery
+from kombu import Connection, Queue
+from kombu.exceptions import ChannelError, OperationalError
+
+from celery_wheel.core.errors import BrokerError
+from celery_wheel.core.pools import DEFAULT_POOL, Pool, pool_queues
+from celery_wheel.core.priority import PRIORITY_NAMES, PriorityName
+from celery_wheel.settings import Settings
+
+MAX_PRIORITY = 9
+# Quorum queues from RabbitMQ 4.0 favour 5 and above, and take an unset priority for 4.
+_AMQP_NUMBERS = (9, 7, 4, 0)
+_REDIS_STEPS = (0, 3, 6, 9)
+_NOT_FOUND = "404"
+
+
+@dataclass(frozen=True)
+class QueueState:
+    """`consumers` is None where the broker does not know. A worker with no free slot is not one."""
+
+    pool: str
+    queue: str
+    depth: int
+    consumers: int | None
+
+
+class PoolQueue(Queue):  # type: ignore[misc]
+    """Takes an existing queue as it is, since RabbitMQ refuses to declare it with other arguments."""
+
+    def queue_declare(self, nowait: bool = False, passive: bool = False, channel: Any = None) -> Any:
+        channel = channel or self.channel
+        connection = channel.connection.client
+        if connection.transport.driver_type == "amqp" and not passive:
+            passive = look_at(connection, self.name) is not None
+        return super().queue_declare(nowait=nowait, passive=passive, channel=channel)
+
+
+def add_pool_queues(app: Celery, queues: Any, pools: Mapping[str, Pool]) -> None:
+    """Add to Celery's table of queues. What the app itself declares stays, as its other producers expect."""
+    own = {getattr(queue, "name", queue) for queue in app.conf.task_queues or ()}
+    quorum = "quorum" in (app.conf.task_default_queue_type, app.conf.task_create_missing_queue_type)
+    arguments = (
+        {"x-queue-type": "quorum"} if quorum else {"x-max-priority": queues.max_priority or MAX_PRIORITY}
+    )
+    for pool, name in pool_queues(pools, app.conf.task_default_queue).items():
+        if pool != DEFAULT_POOL and name not in own:
+            queue = PoolQueue(name, queues.new_missing(name).exchange, name, queue_arguments=dict(arguments))
+            (queues.select_add if name in queues.consume_from else queues.add)(queue)
+
+
+def priority_numbers(app: Celery) -> dict[PriorityName, int]:
+    """Spread the names over the levels that the app's broker keeps apart. Opens no connection."""
+    connection = app.connection_for_write()
+    if connection.get_transport_cls().driver_type == "redis":
+        steps = [
+            s for s in connection.transport_options.get("priority_steps", _REDIS_STEPS) if s <= MAX_PRIORITY
+        ]
+        last = len(PRIORITY_NAMES) - 1
+        numbers = [steps[round(rank * (len(steps) - 1) / last)] for rank in range(last + 1)]
+    else:
+        top = min(app.conf.task_queue_max_priority or MAX_PRIORITY, MAX_PRIORITY)
+        numbers = [round(number * top / MAX_PRIORITY) for number in _AMQP_NUMBERS]
+    return dict(zip(PRIORITY_NAMES, numbers, strict=True))
+
+
+def look_at(connection: Connection, queue: str) -> Any:
+    """The broker's `message_count` and `consumer_count`, or None if it has no such queue."""
+    # RabbitMQ closes the channel on which a missing queue was asked for.
+    with connection.channel() as channel:
+        try:
+            return channel.queue_declare(queue=queue, passive=True)
+        except ChannelError as error:
+            if str(error.reply_code) == _NOT_FOUND:
+                return None
+            raise
+
+
+def queue_depth(connection: Connection, queue: str) -> int:
+    """Messages that wait in a queue, at every priority. Those that a worker holds are not counted."""
+    found = look_at(connection, queue)
+    return int(found.message_count) if found else 0
+
+
+def queue_states(app: Celery, settings: Settings) -> list[QueueState]:
+    """One state for each pool, the default pool last. Raises `BrokerError` if the broker cannot be asked."""
+    states = []
+    with asking(app) as connection:
+        counts_consumers = connection.transport.driver_type == "amqp"
+        for pool, queue in pool_queues(settings.pools, app.conf.task_default_queue).items():
+            _, depth, consumers = look_at(connection, queue) or (queue, 0, 0)
+            states.append(QueueState(pool, queue, depth, consumers if counts_consumers else None))
+    return states
+
+
+@contextmanager
+def asking(app: Celery) -> Iterator[Connection]:
+    """A connection for a question that a person waits on, so it is tried once."""
+    with app.connection_for_write() as connection:
+        try:
+            yield connection.ensure_connection(max_retries=0)
+        except (OperationalError, *connection.connection_errors, *connection.channel_errors) as error:
+            raise BrokerError(f"The broker at {connection.as_uri()} cannot be asked: {error}") from error
