@@ -1,0 +1,55 @@
+"""Calendars that are valid, but probably not what their author meant."""
+
+from calendar import monthrange
+from collections.abc import Iterator
+
+from celery_wheel.core.calendars.base import Calendar
+from celery_wheel.core.calendars.crons import LineCalendar
+from celery_wheel.core.calendars.intervals import Every, in_words
+
+
+def surprises(calendar: Calendar) -> list[str]:
+    """One or two sentences for each surprise: what will happen, and what to write if that is not wanted."""
+    if isinstance(calendar, LineCalendar):
+        return [*_of_times(calendar), *_of_days(calendar)]
+    if isinstance(calendar, Every) and calendar.rounding:
+        unit, unit_us = calendar.rounding
+        if lost_us := calendar.period_us % unit_us:
+            return [
+                f"It fires every {in_words(calendar.period_us - lost_us)}, not {in_words(calendar.period_us)}, "
+                f"because relative rounds down to the {unit}. Drop relative to keep the whole period."
+            ]
+    return []
+
+
+def _of_times(calendar: LineCalendar) -> Iterator[str]:
+    pattern = calendar.rule().pattern
+    *_, minute, hour, of_month, month, of_week = calendar.line.split()
+    if minute == "*" and {hour, of_month, month, of_week} != {"*"} and "-" not in hour:
+        mend = "minute=0" if hour != "*" else "minute=0 and an hour"
+        yield f"It names no minute, so it fires {pattern.per_day} times a day. To fire less often, set {mend}."
+    for text, values, unit, whole in (
+        (minute, pattern.minutes, "minute", 60),
+        (hour, pattern.hours, "hour", 24),
+    ):
+        step = text.removeprefix("*/")
+        if step != text and step.isdigit() and whole % int(step):
+            yield (
+                f"{text} restarts from {unit} 0, so it fires at {unit} {', '.join(map(str, values))} and not "
+                f"every {step} {unit}s. For even gaps, use every({unit}s={step})."
+            )
+
+
+def _of_days(calendar: LineCalendar) -> Iterator[str]:
+    pattern = calendar.rule().pattern
+    days = pattern.days
+    if not days.need_both:
+        yield (
+            "It names both a day of the month and a day of the week, and fires when either one matches. "
+            "For a day such as the first Monday, write mon#1."
+        )
+    elif min(days.of_month) > min(monthrange(2001, month)[1] for month in pattern.months):
+        yield (
+            f"It skips the months that have no day {min(days.of_month)}. "
+            "For the last day of each month, use cron with L as the day."
+        )
