@@ -1,0 +1,217 @@
+"""A finished message, and the form in which it is stored.
+
+Headers and properties are kept as the JSON that kombu writes to Redis. Storing a message, adding a header and
+relaying it are then joins of bytes, where parsing and writing that JSON would cost more than all the rest.
+"""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from json import JSONDecoder
+from json.encoder import encode_basestring_ascii
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu.utils.json import JSONEncoder, object_hook
+
+from celery_wheel.broker.address import Address, parse_address
+from celery_wheel.broker.delivery import relayed_parts
+from celery_wheel.core.errors import InvalidError
+from celery_wheel.core.instants import to_us
+
+# Version 1 is six lines: "1 <CRC-32 of the rest>", the address, the short fields, headers, properties, body.
+_FIRST_LINE = b"1 %08x"
+
+# Each transport writes these afresh whenever a message is sent.
+_TRANSPORT_PROPERTIES = frozenset(
+    ("body_encoding", "delivery_info", "delivery_tag", "expiration", "priority")
+)
+
+_encode = JSONEncoder().encode
+_decode = JSONDecoder(object_hook=object_hook).raw_decode
+
+
+class Message(NamedTuple):
+    """What a producer hands to the broker. A named tuple, as that is built faster than a frozen dataclass."""
+
+    address: Address
+    headers_json: bytes
+    properties_json: bytes
+    body: bytes
+    """Serialized, signed and compressed as the task asked. It is never decoded."""
+    content_type: str
+    content_encoding: str | None
+    priority: int | None
+    ttl_ms: int | None
+    """The broker's time to live as it was built. With `expires_us`, it is worked out again on sending."""
+    task_id: str | None
+    task_name: str | None
+    eta_us: int | None
+    expires_us: int | None
+
+    @classmethod
+    def build(
+        cls,
+        address: Address,
+        body: bytes | str,
+        content_type: str,
+        content_encoding: str | None,
+        priority: int | None,
+        headers: Mapping[str, Any],
+        properties: Mapping[str, Any],
+        payload: object = None,
+    ) -> "Message":
+        """`payload` is the body before serializing, where protocol 1 keeps what protocol 2 has in headers."""
+        task: Mapping[str, Any] = headers
+        if "task" not in headers:
+            task = payload if isinstance(payload, dict) and "task" in payload else {}
+        if isinstance(body, str):
+            body = body.encode(content_encoding if content_encoding not in (None, "binary") else "utf-8")
+        ttl_ms = properties.get("expiration")
+        if not _TRANSPORT_PROPERTIES.isdisjoint(properties):
+            properties = {k: v for k, v in properties.items() if k not in _TRANSPORT_PROPERTIES}
+        return cls(
+            address,
+            _to_json(headers, "header"),
+            _to_json(properties, "option"),
+            body,
+            content_type,
+            content_encoding,
+            _checked_priority(priority),
+            None if ttl_ms is None else int(ttl_ms),
+            str(task.get("id")) if task else None,
+            task.get("task"),
+            _instant_us(task.get("eta"), "eta"),
+            _instant_us(task.get("expires"), "expires"),
+        )
+
+    @classmethod
+    def from_delivery(cls, delivery: Any, app: Any) -> "Message":
+        """The message that a worker received, addressed to the one queue that it came from.
+
+        Raises `InvalidError` if that queue cannot be told, or is a broadcast queue: the worker must keep it.
+        """
+        return cls.build(*relayed_parts(delivery, app))
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> "Message":
+        first_line, _, rest = stored.partition(b"\n")
+        # What follows reaches workers unparsed, and malformed JSON in a Redis queue would stop them.
+        if first_line != _FIRST_LINE % crc32(rest):
+            raise InvalidError(
+                "The stored message is damaged, or was written by a newer celery-wheel. "
+                "Upgrade this process, or send the task again.",
+                "message",
+            )
+        address, fields, headers, properties, body = rest.split(b"\n", 4)
+        return cls._make((parse_address(address), headers, properties, body, *_decode(fields.decode())[0]))
+
+    def to_bytes(self) -> bytes:
+        fields = _encode(self[4:]).encode()
+        rest = b"\n".join((self.address.encoded, fields, self.headers_json, self.properties_json, self.body))
+        return _FIRST_LINE % crc32(rest) + b"\n" + rest
+
+    @property
+    def is_task(self) -> bool:
+        """False for an event, such as `task-sent`."""
+        return self.task_name is not None
+
+    @property
+    def queue(self) -> str | None:
+        return self.address.queue
+
+    @property
+    def headers(self) -> dict[str, Any]:
+        """A copy, parsed at each call."""
+        return _from_json(self.headers_json)
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        """A copy, parsed at each call."""
+        return _from_json(self.properties_json)
+
+    def with_headers(self, **extra: Any) -> "Message":
+        headers = self.headers_json
+        for name, value in extra.items():
+            key = b"%b: " % encode_basestring_ascii(name).encode()
+            if key in headers or headers == b"{}":
+                headers = _to_json(self.headers | extra, "header")
+                break
+            if type(value) is str:
+                headers = b"%b, %b%b}" % (headers[:-1], key, encode_basestring_ascii(value).encode())
+            else:
+                headers = b"%b, %b" % (headers[:-1], _to_json({name: value}, "header")[1:])
+        return self._make((self.address, headers, *self[2:]))
+
+    @property
+    def can_retime(self) -> bool:
+        """False under protocol 1 if there is an `eta` or `expires`, since they are then inside the body."""
+        return (self.eta_us is None and self.expires_us is None) or "task" in self.headers
+
+    def retimed(self, by_us: int, *, eta: bool = True, expires: bool = True) -> "Message":
+        """Move `eta` and `expires` later. Pass False for one that the caller gave as an absolute time."""
+        moved: dict[str, Any] = {}
+        if eta and self.eta_us is not None:
+            moved["eta_us"] = self.eta_us + by_us
+        if expires and self.expires_us is not None:
+            moved["expires_us"] = self.expires_us + by_us
+        if not moved:
+            return self
+        headers = self.headers
+        if "task" not in headers:
+            raise InvalidError(
+                f"{self.task_name} was built with task_protocol 1, which keeps eta and expires in the body. "
+                "Build it when it is due.",
+                "task_protocol",
+            )
+        for field in moved:
+            name = field.removesuffix("_us")
+            headers[name] = (maybe_iso8601(headers[name]) + timedelta(microseconds=by_us)).isoformat()
+        return self._replace(headers_json=_to_json(headers, "header"), **moved)
+
+    def __repr__(self) -> str:
+        # Arguments and headers may be secret.
+        return f"<Message {self.task_name or 'event'}[{self.task_id or ''}] to {self.address}>"
+
+
+def ttl_left_ms(expires_us: int, now_us: int) -> int:
+    """Rounded up, so that the broker never drops a message before it expires."""
+    return max(0, -((now_us - expires_us) // 1000))
+
+
+def _to_json(values: Mapping[str, Any], noun: str) -> bytes:
+    try:
+        return _encode(values).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        if len(values) > 1:
+            for name, value in values.items():
+                _to_json({name: value}, noun)
+        name = next(iter(values))
+        raise InvalidError(
+            f"The {noun} {name!r} cannot be put in a message: {error}. "
+            "Use text, numbers, bytes, datetimes, and lists or dicts of them.",
+            str(name),
+        ) from None
+
+
+def _from_json(encoded: bytes) -> dict[str, Any]:
+    values: dict[str, Any] = _decode(encoded.decode())[0]
+    return values
+
+
+def _checked_priority(priority: Any) -> int | None:
+    try:
+        return None if priority is None else int(priority)
+    except (TypeError, ValueError):
+        raise InvalidError(f"The message's priority is {priority!r}. Use an integer.", "priority") from None
+
+
+def _instant_us(value: str | datetime | None, field: str) -> int | None:
+    """Read a time as a worker would, for which one without a zone is in UTC."""
+    if not value:
+        return None
+    try:
+        instant = maybe_iso8601(value)
+        return to_us(instant if instant.tzinfo else maybe_make_aware(instant))
+    except (AttributeError, TypeError, ValueError):
+        raise InvalidError(f"{field} is {value!r}. Use a datetime or ISO 8601 text.", field) from None

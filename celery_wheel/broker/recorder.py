@@ -1,0 +1,114 @@
+"""Let Celery build messages, and keep them instead of sending them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kombu import Producer, Queue
+from kombu.exceptions import EncodeError
+
+from celery_wheel.broker import frames, hooks
+from celery_wheel.broker.address import Address, make_address
+from celery_wheel.broker.message import Message
+from celery_wheel.core.errors import InvalidError
+
+_MAX_ADDRESSES = 1024
+
+
+class UnserializableError(InvalidError, EncodeError):  # type: ignore[misc]
+    """Also kombu's error, which is what callers of `apply_async` already catch."""
+
+
+class Recorder:
+    """Pass `.producer` as `producer=` inside a `record()` block. Use one recorder for each thread.
+
+    Sends that are not given the producer go out at once, as usual. Without `follow_results`, the result backend
+    does not listen for the recorded tasks' results; workers store them all the same.
+    """
+
+    def __init__(self, app: Any, follow_results: bool) -> None:
+        hooks.hook_celery()
+        self._app = app
+        self._follow_results = follow_results
+        self.producer = _RecordingProducer(app.connection_for_write())
+
+    @contextmanager
+    def record(self, held: bool = False) -> Iterator[list[Message]]:
+        """Collect what is published, events included. `held`: the caller will itself wait for any `eta`."""
+        hooks.hook_backend(self._app.backend)
+        outer = hooks.current.recording, self.producer.messages
+        messages: list[Message] = []
+        hooks.current.recording = hooks.Recording(self.producer, self._follow_results, held)
+        self.producer.messages = messages
+        try:
+            yield messages
+        finally:
+            hooks.current.recording, self.producer.messages = outer
+
+
+def is_recording(producer: object) -> bool:
+    """Whether a send with this `producer=` is being recorded. Inside a chain or chord, that can be None."""
+    return isinstance(producer or hooks.canvas_producer(), _RecordingProducer)
+
+
+class _RecordingProducer(Producer):  # type: ignore[misc]
+    """Goes through kombu's own `publish`, which serializes and which tracers wrap, as far as the channel."""
+
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection, auto_declare=False)
+        self.messages: list[Message] | None = None
+        self._for_amqp = connection.transport.driver_type == "amqp"
+        self._payload: object = None
+        self._addresses: dict[tuple[object, ...], tuple[Address, list[Any]]] = {}
+
+    def publish(self, body: object, *args: Any, **options: Any) -> None:
+        options["retry"] = False
+        self._payload = body
+        try:
+            super().publish(body, *args, **options)
+        except EncodeError as error:
+            raise UnserializableError(
+                f"The task's arguments cannot be serialized: {error}. "
+                "Pass plain values, or choose another serializer.",
+                "args",
+            ) from error
+        finally:
+            self._payload = None
+
+    def _publish(
+        self,
+        body: bytes | str,
+        priority: int | None,
+        content_type: str,
+        content_encoding: str | None,
+        headers: dict[str, Any],
+        properties: dict[str, Any],
+        routing_key: str,
+        mandatory: bool,
+        immediate: bool,
+        exchange: str,
+        declare: list[Any],
+        *_retrying: object,
+    ) -> None:
+        if self.messages is None:
+            raise RuntimeError("A recorder's producer was used outside its record() block.")
+        if isinstance(properties.get("reply_to"), Queue):
+            properties["reply_to"] = properties["reply_to"].name
+        if self._for_amqp:
+            properties = {name: value for name, value in properties.items() if name in frames.PROPERTIES}
+        address = self._address(exchange, routing_key, declare)
+        message = Message.build(
+            address, body, content_type, content_encoding, priority, headers, properties, self._payload
+        )
+        if self._for_amqp:
+            frames.check(message)
+        self.messages.append(message)
+
+    def _address(self, exchange: str, routing_key: str, declare: list[Any]) -> Address:
+        # Queues compare by name alone, so they are told apart by id, and kept so that no id is used again.
+        key = (exchange, routing_key, *map(id, declare))
+        if key not in self._addresses:
+            if len(self._addresses) >= _MAX_ADDRESSES:
+                self._addresses.clear()
+            self._addresses[key] = make_address(exchange, routing_key, declare), list(declare)
+        return self._addresses[key][0]
