@@ -141,7 +141,7 @@ class AmqpLink(Link[Frames]):
     def _publish_together(self, stream: Sequence[Frames], positions: Sequence[int]) -> dict[int, str]:
         chosen = [stream[position] for position in positions]
         confirms = _Confirms(chosen, self._next_tag)
-        causes = {}
+        causes: dict[int, str] = {}
         try:
             self._stream(chosen, confirms)
         except ChannelError as error:

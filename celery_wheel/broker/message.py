@@ -4,7 +4,7 @@ Headers and properties are kept as the JSON that kombu writes to Redis. Storing 
 relaying it are then joins of bytes, where parsing and writing that JSON would cost more than all the rest.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from json import JSONDecoder
 from json.encoder import encode_basestring_ascii
@@ -27,7 +27,8 @@ _TRANSPORT_PROPERTIES = frozenset(
     ("body_encoding", "delivery_info", "delivery_tag", "expiration", "priority")
 )
 
-_encode = JSONEncoder().encode
+_new = tuple.__new__
+_encode: Callable[[object], str] = JSONEncoder().encode
 _decode = JSONDecoder(object_hook=object_hook).raw_decode
 
 
@@ -104,7 +105,7 @@ class Message(NamedTuple):
                 "message",
             )
         address, fields, headers, properties, body = rest.split(b"\n", 4)
-        return cls._make((parse_address(address), headers, properties, body, *_decode(fields.decode())[0]))
+        return _new(cls, (parse_address(address), headers, properties, body, *_decode(fields.decode())[0]))
 
     def to_bytes(self) -> bytes:
         fields = _encode(self[4:]).encode()
@@ -141,7 +142,7 @@ class Message(NamedTuple):
                 headers = b"%b, %b%b}" % (headers[:-1], key, encode_basestring_ascii(value).encode())
             else:
                 headers = b"%b, %b" % (headers[:-1], _to_json({name: value}, "header")[1:])
-        return self._make((self.address, headers, *self[2:]))
+        return _new(Message, (self.address, headers, *self[2:]))
 
     @property
     def can_retime(self) -> bool:

@@ -22,8 +22,8 @@ class UnserializableError(InvalidError, EncodeError):  # type: ignore[misc]
 class Recorder:
     """Pass `.producer` as `producer=` inside a `record()` block. Use one recorder for each thread.
 
-    Sends that are not given the producer go out at once, as usual. Without `follow_results`, the result backend
-    does not listen for the recorded tasks' results; workers store them all the same.
+    Sends that are not given the producer go out at once, as usual. Without `follow_results`, the result
+    backend does not listen for the recorded tasks' results; workers store them all the same.
     """
 
     def __init__(self, app: Any, follow_results: bool) -> None:
