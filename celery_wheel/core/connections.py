@@ -1,11 +1,12 @@
 """`wheel_connections`: the outside services that the HTTP task may call, and what a call may say."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from celery_wheel.core.errors import InvalidError, suggest
 from celery_wheel.core.urls import split_url, url_under
@@ -174,13 +175,19 @@ def _fields(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _json(value: object) -> object:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"this cannot be sent as JSON: {error}.") from None
+    return value
+
+
 Fields = Annotated[dict[str, Any], AfterValidator(_fields)]
 
 
 class Call(Model):
     """The arguments of the HTTP task."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
 
     connection: str
     method: Annotated[
@@ -189,7 +196,7 @@ class Call(Model):
     path: str = ""
     params: Fields | None = None
     headers: Headers | None = None
-    json_body: JsonValue = Field(default=None, alias="json")
+    json_body: Annotated[Any, AfterValidator(_json)] = Field(default=None, alias="json")
     form: Fields | None = None
     text: str | None = None
     allow_statuses: tuple[Annotated[int, Field(ge=300, le=599)], ...] = ()

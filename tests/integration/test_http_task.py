@@ -25,7 +25,7 @@ from celery.signals import task_retry
 from celery_wheel.contrib.http import HttpError, auth, register
 from celery_wheel.core.connections import HTTP_TASK, Call
 from celery_wheel.core.errors import ConfigError, InvalidError
-from tests.http_service import reply, serving
+from tests.support.http_service import reply, serving
 
 SECRET = 'hunter2/+= "&sesame'
 NAMED = {"env": "PARTNER_SECRET"}
@@ -225,18 +225,9 @@ def test_a_redirect_loop_ends_and_a_write_is_not_turned_into_a_read(service, con
     assert connect()("POST", allow_statuses=[301])["headers"] == {"location": "/v2/again"}
 
 
-def dripping(service, start):
-    def drip(_):
-        yield start
-        while not service.stopping.wait(0.02):
-            yield b"x"
-
-    return drip
-
-
 @pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\n\r\n"])
 def test_the_deadline_ends_a_reply_whose_headers_or_body_drip_for_ever(service, connect, start):
-    service.answer(dripping(service, start))
+    service.drip(start)
     with pytest.raises(HttpError, match=r"timeout of 0\.5 s"):
         connect(timeout=0.5)()
 
@@ -258,7 +249,7 @@ def test_tls_is_verified_and_the_deadline_holds_through_it(connect, tmp_path):
         with pytest.raises(HttpError, match="CERTIFICATE_VERIFY_FAILED"):
             connect(base_url=service.url)()
         assert connect(base_url=service.url, ca_file=certificate)()["status"] == 200
-        service.answer(dripping(service, b"HTTP/1.1 200 OK\r\nX-Slow: "))
+        service.drip(b"HTTP/1.1 200 OK\r\nX-Slow: ")
         with pytest.raises(HttpError, match="timeout of 1 s"):
             connect(base_url=service.url, ca_file=certificate, timeout=1)()
 
@@ -381,6 +372,16 @@ def test_an_echoed_secret_reaches_no_error_traceback_or_log(service, connect, ca
     assert caught.value.__context__ is None
     frames = [frame for frame, _ in traceback.walk_tb(caught.tb) if frame.f_code.co_filename != __file__]
     assert "hunter2" not in f"{caught.value!r} {[frame.f_locals for frame in frames]} {caplog.text}"
+
+
+def test_the_proxy_of_the_environment_is_used(service, other, connect, monkeypatch):
+    monkeypatch.setenv("http_proxy", other.url)
+    monkeypatch.setenv("no_proxy", "")
+    connect()("GET", "orders")
+    assert ([request.path for request in other.requests], service.requests) == (
+        [f"{service.url}/v2/orders"],
+        [],
+    )
 
 
 def test_other_users_of_httpx_still_log(service, connect, caplog):

@@ -95,8 +95,8 @@ def test_a_path_that_may_leave_the_base_url_is_refused(path):
         (["partner", "GET", "/", {}], {}, "by position"),
         (["partner"], {"json": {}}, "a GET call has no body"),
         (["partner", "PUT"], {"json": {}, "text": ""}, "one body"),
-        (["partner", "PUT"], {"json": {"a": {1}}}, "json"),
-        (["partner", "PUT"], {"json": {"a": float("nan")}}, "json"),
+        (["partner", "PUT"], {"json": {"a": {1}}}, "json: this cannot be sent as JSON"),
+        (["partner", "PUT"], {"json": {"a": float("nan")}}, "json: this cannot be sent as JSON"),
         (["partner"], {"params": {"a": {"b": 1}}}, "'a' must be text"),
         (["partner"], {"headers": {"Host": "other.example"}}, "set by the task"),
         (["partner"], {"headers": {"X-Note": "a\r\nb: c"}}, "one line"),
@@ -109,5 +109,5 @@ def test_a_bad_call_is_refused_by_name(args, kwargs, message):
 
 
 def test_a_call_is_read_from_args_and_kwargs():
-    call = check_call(connections(), ["partner", "post"], {"path": "/orders", "json": {"id": 7}})
-    assert (call.method, call.path, call.json_body) == ("POST", "/orders", {"id": 7})
+    call = check_call(connections(), ["partner", "post"], {"path": "/orders", "json": {"ids": (7,)}})
+    assert (call.method, call.path, call.json_body) == ("POST", "/orders", {"ids": (7,)})

@@ -39,6 +39,16 @@ class Service(ThreadingHTTPServer):
         bytes or to an iterator of them."""
         self.answers = list(answers)
 
+    def drip(self, start):
+        """Answer with `start`, and then with one byte at a time, for ever."""
+
+        def chunks(_):
+            yield start
+            while not self.stopping.wait(0.02):
+                yield b"x"
+
+        self.answer(chunks)
+
     def sent(self, header):
         return [request.headers[header] for request in self.requests]
 
