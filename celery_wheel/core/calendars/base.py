@@ -17,7 +17,7 @@ class Calendar(ABC):
 
     @abstractmethod
     def next_after(self, after_us: int, anchor_us: int) -> int | None:
-        """The first occurrence strictly later, if any. Only intervals use the anchor, which is their first."""
+        """The first occurrence strictly later, if any. The anchor is an interval's first occurrence."""
 
     def last_until(self, first_us: int, until_us: int) -> tuple[int, int]:
         """The latest occurrence up to `until_us`, and the count from the occurrence `first_us` to it."""

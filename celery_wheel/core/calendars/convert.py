@@ -55,7 +55,7 @@ def _in_zone(calendar: Calendar, zone: str) -> Calendar:
 def _from_duration(value: float | timedelta | str, relative: bool) -> Every:
     if isinstance(value, str) and ("*" in value or value.startswith("@")):
         raise InvalidError(
-            f"schedule is {value[:100]!r}, which is not a duration. For a cron line, write cron({value[:100]!r}).",
+            f"schedule is {value[:100]!r}, which is not a duration. For a cron line, write cron(...).",
             "schedule",
         )
     return Every(duration_us(value, "schedule"), relative)

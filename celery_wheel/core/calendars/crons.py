@@ -52,6 +52,7 @@ class LineCalendar(Calendar):
         return self if self.zone else type(self)(self.line, zone)
 
 
+@dataclass(frozen=True)
 class Crontab(LineCalendar):
     """Celery's `crontab`, as a line in Unix order. Day of month and day of week must both match."""
 
@@ -82,6 +83,7 @@ class Crontab(LineCalendar):
         return schedule
 
 
+@dataclass(frozen=True)
 class Cron(LineCalendar):
     """Unix cron as cronsim reads it. Where both day fields are set, either may match."""
 

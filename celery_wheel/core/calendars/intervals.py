@@ -12,7 +12,12 @@ from celery_wheel.core.instants import SECOND_US, to_datetime
 
 SHORTEST_PERIOD_US = 10_000
 
-_UNITS_US = {"day": DAY_S * SECOND_US, "hour": 3600 * SECOND_US, "minute": 60 * SECOND_US}
+_UNITS_US = {
+    "day": DAY_S * SECOND_US,
+    "hour": 3600 * SECOND_US,
+    "minute": 60 * SECOND_US,
+    "second": SECOND_US,
+}
 
 
 @dataclass(frozen=True)
@@ -148,8 +153,8 @@ def every(
 
 def in_words(length_us: int) -> str:
     parts = []
-    for unit, unit_us in _UNITS_US.items():
-        count, length_us = divmod(length_us, unit_us)
+    for unit in ("day", "hour", "minute"):
+        count, length_us = divmod(length_us, _UNITS_US[unit])
         parts.append((str(count), unit))
     parts.append((format_duration(length_us).removesuffix("s"), "second"))
     return " ".join(f"{count} {unit}{'' if count == '1' else 's'}" for count, unit in parts if count != "0")

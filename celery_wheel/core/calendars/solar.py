@@ -83,7 +83,7 @@ def _events_on(calendar: Solar, day: int) -> tuple[tuple[int, ...], int]:
     """
     sun = calendar.to_celery(None)
     sun.tz, sun.nowfun = timezone.utc, lambda: to_datetime(0)
-    events_s = []
+    events_s: list[int] = []
     start_s = day * DAY_S - _MARGIN_S
     while True:
         event_s = round(sun.remaining_estimate(to_datetime(start_s * SECOND_US)).total_seconds())

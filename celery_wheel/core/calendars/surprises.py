@@ -16,7 +16,7 @@ def surprises(calendar: Calendar) -> list[str]:
         unit, unit_us = calendar.rounding
         if lost_us := calendar.period_us % unit_us:
             return [
-                f"It fires every {in_words(calendar.period_us - lost_us)}, not {in_words(calendar.period_us)}, "
+                f"The gap is {in_words(calendar.period_us - lost_us)}, not {in_words(calendar.period_us)}, "
                 f"because relative rounds down to the {unit}. Drop relative to keep the whole period."
             ]
     return []
@@ -25,19 +25,22 @@ def surprises(calendar: Calendar) -> list[str]:
 def _of_times(calendar: LineCalendar) -> Iterator[str]:
     pattern = calendar.rule().pattern
     *_, minute, hour, of_month, month, of_week = calendar.line.split()
+    # Every minute of a range of hours is usually meant. Every minute of single hours or whole days is not.
     if minute == "*" and {hour, of_month, month, of_week} != {"*"} and "-" not in hour:
-        mend = "minute=0" if hour != "*" else "minute=0 and an hour"
-        yield f"It names no minute, so it fires {pattern.per_day} times a day. To fire less often, set {mend}."
-    for text, values, unit, whole in (
-        (minute, pattern.minutes, "minute", 60),
-        (hour, pattern.hours, "hour", 24),
-    ):
-        step = text.removeprefix("*/")
-        if step != text and step.isdigit() and whole % int(step):
-            yield (
-                f"{text} restarts from {unit} 0, so it fires at {unit} {', '.join(map(str, values))} and not "
-                f"every {step} {unit}s. For even gaps, use every({unit}s={step})."
-            )
+        yield (
+            f"It names no minute, so it fires {pattern.per_day} times a day. "
+            f"To fire less often, set the minute to 0{' and name an hour' if hour == '*' else ''}."
+        )
+    yield from _of_step(minute, pattern.minutes, "minute", 60)
+    yield from _of_step(hour, pattern.hours, "hour", 24)
+
+
+def _of_step(text: str, values: bytes, unit: str, whole: int) -> Iterator[str]:
+    if text.startswith("*/") and text[2:].isdigit() and whole % (step := int(text[2:])):
+        yield (
+            f"{text} restarts from {unit} 0, so it fires at {unit} {', '.join(map(str, values))} and not "
+            f"every {step} {unit}s. For even gaps, use every({unit}s={step})."
+        )
 
 
 def _of_days(calendar: LineCalendar) -> Iterator[str]:
