@@ -9,6 +9,17 @@ import pytest
 from tests.support import PostgreSQL, Project, Proxy, RabbitMQ, Redis, Watcher, ZooKeeper, mysql_family
 from tests.support.reaper import run_folder
 
+_PROJECT = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only-mysql", action="store_true", help="run only tests that use the MariaDB fixtures")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--only-mysql"):
+        items[:] = [item for item in items if "mariadb_server" in item.fixturenames or "mariadb" in item.name]
+
 
 def pytest_configure():
     # Before xdist starts its workers, so that they share the folder and their servers outlast them.
@@ -23,9 +34,6 @@ def pytest_runtest_makereport(item):
         for process in project.processes:
             report.sections.append((f"{process.log_path.name} (exit: {process.returncode})", process.tail()))
     return report
-
-
-_PROJECT = pytest.StashKey()
 
 
 def _shared(server_class):

@@ -1,0 +1,80 @@
+"""What a benchmark's `run` is handed: servers, projects, and a place for its figures."""
+
+import contextlib
+import tempfile
+
+from benchmarks.harness.figures import Figure
+from tests.support import MariaDB, PostgreSQL, Project, RabbitMQ, Redis, ZooKeeper
+from tests.support.reaper import run_folder
+
+
+class Bench:
+    """Servers start when first asked for, keep their default durability, and end with the benchmark."""
+
+    def __init__(self, quick):
+        self.quick = quick
+        self.figures = []
+        self._servers = {}
+        self._stack = contextlib.ExitStack()
+
+    def size(self, full, quick):
+        """`full`, or under --quick a size that only shows that the benchmark works."""
+        return quick if self.quick else full
+
+    def record(self, work, ours, unit, **details):
+        """Add a row to the table. `details` are `Figure`'s: peers, better, target and note."""
+        figure = Figure(work, ours, unit, **details)
+        self.figures.append(figure)
+        print(f"  {work}: {figure.show(ours)}", flush=True)
+
+    def enter(self, context):
+        """Enter a context manager, and leave it when the benchmark or the enclosing `trial` ends."""
+        return self._stack.enter_context(context)
+
+    @contextlib.contextmanager
+    def trial(self):
+        """Ends the projects and Redis servers made inside it, so that they do not weigh on the next trial."""
+        outer = self._stack
+        try:
+            with contextlib.ExitStack() as self._stack:
+                yield
+        finally:
+            self._stack = outer
+
+    def server(self, server_class):
+        """The benchmark's one server of this class."""
+        if server_class not in self._servers:
+            self._servers[server_class] = server_class(durable=True)
+        return self._servers[server_class].start()
+
+    def database(self, kind="mariadb"):
+        """The URL of an empty database: "mariadb", "postgresql" or "sqlite"."""
+        if kind == "sqlite":
+            return f"sqlite:///{self._folder()}/wheel.sqlite3"
+        return self.server({"mariadb": MariaDB, "postgresql": PostgreSQL}[kind]).create_database()
+
+    def broker(self, kind="redis"):
+        """The URL of an empty broker: "redis" or "rabbitmq"."""
+        if kind == "redis":
+            return self.enter(Redis(durable=True)).url
+        server = self.server({"rabbitmq": RabbitMQ}[kind])
+        url = server.create_vhost()
+        self._stack.callback(server.delete_vhost, url)
+        return url
+
+    def zookeeper(self):
+        """The connection string of an empty chroot."""
+        return self.server(ZooKeeper).create_chroot()
+
+    def project(self):
+        return self.enter(Project(self._folder()))
+
+    def close(self):
+        try:
+            self._stack.close()
+        finally:
+            for server in self._servers.values():
+                server.close()
+
+    def _folder(self):
+        return tempfile.mkdtemp(dir=run_folder())
