@@ -24,11 +24,11 @@ def discover():
     return found
 
 
-def run_here(name, summary, quick, output):
+def run_here(name, summary, quick, only, output):
     """Run one benchmark. What it measured is reported even if it then fails."""
     print(f"\n## {name}: {summary}\n", flush=True)
-    context = {"benchmark": name, "quick": quick, **machine.describe()}
-    bench = Bench(quick)
+    context = {"benchmark": name, "quick": quick, "only": only, **machine.describe()}
+    bench = Bench(quick, only)
     began = time.monotonic()
     complete = False
     try:
@@ -52,6 +52,9 @@ def main():
     )
     parser.add_argument("names", nargs="*", help="the benchmarks to run (default: all)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to show that they work")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="of a benchmark's cases, those with this text"
+    )
     parser.add_argument("--list", action="store_true", help="list the benchmarks")
     parser.add_argument("--output", type=Path, help="folder for tables, JSON and charts")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
@@ -65,11 +68,18 @@ def main():
         for name in names:
             print(f"{name:<20}{benchmarks[name]}")
     elif options.child:
-        run_here(names[0], benchmarks[names[0]], options.quick, output)
+        run_here(names[0], benchmarks[names[0]], options.quick, options.only, output)
     else:
         for key, value in machine.describe().items():
             print(f"{key}: {value}", flush=True)
-        command = [sys.executable, "-m", "benchmarks", "--child", f"--output={output}"]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks",
+            "--child",
+            f"--output={output}",
+            f"--only={options.only}",
+        ]
         command += ["--quick"] if options.quick else []
         failed = [name for name in names if subprocess.run([*command, name], cwd=FOLDER.parent).returncode]
         print(f"\nTables, JSON and charts are in {output}")

@@ -7,12 +7,15 @@ from benchmarks.harness.figures import Figure
 from tests.support import MariaDB, PostgreSQL, Project, RabbitMQ, Redis, ZooKeeper
 from tests.support.reaper import run_folder
 
+_SERVERS = {"mariadb": MariaDB, "postgresql": PostgreSQL, "rabbitmq": RabbitMQ, "zookeeper": ZooKeeper}
+
 
 class Bench:
     """Servers start when first asked for, keep their default durability, and end with the benchmark."""
 
-    def __init__(self, quick):
+    def __init__(self, quick, only=""):
         self.quick = quick
+        self._only = only.lower()
         self.figures = []
         self._servers = {}
         self._stack = contextlib.ExitStack()
@@ -20,6 +23,10 @@ class Bench:
     def size(self, full, quick):
         """`full`, or under --quick a size that only shows that the benchmark works."""
         return quick if self.quick else full
+
+    def cases(self, by_label):
+        """Those of a benchmark's cases that --only selects."""
+        return {label: case for label, case in by_label.items() if self._only in label.lower()}
 
     def record(self, work, ours, unit, **details):
         """Add a row to the table. `details` are `Figure`'s: peers, better, target and note."""
@@ -47,17 +54,22 @@ class Bench:
             self._servers[server_class] = server_class(durable=True)
         return self._servers[server_class].start()
 
+    def warm_up(self, *kinds):
+        """Start now the servers that these kinds of database or broker need, if any."""
+        for kind in _SERVERS.keys() & kinds:
+            self.server(_SERVERS[kind])
+
     def database(self, kind="mariadb"):
         """The URL of an empty database: "mariadb", "postgresql" or "sqlite"."""
         if kind == "sqlite":
             return f"sqlite:///{self._folder()}/wheel.sqlite3"
-        return self.server({"mariadb": MariaDB, "postgresql": PostgreSQL}[kind]).create_database()
+        return self.server(_SERVERS[kind]).create_database()
 
     def broker(self, kind="redis"):
         """The URL of an empty broker: "redis" or "rabbitmq"."""
         if kind == "redis":
             return self.enter(Redis(durable=True)).url
-        server = self.server({"rabbitmq": RabbitMQ}[kind])
+        server = self.server(_SERVERS[kind])
         url = server.create_vhost()
         self._stack.callback(server.delete_vhost, url)
         return url

@@ -1,0 +1,1 @@
+"""What the benchmarks of firing schedules share: workloads, contenders, and the timing of arrivals."""
