@@ -107,6 +107,10 @@ class Cluster(Service):
             raise ClusterError(self.error)  # A new session has mended nothing until it connects.
         return RETRY_S
 
+    @property
+    def _was_member(self) -> bool:
+        return bool(self.view.members)
+
     def _new_session(self) -> None:
         self._session = Session(self._settings, self.wake)
         self._opened = False
@@ -166,7 +170,7 @@ class Cluster(Service):
         self._tree.prepare()
         self._leader, self._written, self._written_s = None, self._latest, time.monotonic()
         self._name = self._tree.join(self._store_id, self._node_id, self._written)
-        if self._shown[0].members:
+        if self._was_member:
             self._rejoined_s = time.monotonic()
 
     def _mix_up(self, stranger: Member) -> WheelError:
@@ -179,7 +183,7 @@ class Cluster(Service):
         listed_s = time.monotonic() - self._strangers.setdefault(stranger.name, time.monotonic())
         alive = listed_s > 1.5 * self._session.timeout_s + 1
         # A node that was here first keeps firing, so that a stray one cannot bring a cluster down.
-        return ConfigError(message) if alive and not self._shown[0].members else ClusterError(message)
+        return ConfigError(message) if alive and not self._was_member else ClusterError(message)
 
     def _present_owners(self) -> Mapping[int, str]:
         try:

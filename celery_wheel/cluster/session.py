@@ -46,6 +46,7 @@ class Session:
             **_credentials(options),
         )
         self.client.add_listener(self._state_changed)
+        self._closing = threading.Lock()
         self._closer = threading.Thread(target=self._close, name="wheel-zookeeper-close", daemon=True)
 
     @property
@@ -68,13 +69,14 @@ class Session:
     def close(self, wait_s: float = 0.0) -> None:
         """End the session on another thread, because kazoo waits for a dead server without limit."""
         self.over = True
-        if self._closer.ident is None:
-            self._closer.start()
+        with self._closing:
+            if self._closer.ident is None:
+                self._closer.start()
         self._closer.join(wait_s)
 
     def wait(self, request: Any) -> Any:
         """The reply to one of kazoo's asynchronous requests."""
-        if not request.wait(self.timeout_s / 3):
+        if not request.wait(max(self.timeout_s / 4, 1.0)):
             self._transport.hang_up()
             raise self.failure("the server stopped answering")
         return request.get()

@@ -68,8 +68,8 @@ def assign(
     kept = {p: n for p, n in previous.owners.items() if 0 <= p < PARTITIONS and (n in able or n in awaited)}
     # A node that comes back from being unable is no newcomer: it waits, in case it fails again.
     newcomers = () if awaited else able.keys() - previous.standings.keys() - previous.partitions.keys()
-    owners = _spread(kept, loads, capacities, newcomers)
-    if not awaited and _gains(owners, even := _spread(owners, loads, capacities, able), loads, capacities):
+    owners = _spread(kept, loads, capacities, able, newcomers)
+    if not awaited and (even := _rebalanced(owners, loads, capacities)) != owners:
         if previous.uneven_s + elapsed_s >= _PATIENCE_S:
             owners = even
         else:
@@ -106,7 +106,11 @@ def _with_standings(state: Assignment, able: Mapping[str, NodeReport], elapsed_s
 
 
 def _spread(
-    before: Mapping[int, str], loads: Sequence[float], capacities: Mapping[str, float], to: Collection[str]
+    before: Mapping[int, str],
+    loads: Sequence[float],
+    capacities: Mapping[str, float],
+    donors: Collection[str],
+    receivers: Collection[str],
 ) -> dict[int, str]:
     """Even out load with the partitions that have some, and then counts with the others."""
     owners = dict(before)
@@ -114,24 +118,27 @@ def _spread(
     for costs, movable in ((loads, loaded), (_ONE_EACH, set(range(PARTITIONS)) - loaded)):
         packing = Packing(owners, costs, movable, capacities)
         packing.adopt()
-        packing.fill(to)
+        packing.shift(donors, receivers)
     return owners
 
 
-def _gains(
-    before: dict[int, str], after: dict[int, str], loads: Sequence[float], capacities: Mapping[str, float]
-) -> bool:
-    """Whether the moves would relieve some node of more than chance put there, or employ an idle one."""
-    if before == after:
-        return False
-    # Counts matter only as far as idle partitions can mend them.
-    idle_moved = {**before, **{partition: node for partition, node in after.items() if not loads[partition]}}
-    for costs, outcome in ((loads, after), (_ONE_EACH, idle_moved)):
-        old, new = Packing(before, costs, (), capacities), Packing(outcome, costs, (), capacities)
+def _rebalanced(
+    owners: dict[int, str], loads: Sequence[float], capacities: Mapping[str, float]
+) -> dict[int, str]:
+    """Employ idle nodes, or else relieve those that carry more than chance explains, and no others."""
+    nodes = capacities.keys()
+    if (employed := _spread(owners, loads, capacities, nodes, nodes - set(owners.values()))) != owners:
+        return employed
+    even = _spread(owners, loads, capacities, nodes, nodes)
+    # Counts matter only as far as partitions without load can mend them.
+    recounted = owners | {partition: node for partition, node in even.items() if not loads[partition]}
+    overloaded = set()
+    for costs, outcome in ((loads, even), (_ONE_EACH, recounted)):
+        old, new = Packing(owners, costs, (), capacities), Packing(outcome, costs, (), capacities)
         for node, carried in old.carried.items():
             # Two standard deviations of a count of firings, or one partition.
             chance = 2 * math.sqrt(carried / WINDOW_S) if costs is loads else 1
             enough = max(chance, _LEAST_GAIN * old.fair(node))
             if old.level(node) > 1 + _TOLERANCE and carried - new.carried[node] > enough:
-                return True
-    return not set(after.values()) <= set(before.values())
+                overloaded.add(node)
+    return _spread(owners, loads, capacities, overloaded, nodes) if overloaded else owners

@@ -42,16 +42,16 @@ class Packing:
             cost = self._costs[partition]
             self._give(partition, min(self._shares, key=lambda node: self.level(node, cost)))
 
-    def fill(self, receivers: Collection[str]) -> None:
-        """Move work to those receivers that are below their share, from nodes that are above theirs."""
+    def shift(self, donors: Collection[str], receivers: Collection[str]) -> None:
+        """Move work from those donors that are above their share to those receivers that are below theirs."""
         waiting = sorted(receivers)
         for _ in range(2 * PARTITIONS + len(waiting)):
             receiver = min(waiting, key=self.level, default=None)
             if receiver is None or self.level(receiver) >= 1:
                 return
             floor = max(1, self.level(receiver) + _EVEN)
-            donors = sorted((n for n in self._shares if self.level(n) > floor), key=self.level, reverse=True)
-            if not any(self._relieve(donor, receiver) for donor in donors):
+            above = sorted((-level, node) for node in donors if (level := self.level(node)) > floor)
+            if not any(self._relieve(donor, receiver) for _, donor in above):
                 waiting.remove(receiver)
 
     def _relieve(self, donor: str, receiver: str) -> bool:
