@@ -57,7 +57,8 @@ def _describe(entity: Any) -> dict[str, Any]:
     if kind is None:
         raise TypeError(f"{type(entity).__name__} is neither a Queue nor an Exchange")
     defaults = _KINDS[kind]().as_dict()
-    fields = {name: value for name, value in entity.as_dict().items() if value != defaults.get(name, value)}
+    fields = entity.as_dict()
+    fields = {name: fields[name] for name in defaults if repr(fields[name]) != repr(defaults[name])}
     if "exchange" in fields:
         fields["exchange"] = entity.exchange and _describe(entity.exchange)
     if "bindings" in fields:

@@ -67,8 +67,8 @@ class AmqpLink(Link[Frames]):
     transport_options: ClassVar[dict[str, Any]] = {"confirm_publish": False}
     encode = staticmethod(frames.encode)
 
-    def __init__(self, connect: Callable[[], Any]) -> None:
-        super().__init__(connect)
+    def __init__(self, app: Any, connect: Callable[[], Any]) -> None:
+        super().__init__(app, connect)
         self._start()
 
     def _start(self) -> None:

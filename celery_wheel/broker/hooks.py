@@ -1,6 +1,6 @@
 """The places where Celery has to act differently while a thread records. Elsewhere they change nothing.
 
-Each relies on how Celery works inside, and tests/unit/broker/test_recorder.py fails when that changes.
+Each relies on how Celery works inside, and the tests of the recorder fail when that changes.
 """
 
 import threading

@@ -12,8 +12,8 @@ from celery_wheel.broker.message import Message, ttl_left_ms
 
 
 class KombuLink(Link[Message]):
-    def __init__(self, connect: Callable[[], Any]) -> None:
-        super().__init__(connect)
+    def __init__(self, app: Any, connect: Callable[[], Any]) -> None:
+        super().__init__(app, connect)
         self._channel = self._connection.default_channel
         self._producer = Producer(self._channel, auto_declare=False)
 

@@ -3,7 +3,10 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from kombu import Queue
 
 from celery_wheel.broker.address import Address
 from celery_wheel.broker.message import Message
@@ -33,7 +36,8 @@ class Link(ABC, Generic[Encoded]):
     transport_options: ClassVar[dict[str, Any]] = {}
     """What this link needs, whatever the app has set."""
 
-    def __init__(self, connect: Callable[[], Any]) -> None:
+    def __init__(self, app: Any, connect: Callable[[], Any]) -> None:
+        self._app = app
         self._connect = connect
         self._connection = connect()
         self._declared: set[str] = set()
@@ -76,10 +80,17 @@ class Link(ABC, Generic[Encoded]):
     def _open_address(self, address: Address) -> None:
         if address.declare_key in self._declared:
             return
-        for entity in address.declare:
+        entities = [self._as_configured(entity) for entity in address.declare]
+        for entity in entities:
             self._declare_entity(entity)
-        if all(entity.can_cache_declaration for entity in address.declare):
+        if all(entity.can_cache_declaration for entity in entities):
             self._declared.add(address.declare_key)
+
+    def _as_configured(self, entity: Any) -> Any:
+        """The app's own object for a queue: it may be a subclass, or be newer than the message."""
+        own = self._app.amqp.queues.get(entity.name) if isinstance(entity, Queue) else None
+        # kombu too declares a copy, which drops the default exchange of a queue that lists its bindings.
+        return copy(own) if own is not None and _bindings(own) >= _bindings(entity) else entity
 
     def _admit(self, parcels: Sequence[Parcel]) -> tuple[list[tuple[int, Encoded]], dict[int, str]]:
         """Split into the messages to send, each with its parcel's index, and the parcels refused outright.
@@ -98,6 +109,10 @@ class Link(ABC, Generic[Encoded]):
                 for each in encoded:
                     outgoing.append((index, each))
         return outgoing, refused
+
+
+def _bindings(queue: Any) -> set[tuple[str, str]]:
+    return {(each.exchange.name, each.routing_key) for each in (queue, *queue.bindings) if each.exchange}
 
 
 def addresses_of(parcels: Sequence[Parcel]) -> Iterable[Address]:

@@ -132,6 +132,7 @@ class Message(NamedTuple):
         return _from_json(self.properties_json)
 
     def with_headers(self, **extra: Any) -> "Message":
+        """Add or replace headers, other than the task's own `id`, `task`, `eta` and `expires`."""
         headers = self.headers_json
         for name, value in extra.items():
             key = b"%b: " % encode_basestring_ascii(name).encode()

@@ -68,7 +68,7 @@ class Publisher:
             try:
                 if self._link is not None and self._link.is_stale():
                     self.close()
-                self._link = self._link or self._kind(self._connect)
+                self._link = self._link or self._kind(self._app, self._connect)
                 yield self._link
             except BaseException as error:
                 # Replies may be left unread, and would be taken for those of the next call.

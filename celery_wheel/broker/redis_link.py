@@ -7,7 +7,7 @@ tests/integration/broker/test_redis.py compares the outcome with kombu's own.
 import json
 from binascii import b2a_base64
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any, ClassVar, NamedTuple
@@ -42,8 +42,8 @@ class RedisLink(Link[_Envelope]):
     # A write that timed out may have happened, so only the caller may repeat it.
     transport_options: ClassVar[dict[str, Any]] = {"retry_on_timeout": False}
 
-    def __init__(self, connect: Callable[[], Any]) -> None:
-        super().__init__(connect)
+    def __init__(self, app: Any, connect: Callable[[], Any]) -> None:
+        super().__init__(app, connect)
         self._channel = self._connection.default_channel
         self._queues: dict[Address, list[str] | None] = {}
         self._bindings: dict[str, Any] = {}
@@ -129,7 +129,7 @@ class RedisLink(Link[_Envelope]):
             _Target(key(channel._q_for_pri(name, level)), False, expiry_commands(name)) for name in queues
         ]
 
-    def _open_addresses(self, addresses: Any) -> dict[Address, str]:
+    def _open_addresses(self, addresses: Iterable[Address]) -> dict[Address, str]:
         # Workers come and go, so bindings are read again for each batch, once for each exchange.
         self._queues.clear()
         self._bindings.clear()
@@ -140,8 +140,8 @@ class RedisLink(Link[_Envelope]):
         queues = self._look_up(address)
         if queues is not None and address.queue and address.queue not in queues:
             # Redis may have been emptied, while kombu remembers having made the binding.
-            self._channel.state.bindings.clear()
-            self._declared.discard(address.declare_key)
+            self._channel.state.clear()
+            self._declared.clear()
             self._bindings.clear()
             super()._open_address(address)
             queues = self._look_up(address)
@@ -156,6 +156,11 @@ class RedisLink(Link[_Envelope]):
         exchange = address.exchange
         if not exchange:
             return [address.routing_key] if address.routing_key else []
+        if exchange not in self._channel.state.exchanges:
+            # Redis does not keep an exchange's type, and Celery declares nothing for a broadcast.
+            for queue in list(self._app.amqp.queues.values()):
+                if queue.exchange and queue.exchange.name == exchange:
+                    self._declare_entity(queue.exchange)
         kind = self._channel.typeof(exchange)
         if kind.type == "fanout":
             return None
