@@ -94,7 +94,7 @@ def test_sentry_is_an_observer_and_its_headers_are_recorded(project):
                 pass
 
         before = building_is_observed(app, "note")
-        sentry_sdk.init(transport=Nowhere, integrations=[CeleryIntegration()], auto_enabling_integrations=False)
+        sentry_sdk.init(transport=Nowhere, integrations=[CeleryIntegration()], default_integrations=False)
         recorder = Recorder(app, follow_results=False)
         with recorder.record() as messages:
             note.apply_async([1], producer=recorder.producer)
