@@ -17,6 +17,7 @@ def building_is_observed(app: Celery, task_name: str) -> bool:
     return (
         any(signal.receivers and signal.has_listeners(task_name) for signal in _SIGNALS)
         or _is_replaced(app.send_task, Celery)
+        or _is_replaced(type(app).send_task, Celery)
         or _is_replaced(Producer.publish, Producer)
         or (task is not None and _is_replaced(task.apply_async, Task))
         # The event has the time of building in its body.

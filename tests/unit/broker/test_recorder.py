@@ -148,6 +148,12 @@ def test_our_wrapper_is_looked_through_and_hides_no_observer(unobserved):
     assert building_is_observed(app, "echo")
 
 
+def test_our_stand_in_on_the_app_hides_no_patch_of_its_class(unobserved, monkeypatch):
+    unobserved.send_task = wrapping(unobserved.send_task, transparent=True)
+    monkeypatch.setattr(Celery, "send_task", wrapping(Celery.send_task))
+    assert building_is_observed(unobserved, "echo")
+
+
 def test_an_override_observes_but_djangos_task_class_does_not(unobserved):
     class Audited(Task):
         def apply_async(self, *args, **kwargs):
