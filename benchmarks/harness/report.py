@@ -64,7 +64,7 @@ def _draw(axes, figures):
         axes.set_xscale("log")
         axes.set_xlim(min(values) / 3, max(values) * (max(values) / min(values) * 3) ** 0.4)
     else:
-        axes.margins(x=0.4)
+        axes.set_xlim(min(0, *values), max(0, *values) * 1.4 or 1)
     axes.set_yticks(middles, [textwrap.fill(figure.work, 45) for figure in figures], size=8)
     axes.set_ylim(row + 1, -1)
     scale = ", logarithmic scale" if logarithmic else ""
