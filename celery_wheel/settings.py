@@ -33,7 +33,7 @@ class Settings(Model):
     history: Seconds = 86_400
     failure_history: Seconds = 30 * 86_400
     pools: Pools = Field(default_factory=dict)
-    connections: dict[str, Connection] = {}
+    connections: dict[str, Connection] = Field(default_factory=dict)
 
     @field_validator("url", mode="before")
     @classmethod

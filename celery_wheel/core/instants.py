@@ -2,6 +2,8 @@
 
 from datetime import datetime, timedelta, timezone
 
+from dateutil.parser import isoparse
+
 from celery_wheel.core.errors import InvalidError
 
 SECOND_US = 1_000_000
@@ -9,7 +11,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _MICROSECOND = timedelta(microseconds=1)
 
 
-def to_us(instant: datetime, field: str = "at") -> int:
+def to_us(instant: object, field: str = "at") -> int:
     if not isinstance(instant, datetime):
         raise InvalidError(f"{field} must be a datetime, not {instant!r}.", field)
     if instant.utcoffset() is None:
@@ -21,8 +23,24 @@ def to_us(instant: datetime, field: str = "at") -> int:
     return (instant - _EPOCH) // _MICROSECOND
 
 
+def read_instant(value: object, field: str = "the value") -> datetime:
+    """An aware datetime, or ISO 8601 text with an offset, as a datetime in UTC."""
+    if isinstance(value, str):
+        try:
+            value = isoparse(value.strip())
+        except ValueError:
+            raise InvalidError(
+                f"{field} is {value!r}, which is not a time such as '2030-01-31T09:00:00Z'.", field
+            ) from None
+    return to_datetime(to_us(value, field))
+
+
 def to_datetime(instant_us: int) -> datetime:
     return _EPOCH + timedelta(microseconds=instant_us)
+
+
+def optional_us(instant: datetime | None, field: str = "at") -> int | None:
+    return None if instant is None else to_us(instant, field)
 
 
 def optional_datetime(instant_us: int | None) -> datetime | None:

@@ -1,0 +1,79 @@
+"""A schedule's definition in the form that is stored: plain text, which compares and copies cheaply."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from kombu.utils import json as kombu_json
+
+from celery_wheel.core.calendars import Calendar, to_calendar
+from celery_wheel.core.errors import InvalidError
+
+# The group of the entries that are defined in code. Nothing else may use it.
+CODE_GROUP = "beat_schedule"
+LARGEST_CALL_BYTES = 1_000_000
+_encode = kombu_json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Call(NamedTuple):
+    args: list[Any]
+    kwargs: dict[str, Any]
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, args: object = None, kwargs: object = None, options: object = None) -> "Call":
+        if args and (isinstance(args, str | bytes) or not isinstance(args, Sequence)):
+            raise InvalidError(
+                f"args must be a list, not {args!r}. For one argument, write [{args!r}].", "args"
+            )
+        return cls(list(args or ()), _keywords(kwargs, "kwargs"), _keywords(options, "options"))  # type: ignore[call-overload]
+
+    @classmethod
+    def from_text(cls, text: str) -> "Call":
+        return cls(*kombu_json.loads(text))
+
+    def to_text(self) -> str:
+        """JSON, with kombu's markers for datetimes, decimals, UUIDs and bytes."""
+        texts = []
+        for field, value in zip(self._fields, self, strict=True):
+            try:
+                texts.append(_encode(value) if value else repr(value))
+            except (TypeError, ValueError, RecursionError) as error:
+                raise InvalidError(f"{field} cannot be stored as JSON: {error}.", field) from None
+            if len(texts[-1]) > LARGEST_CALL_BYTES:
+                raise InvalidError(
+                    f"{field} take {len(texts[-1]):,} bytes, and the limit is {LARGEST_CALL_BYTES:,}. "
+                    "Pass an id, and let the task load the data.",
+                    field,
+                )
+        return f"[{','.join(texts)}]"
+
+
+class Definition(NamedTuple):
+    name: str
+    task: str
+    calendar: str
+    policy: str
+    call: str
+    rank: int
+    # The stored calendar or call is only a description: the owner takes the real one from its own app.
+    live: bool = False
+
+
+@lru_cache(maxsize=16_384)
+def calendar_text(calendar: Calendar) -> str:
+    return json.dumps(calendar.to_spec(), separators=(",", ":"))
+
+
+@lru_cache(maxsize=16_384)
+def read_calendar(text: str) -> Calendar:
+    return to_calendar(json.loads(text), "UTC")
+
+
+def _keywords(value: object, field: str) -> dict[str, Any]:
+    if not value:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise InvalidError(f"{field} must be a mapping from names to values, not {value!r}.", field)
+    return dict(value)

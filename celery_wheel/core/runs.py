@@ -1,0 +1,62 @@
+"""A run's states, and the moves between them."""
+
+from typing import Literal, NamedTuple, get_args
+
+from celery_wheel.core.identity import run_id
+
+RunState = Literal[
+    "waiting", "sending", "sent", "running", "succeeded", "failed", "lost", "missed", "cancelled", "untracked"
+]
+RUN_STATES: tuple[RunState, ...] = get_args(RunState)
+
+MOVES: dict[RunState, tuple[RunState, ...]] = {
+    "waiting": ("sending", "failed", "missed", "cancelled"),
+    # A worker may claim a run before its node has recorded that it was sent.
+    "sending": ("sending", "sent", "untracked", "running", "waiting", "failed", "missed", "cancelled"),
+    "sent": ("running", "waiting", "untracked", "missed", "cancelled"),
+    "running": ("succeeded", "failed", "lost", "waiting", "cancelled"),
+    "succeeded": ("waiting",),
+    "failed": ("waiting",),
+    "lost": ("waiting",),
+    "missed": ("waiting",),
+    "cancelled": ("waiting",),
+    "untracked": ("running", "waiting"),
+}
+UNFINISHED: tuple[RunState, ...] = ("waiting", "sending", "sent", "running")
+
+# The header by which a worker claims a run, and the one on each of a run's messages when it has several.
+RUN_HEADER = "wheel_run"
+PART_HEADER = "wheel_part"
+DUE_HEADER = "wheel_due_at"
+SCHEDULE_HEADER = "periodic_task_name"
+SHARD_HEADER = "wheel_shard"
+
+
+def sources_of(state: RunState) -> tuple[RunState, ...]:
+    return tuple(source for source, targets in MOVES.items() if state in targets)
+
+
+class Sendable(NamedTuple):
+    """What a node needs to send a run: its finished `message`, or else the `call` to build one from."""
+
+    id: str
+    partition: int
+    rank: int
+    attempt: int
+    due_us: int
+    schedule: str | None
+    shard: int | None
+    task: str
+    policy: str
+    call: str | None
+    live: bool
+    message: bytes | None
+
+    @property
+    def ticket(self) -> str:
+        """Copies of one attempt share a ticket, and only one of them can claim the run."""
+        return f"{self.id}:{self.attempt}"
+
+    def part_id(self, part: str) -> str:
+        """An id for one of several messages or tasks, the same each time that this attempt is built."""
+        return run_id(self.due_us, self.partition, f"{self.ticket}:{part}")
