@@ -18,9 +18,10 @@ class Service:
     All the work is in `step`, so a simulation can drive a service without its thread.
     """
 
-    def __init__(self) -> None:
-        self.name = type(self).__name__.lower()
-        self.error: str | None = None
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or type(self).__name__.lower()
+        self.failure: Exception | None = None
+        self._failed_s = 0.0
         self._step_began_s: float | None = None
         self._logged_s = 0.0
         self._woken = threading.Event()
@@ -45,13 +46,24 @@ class Service:
             self._thread.join(timeout_s)
 
     @property
+    def error(self) -> str | None:
+        """Why the last step failed."""
+        failure = self.failure
+        return None if failure is None else str(failure)
+
+    @property
+    def failing_s(self) -> float:
+        """How long it is since the first of an unbroken run of failures."""
+        return 0.0 if self.failure is None else time.monotonic() - self._failed_s
+
+    @property
     def busy_s(self) -> float:
         """How long the step under way has taken so far."""
         began_s = self._step_began_s
         return 0.0 if began_s is None else time.monotonic() - began_s
 
     def attempt(self) -> float | None:
-        """One step, with its failure kept in `error`."""
+        """One step, with its failure kept in `failure`."""
         self._step_began_s = time.monotonic()
         try:
             wait_s = self.step()
@@ -60,9 +72,9 @@ class Service:
             return RETRY_S
         finally:
             self._step_began_s = None
-        if self.error is not None:
+        if self.failure is not None:
             logger.info("The %s has recovered.", self.name)
-            self.error = None
+            self.failure = None
         return wait_s
 
     def _run(self) -> None:
@@ -73,8 +85,10 @@ class Service:
             self._woken.wait(self.attempt())
 
     def _report(self, error: Exception) -> None:
-        if self.error is None or time.monotonic() - self._logged_s > _REPEAT_LOG_S:
+        if self.failure is None:
+            self._failed_s = time.monotonic()
+        if self.failure is None or time.monotonic() - self._logged_s > _REPEAT_LOG_S:
             self._logged_s = time.monotonic()
             unforeseen = not isinstance(error, WheelError)
             logger.error("The %s failed and will try again: %s", self.name, error, exc_info=unforeseen)
-        self.error = str(error)
+        self.failure = error

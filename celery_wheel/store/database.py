@@ -1,0 +1,149 @@
+"""One SQL database, as one namespace sees it."""
+
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, Engine, Table, select
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.sql import ColumnElement
+
+from celery_wheel.core.errors import StoreError
+from celery_wheel.process.clock import Clock
+from celery_wheel.settings import Settings
+from celery_wheel.store.engine import DatabaseNow, label_of, open_engine, parse_url
+
+T = TypeVar("T")
+
+_DEADLOCKS = {1213, "40001", "40P01"}
+_DEADLOCK_TRIES = 8
+_CLOCK_STALE_S = 30
+
+
+class Database:
+    """Opens nothing until it is used, and is safe across fork. Every failure becomes a `StoreError`."""
+
+    def __init__(
+        self,
+        url: str,
+        settings: Settings,
+        clock: Clock,
+        position: int,
+        patience_s: float,
+        prepare: "Callable[[Database, Connection], None]",
+    ) -> None:
+        self.url = parse_url(url)
+        self.label = label_of(self.url)
+        self.namespace = settings.namespace
+        self.clock = clock
+        self.position = position
+        self.patience_s = patience_s
+        self._engine = open_engine(self.url, settings.engine_options, clock.host_us, patience_s)
+        self._prepare = prepare
+        self._prepared = False
+        self._preparing = threading.RLock()
+        self._pid = os.getpid()
+
+    @property
+    def engine(self) -> Engine:
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            self._engine.dispose(close=False)
+            self._preparing = threading.RLock()
+        return self._engine
+
+    def holds(self, table: Table) -> ColumnElement[bool]:
+        """The condition that every statement carries."""
+        return table.c.namespace == self.namespace
+
+    @contextmanager
+    def connect(self) -> Iterator[Connection]:
+        """Each statement commits by itself. The first use brings the tables up to date."""
+        with self.translated_errors(), self.engine.connect() as connection:
+            if not self._prepared:
+                with self._preparing:
+                    if not self._prepared:
+                        self._prepare(self, connection)
+                        self.read_clock(connection)
+                        self._prepared = True
+            yield connection
+
+    def execute(self, work: Callable[[Connection], T]) -> T:
+        """Run statements that each commit by themselves. After a deadlock, `work` is called again."""
+        for tries in count(1):
+            with self.connect() as connection:
+                try:
+                    return work(connection)
+                except DBAPIError as error:
+                    if tries == _DEADLOCK_TRIES or _code_of(error) not in _DEADLOCKS:
+                        raise
+            time.sleep(random.uniform(0, 0.005 * tries))
+        raise AssertionError
+
+    def transact(self, work: Callable[[Connection], T]) -> T:
+        """Run `work` in one transaction. After a deadlock it is called again, so it must do nothing but SQL."""
+
+        def in_transaction(connection: Connection) -> T:
+            with transaction(connection):
+                return work(connection)
+
+        return self.execute(in_transaction)
+
+    def now_us(self) -> int:
+        if self.clock.age_s > _CLOCK_STALE_S:
+            self.execute(self.read_clock)
+        return self.clock.now_us()
+
+    def read_clock(self, connection: Connection) -> int:
+        asked_us = self.clock.local_us()
+        database_us = connection.scalars(select(DatabaseNow())).one()
+        self.observe_clock(database_us, asked_us)
+        return database_us
+
+    def observe_clock(self, database_us: int, asked_us: int) -> None:
+        # The first database keeps the cluster's time. The others stand in only while it is silent.
+        if self.position == 0 or self.clock.age_s > _CLOCK_STALE_S:
+            self.clock.observe(database_us, asked_us)
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    @contextmanager
+    def translated_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SQLAlchemyError as error:
+            cause = " ".join(str(getattr(error, "orig", None) or error).split())
+            raise StoreError(f"The database {self.label} failed: {cause}") from None
+
+
+@contextmanager
+def transaction(connection: Connection) -> Iterator[None]:
+    # SQLite has no row locks, so a transaction takes its one write lock at the start.
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.dialect.name == "sqlite" else "BEGIN")
+    try:
+        yield
+        connection.exec_driver_sql("COMMIT")
+    except BaseException:
+        _roll_back(connection)
+        raise
+
+
+def _roll_back(connection: Connection) -> None:
+    with suppress(SQLAlchemyError):
+        connection.exec_driver_sql("ROLLBACK")
+        return
+    # Whatever state it is in, it must not return to the pool.
+    connection.invalidate()
+
+
+def _code_of(error: DBAPIError) -> Any:
+    arguments = error.orig.args if error.orig else ()
+    return (
+        arguments[0] if arguments and isinstance(arguments[0], int) else getattr(error.orig, "sqlstate", None)
+    )

@@ -1,0 +1,107 @@
+"""Finding what is due. Schedules and runs have the same index for it, so the same queries serve both."""
+
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Table, bindparam, func, literal_column, select, true
+
+from celery_wheel.core.priority import RANKS
+from celery_wheel.store.bulk import Query, using
+from celery_wheel.store.database import Database
+from celery_wheel.store.engine import DatabaseNow
+from celery_wheel.store.schema import runs, schedules
+
+# The probe counts no further, so that a backlog does not slow it.
+MOST_COUNTED = 4000
+KEYS = {schedules: schedules.c.name, runs: runs.c.id}
+
+
+class Outlook(NamedTuple):
+    rows: int
+    first_us: int | None
+
+
+class Scope(NamedTuple):
+    """The partitions to search, or None for all, and how many ranks, from the most urgent down."""
+
+    partitions: frozenset[int] | None = None
+    ranks: int = len(RANKS)
+
+
+def probe(connection: Connection, database: Database, scope: Scope, until_us: int) -> dict[Table, Outlook]:
+    """The one statement that an idle node repeats. It also keeps the node's clock true."""
+    asked_us = database.clock.local_us()
+    now_us, *found = connection.execute(_probe(scope), _values(database, until_us)).one()
+    database.observe_clock(now_us, asked_us)
+    return {schedules: Outlook(*found[:2]), runs: Outlook(*found[2:])}
+
+
+def candidates(
+    connection: Connection, database: Database, table: Table, scope: Scope, until_us: int, rows: range
+) -> list[tuple[str, int]]:
+    """Keys and partitions, most urgent first. Nothing is locked."""
+    values = _values(database, until_us) | {"offset": rows.start, "limit": len(rows)}
+    return [(key, partition) for key, partition in connection.execute(_candidates(table, scope), values)]
+
+
+def crowds(
+    connection: Connection, database: Database, scope: Scope, from_us: int, until_us: int, at_least: int
+) -> dict[int, int]:
+    """The instants at which many schedules are due, and how many."""
+    look_us = schedules.c.look_us
+    query = _within(schedules, scope, look_us, func.count()).where(look_us > from_us)
+    query = query.group_by(look_us).having(func.count() >= at_least)
+    return dict(connection.execute(query, _values(database, until_us)).all())
+
+
+def names_at(connection: Connection, database: Database, scope: Scope, at_us: int) -> list[str]:
+    query = _within(schedules, scope, schedules.c.name).where(schedules.c.look_us >= at_us)
+    return list(connection.scalars(query, _values(database, at_us)))
+
+
+def soonest(connection: Connection, database: Database, table: Table, limit: int) -> list[tuple[int, str]]:
+    """The instants and keys of the next rows to fall due."""
+    look_us, found = table.c.look_us, []
+    for rank in RANKS:
+        query = select(look_us, KEYS[table]).where(table.c.rank == rank, database.holds(table), look_us >= 0)
+        rows = connection.execute(using(query, table, "look").order_by(look_us).limit(limit))
+        found += [(at_us, key) for at_us, key in rows]
+    return sorted(found)[:limit]
+
+
+@lru_cache(maxsize=64)
+def _probe(scope: Scope) -> Query:
+    summaries = []
+    for table in KEYS:
+        some = _within(table, scope, table.c.look_us).limit(MOST_COUNTED).subquery()
+        summaries.append(select(func.count(), func.min(some.c.look_us)).subquery())
+    first, second = summaries
+    return select(DatabaseNow(), first, second).select_from(first.join(second, true()))
+
+
+@lru_cache(maxsize=64)
+def _candidates(table: Table, scope: Scope) -> Query:
+    query = _within(table, scope, KEYS[table], table.c.partition)
+    query = query.order_by(table.c.rank, table.c.namespace, table.c.look_us)
+    return query.limit(bindparam("limit")).offset(bindparam("offset"))
+
+
+def _within(table: Table, scope: Scope, *columns: Any) -> Query:
+    query = using(select(*columns), table, "look").where(
+        table.c.rank.bool_op("IN")(_listed(range(scope.ranks))),
+        table.c.namespace == bindparam("namespace"),
+        table.c.look_us <= bindparam("until_us"),
+    )
+    if scope.partitions is None:
+        return query
+    return query.where(table.c.partition.bool_op("IN")(_listed(scope.partitions)))
+
+
+def _listed(numbers: Collection[int]) -> Any:
+    """Written into the statement, so that it is compiled once and not at each probe."""
+    return literal_column(f"({','.join(f'{number:d}' for number in sorted(numbers))})")
+
+
+def _values(database: Database, until_us: int) -> dict[str, object]:
+    return {"namespace": database.namespace, "until_us": until_us}

@@ -1,0 +1,142 @@
+"""Engines, set up alike on every kind of database."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sqlalchemy import URL, BigInteger, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DisconnectionError
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from celery_wheel.core.errors import ConfigError
+
+_DRIVERS = {
+    "mysql": "mysql+pymysql",
+    "mariadb": "mysql+pymysql",
+    "postgresql": "postgresql+psycopg",
+    "postgres": "postgresql+psycopg",
+    "sqlite": "sqlite",
+}
+CONNECT_TIMEOUT_S = 5
+ANSWER_TIMEOUT_S = 30
+_PING_AFTER_S = 0.9
+
+
+class DatabaseNow(FunctionElement[int]):
+    type = BigInteger()
+    inherit_cache = True
+
+
+@compiles(DatabaseNow)
+def _now(_: DatabaseNow, compiler: Any, **__: object) -> str:
+    return {
+        "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+        "postgresql": "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS BIGINT)",
+        "sqlite": "wheel_now_us()",
+    }[compiler.dialect.name]
+
+
+def parse_url(text: str) -> URL:
+    try:
+        url = make_url(text.strip())
+    except (ArgumentError, ValueError):
+        raise ConfigError(
+            "wheel_url is not a URL such as mysql+pymysql://user:password@host/database."
+        ) from None
+    driver = _DRIVERS.get(url.get_backend_name())
+    if driver is None:
+        raise ConfigError(
+            f"wheel_url begins with {url.drivername}, but must name mysql, postgresql or sqlite."
+        )
+    if driver != "sqlite" and "@" in f"{url.host}{url.database}{url.query}":
+        # What was taken for the host is then part of the password, so it must not be shown.
+        raise ConfigError("wheel_url has more than one '@'. Write an '@' in the password as %40.")
+    if url.database in (None, "", ":memory:"):
+        raise ConfigError(
+            "wheel_url names no database. Add the database's name, or for SQLite a file's path."
+        )
+    return url.set(drivername=driver)
+
+
+def label_of(url: URL) -> str:
+    """Without the password, or the query, which can hold one."""
+    return url.set(query={}).render_as_string()
+
+
+def open_engine(
+    url: URL, options: Mapping[str, Any], host_us: Callable[[], int], patience_s: float
+) -> Engine:
+    """Statements commit by themselves unless a transaction is begun in SQL, so a read costs one round trip.
+
+    The server ends a session that falls silent for `patience_s`, which frees the locks of a frozen process.
+    """
+    kind = url.get_backend_name()
+    settings: dict[str, Any] = {"pool_size": 4, "max_overflow": 4, "pool_use_lifo": True, **options}
+    settings |= {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True, "hide_parameters": True}
+    defaults = {name: value for name, value in _connect_arguments(kind).items() if name not in url.query}
+    settings["connect_args"] = defaults | dict(options.get("connect_args", {}))
+    try:
+        engine = create_engine(url, **settings)
+    except ImportError:
+        raise ConfigError(
+            "wheel_url names PostgreSQL, which needs the extra celery-wheel[postgresql]."
+        ) from None
+    except (TypeError, ArgumentError) as error:
+        raise ConfigError(f"wheel_engine_options was refused: {error}") from None
+
+    @event.listens_for(engine, "connect")
+    def set_up(connection: Any, _: Any) -> None:
+        if kind == "sqlite":
+            connection.create_function("wheel_now_us", 0, host_us)
+        cursor = connection.cursor()
+        for statement in _session_statements(kind, math.ceil(patience_s)):
+            cursor.execute(statement)
+        cursor.close()
+
+    @event.listens_for(engine, "checkin")
+    def note_time(_: Any, record: Any) -> None:
+        record.info["used_s"] = time.monotonic()
+
+    @event.listens_for(engine, "checkout")
+    def ping_if_idle(connection: Any, record: Any, _: Any) -> None:
+        # The pool's own pre-ping would double the round trips of a busy connection.
+        if time.monotonic() - record.info.get("used_s", math.inf) > _PING_AFTER_S:
+            try:
+                engine.dialect.do_ping(connection)
+            except engine.dialect.loaded_dbapi.Error as error:
+                raise DisconnectionError from error
+
+    return engine
+
+
+def _connect_arguments(kind: str) -> dict[str, Any]:
+    if kind == "mysql":
+        timeouts = {"read_timeout": ANSWER_TIMEOUT_S, "write_timeout": ANSWER_TIMEOUT_S}
+        return {"charset": "utf8mb4", "connect_timeout": CONNECT_TIMEOUT_S, **timeouts}
+    if kind == "postgresql":
+        keepalives = {
+            "keepalives_idle": 10,
+            "keepalives_interval": 5,
+            "tcp_user_timeout": ANSWER_TIMEOUT_S * 1000,
+        }
+        # A prepared statement settles on one plan, which suits a table of the size that it had at the time.
+        return {"connect_timeout": CONNECT_TIMEOUT_S, "prepare_threshold": None, **keepalives}
+    return {"timeout": ANSWER_TIMEOUT_S}
+
+
+def _session_statements(kind: str, patience_s: int) -> list[str]:
+    if kind == "mysql":
+        return [
+            # Without gap locks, one open transaction does not hold up another's insert.
+            "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
+            f"SET SESSION wait_timeout = {patience_s}, net_read_timeout = {patience_s}, "
+            f"net_write_timeout = {patience_s}, innodb_lock_wait_timeout = {ANSWER_TIMEOUT_S - 5}",
+        ]
+    if kind == "postgresql":
+        return [
+            f"SET default_transaction_isolation = 'read committed'; SET lock_timeout = '{ANSWER_TIMEOUT_S}s'; "
+            f"SET idle_in_transaction_session_timeout = '{patience_s}s'"
+        ]
+    return []

@@ -1,0 +1,109 @@
+"""The writes of a node: committing what is due, and recording that it was sent."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import Connection, and_, bindparam, func, select, update
+
+from celery_wheel.core.runs import UNFINISHED, RunState, Sendable
+from celery_wheel.core.schedules import ScheduleState
+from celery_wheel.core.timetable import Previous, Progress
+from celery_wheel.store.bulk import chunks, insert_many, update_many, using
+from celery_wheel.store.database import Database
+from celery_wheel.store.schema import runs, schedules
+
+_NEW_RUN = (*Sendable._fields, "namespace", "state", "look_us", "created_us")
+_BY_ID = runs.c.id.in_(bindparam("ids"))
+_DUE_RUNS = (
+    using(select(runs.c.state, runs.c.look_us, *(runs.c[name] for name in Sendable._fields)), runs)
+    .where(_BY_ID, runs.c.look_us <= bindparam("until_us"))
+    .with_for_update(skip_locked=True)
+)
+_UPDATE = using(update(runs), runs).where(_BY_ID)
+_UPDATE_SENDING = _UPDATE.where(runs.c.state == "sending", runs.c.attempt == bindparam("of_attempt"))
+# The runs of a schedule's last occurrence, and any triggered by hand since.
+_SINCE_LAST = and_(
+    runs.c.schedule == schedules.c.name,
+    runs.c.namespace == schedules.c.namespace,
+    runs.c.due_us >= func.coalesce(schedules.c.last_us, 0),
+)
+
+
+class Advance(NamedTuple):
+    name: str
+    progress: Progress
+    state: ScheduleState
+    look_us: int | None
+    error: str | None = None
+
+
+class DueRun(NamedTuple):
+    state: RunState
+    look_us: int
+    run: Sendable
+
+
+def advance(connection: Connection, database: Database, advances: Sequence[Advance]) -> None:
+    rows = [(database.namespace, one.name, *one.progress, *one[2:]) for one in advances]
+    update_many(connection, schedules, (*Progress._fields, *Advance._fields[2:]), rows)
+
+
+def add_sending(
+    connection: Connection, database: Database, new: Sequence[Sendable], resend_us: int, now_us: int
+) -> None:
+    shared = (database.namespace, "sending", resend_us, now_us)
+    insert_many(connection, runs, _NEW_RUN, [run + shared for run in new])
+
+
+def add_waiting(
+    connection: Connection, database: Database, timed: Sequence[tuple[Sequence[Sendable], int]], now_us: int
+) -> int:
+    """Add runs, each set with the time to send it. Returns how many were not there already."""
+    rows = {
+        run.id: (*run, database.namespace, "waiting", at_us, now_us) for some, at_us in timed for run in some
+    }
+    for ids in chunks(list(rows)):
+        for id in connection.scalars(select(runs.c.id).where(_BY_ID), {"ids": ids}):
+            del rows[id]
+    insert_many(connection, runs, _NEW_RUN, list(rows.values()))
+    return len(rows)
+
+
+def previous_runs(
+    connection: Connection, database: Database, names: Sequence[str]
+) -> tuple[dict[str, Previous], dict[str, list[str]]]:
+    """For each schedule: how its last runs stand, and the ids of the unfinished ones."""
+    finished_us: dict[str, int] = defaultdict(int)
+    unfinished: dict[str, list[str]] = defaultdict(list)
+    query = select(schedules.c.name, runs.c.id, runs.c.state, runs.c.finished_us).join(runs, _SINCE_LAST)
+    query = using(using(query, schedules), runs, "schedule").where(database.holds(schedules))
+    for some in chunks(names):
+        for name, id, state, at_us in connection.execute(query.where(schedules.c.name.in_(some))):
+            finished_us[name] = max(finished_us[name], at_us or 0)
+            if state in UNFINISHED:
+                unfinished[name].append(id)
+    return {
+        name: Previous(name in unfinished, at_us or None) for name, at_us in finished_us.items()
+    }, unfinished
+
+
+def lock_due_runs(connection: Connection, ids: Sequence[str], until_us: int) -> list[DueRun]:
+    rows = connection.execute(_DUE_RUNS, {"ids": ids, "until_us": until_us})
+    return [DueRun(row[0], row[1], Sendable(*row[2:])) for row in rows]
+
+
+def mark_sending(connection: Connection, ids: Sequence[str], resend_us: int) -> None:
+    """From here on a run cannot be withdrawn, so its key is free for another."""
+    if ids:
+        connection.execute(_UPDATE, {"ids": ids, "state": "sending", "look_us": resend_us, "pending": None})
+
+
+def record(connection: Connection, ids: Sequence[str], attempt: int, **values: object) -> None:
+    """Change runs that are still in sending. One that a worker has claimed meanwhile is left alone."""
+    for some in chunks(ids):
+        connection.execute(_UPDATE_SENDING, {"ids": some, "of_attempt": attempt, "look_us": None, **values})
+
+
+def record_task_id(connection: Connection, id: str, task_id: str) -> None:
+    connection.execute(_UPDATE, {"ids": [id], "task_id": task_id})

@@ -1,0 +1,86 @@
+"""The heartbeats of nodes, and the row of their namespace."""
+
+from dataclasses import asdict
+from functools import cache
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+
+from celery_wheel.core.nodes import NodeStatus, Sample, StoredNode
+from celery_wheel.store.bulk import insert_many
+from celery_wheel.store.database import Database
+from celery_wheel.store.schema import namespaces, nodes, partitions, samples
+
+_OWNED = select(func.count()).where(
+    partitions.c.namespace == nodes.c.namespace, partitions.c.owner == nodes.c.id
+)
+_CENSUS = (
+    select(namespaces.c.authority, _OWNED.scalar_subquery().label("partitions"), nodes)
+    .join(nodes, nodes.c.namespace == namespaces.c.namespace)
+    .where(namespaces.c.namespace == bindparam("namespace"), nodes.c.expires_us > bindparam("now_us"))
+    .order_by(nodes.c.started_us)
+)
+_HEARTBEAT = update(nodes).where(nodes.c.namespace == bindparam("space"), nodes.c.id == bindparam("node"))
+
+
+class Census(NamedTuple):
+    live: list[StoredNode]
+    authority: str | None
+
+
+@cache
+def _status_codec() -> TypeAdapter[NodeStatus]:
+    return TypeAdapter(NodeStatus)
+
+
+def heartbeat(connection: Connection, database: Database, node: StoredNode) -> None:
+    values = {name: getattr(node, name) for name in ("started_us", "defined_us", "seen_us", "expires_us")}
+    values["report"] = _status_codec().dump_json(node.status, exclude_defaults=True).decode()
+    if not connection.execute(_HEARTBEAT, {"space": database.namespace, "node": node.id, **values}).rowcount:
+        connection.execute(insert(nodes), {"namespace": database.namespace, "id": node.id, **values})
+
+
+def census(connection: Connection, database: Database, now_us: int) -> Census:
+    rows = connection.execute(_CENSUS, {"namespace": database.namespace, "now_us": now_us}).all()
+    live = [
+        StoredNode(
+            *(row.id, row.started_us, row.defined_us, row.seen_us, row.expires_us, row.partitions),
+            _status_codec().validate_json(row.report),
+        )
+        for row in rows
+    ]
+    return Census(live, rows[0].authority if rows else None)
+
+
+def last_seen_us(connection: Connection, database: Database) -> int | None:
+    """When any node was last alive."""
+    seen_us: int | None = connection.scalar(select(func.max(nodes.c.seen_us)).where(database.holds(nodes)))
+    return seen_us
+
+
+def leave(connection: Connection, database: Database, node_id: str, now_us: int) -> None:
+    """The row stays for a while, so that producers can tell a restart from an absence."""
+    connection.execute(_HEARTBEAT, {"space": database.namespace, "node": node_id, "expires_us": now_us})
+
+
+def forget(connection: Connection, database: Database, before_us: int) -> None:
+    connection.execute(delete(nodes).where(database.holds(nodes), nodes.c.expires_us < before_us))
+    connection.execute(delete(samples).where(database.holds(samples), samples.c.at_us < before_us))
+
+
+def add_sample(connection: Connection, database: Database, node_id: str, sample: Sample) -> None:
+    values = {"namespace": database.namespace, "node": node_id, **asdict(sample)}
+    insert_many(connection, samples, tuple(values), [tuple(values.values())])
+
+
+def lock_namespace(connection: Connection, database: Database) -> str | None:
+    """Returns the name of the app that it belongs to."""
+    app: str | None = connection.scalar(
+        select(namespaces.c.app).where(database.holds(namespaces)).with_for_update()
+    )
+    return app
+
+
+def update_namespace(connection: Connection, database: Database, **values: str | None) -> None:
+    connection.execute(update(namespaces).where(database.holds(namespaces)).values(values))

@@ -1,0 +1,163 @@
+"""Reading and writing schedules."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, delete, func, select, update
+
+from celery_wheel.core.definition import Definition
+from celery_wheel.core.identity import partition_of
+from celery_wheel.core.schedules import ScheduleState, StoredSchedule
+from celery_wheel.core.text import clip
+from celery_wheel.core.timetable import Progress
+from celery_wheel.store.bulk import Query, chunks, insert_many, update_many, using
+from celery_wheel.store.database import Database
+from celery_wheel.store.schema import schedules
+
+_REST = StoredSchedule._fields[2:]
+_READ = (*Definition._fields, *Progress._fields, *_REST)
+_WRITTEN = (*_READ[1:], "partition", "state", "look_us")
+_PROGRESS_AT, _REST_AT = len(Definition._fields), len(_READ) - len(_REST)
+
+_SELECT = select(*(schedules.c[name] for name in _READ)).where(
+    schedules.c.namespace == bindparam("namespace")
+)
+_BY_NAME = (
+    using(_SELECT, schedules).where(schedules.c.name.in_(bindparam("names"))).order_by(schedules.c.name)
+)
+_LOCKED = _BY_NAME.with_for_update()
+_DUE = _BY_NAME.where(schedules.c.look_us <= bindparam("until_us")).with_for_update(skip_locked=True)
+
+
+@dataclass(frozen=True)
+class ScheduleFilter:
+    state: ScheduleState | None = None
+    group: str | None = None
+    task: str | None = None
+    prefix: str | None = None
+    contains: str | None = None
+
+
+def load(connection: Connection, database: Database, names: Sequence[str]) -> list[StoredSchedule]:
+    return _by_name(connection, _BY_NAME, names, namespace=database.namespace)
+
+
+def lock(connection: Connection, database: Database, names: Sequence[str]) -> list[StoredSchedule]:
+    return _by_name(connection, _LOCKED, sorted(names), namespace=database.namespace)
+
+
+def lock_due(
+    connection: Connection, database: Database, names: Sequence[str], until_us: int
+) -> list[StoredSchedule]:
+    """Passes over those that another transaction is changing."""
+    return _by_name(connection, _DUE, names, namespace=database.namespace, until_us=until_us)
+
+
+def page(
+    connection: Connection, database: Database, where: ScheduleFilter, after: str | None, limit: int
+) -> list[StoredSchedule]:
+    """In the order of their names."""
+    column, query = schedules.c, _SELECT
+    exact = [name for name in ("task", "group", "state") if getattr(where, name) is not None]
+    for name in exact:
+        query = query.where(column[name] == getattr(where, name))
+    if where.prefix:
+        query = query.where(column.name >= where.prefix, column.name < where.prefix + "\U0010ffff")
+    if where.contains:
+        query = query.where(column.name.icontains(where.contains, autoescape=True))
+    if after is not None:
+        query = query.where(column.name > after)
+    # Few schedules are in any state but active, so that index narrows the search most.
+    index = "state" if where.state not in (None, "active") else next(iter(exact), "PRIMARY")
+    query = using(query, schedules, index).order_by(column.name).limit(limit)
+    return _read(connection.execute(query, {"namespace": database.namespace}))
+
+
+def names_in(connection: Connection, database: Database, group: str, live_only: bool = False) -> list[str]:
+    query = select(schedules.c.name).where(database.holds(schedules), schedules.c.group == group)
+    return list(connection.scalars(query.where(schedules.c.live) if live_only else query))
+
+
+def count(connection: Connection, database: Database, state: ScheduleState, limit: int) -> int:
+    """Stops counting at the limit, so that the cost does not follow what is stored."""
+    some = select(schedules.c.state).where(database.holds(schedules), schedules.c.state == state).limit(limit)
+    return connection.scalars(select(func.count()).select_from(some.subquery())).one()
+
+
+def insert(connection: Connection, database: Database, new: Sequence[StoredSchedule], now_us: int) -> None:
+    insert_many(connection, schedules, ("namespace", "name", *_WRITTEN), _rows(database, new, now_us))
+
+
+def save(connection: Connection, database: Database, locked: Sequence[StoredSchedule], now_us: int) -> None:
+    update_many(connection, schedules, _WRITTEN, _rows(database, locked, now_us))
+
+
+def change(
+    connection: Connection,
+    database: Database,
+    names: Sequence[str],
+    changed: Callable[[StoredSchedule], StoredSchedule],
+    now_us: int,
+) -> list[StoredSchedule]:
+    """Lock each, and write it back if `changed` returns another object. Returns them as they now are."""
+    before = lock(connection, database, names)
+    after = [changed(schedule) for schedule in before]
+    save(
+        connection, database, [new for old, new in zip(before, after, strict=True) if new is not old], now_us
+    )
+    return after
+
+
+def flag(connection: Connection, database: Database, errors: dict[str, str | None], now_us: int) -> None:
+    """Give schedules an error to show, or with None take it away."""
+
+    def flagged(schedule: StoredSchedule) -> StoredSchedule:
+        error = errors[schedule.definition.name]
+        return schedule if error == schedule.error else schedule._replace(error=error and clip(error))
+
+    change(connection, database, list(errors), flagged, now_us)
+
+
+def look_again(connection: Connection, database: Database, names: Sequence[str], now_us: int) -> None:
+    """Have the owner reconsider schedules that wait for a run which has now ended."""
+    named = schedules.c.name.in_(names)
+    statement = update(schedules).where(database.holds(schedules), named, schedules.c.look_us > now_us)
+    connection.execute(using(statement, schedules).values(look_us=now_us))
+
+
+def remove(connection: Connection, database: Database, names: Sequence[str]) -> None:
+    for some in chunks(names, 500):
+        connection.execute(delete(schedules).where(database.holds(schedules), schedules.c.name.in_(some)))
+
+
+def _by_name(
+    connection: Connection, query: Query, names: Sequence[str], **values: object
+) -> list[StoredSchedule]:
+    return [
+        one for some in chunks(names) for one in _read(connection.execute(query, {"names": some, **values}))
+    ]
+
+
+def _read(rows: Iterable[Any]) -> list[StoredSchedule]:
+    return [
+        StoredSchedule(
+            Definition(*row[:_PROGRESS_AT]), Progress(*row[_PROGRESS_AT:_REST_AT]), *row[_REST_AT:]
+        )
+        for row in rows
+    ]
+
+
+def _rows(database: Database, some: Sequence[StoredSchedule], now_us: int) -> list[tuple[Any, ...]]:
+    namespace = database.namespace
+    return [
+        (
+            namespace,
+            *one.definition,
+            *one.progress,
+            *one[2:],
+            partition_of(one[0].name),
+            *one.standing(now_us),
+        )
+        for one in some
+    ]

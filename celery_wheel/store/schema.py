@@ -1,0 +1,176 @@
+"""The tables. Instants are microseconds since 1970, so no connection's time zone can bend them."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    SmallInteger,
+    String,
+    Table,
+    Text,
+)
+from sqlalchemy.dialects import mysql
+from sqlalchemy.ext.compiler import compiles
+
+from celery_wheel.core.text import LONGEST_NAME
+
+
+class Name(String):
+    """Text that compares byte for byte: case, accents and trailing spaces all count."""
+
+
+@compiles(Name, "mysql", "mariadb")
+def _name_in_mysql(name: Name, compiler: Any, **_: object) -> str:
+    dialect: Dialect = compiler.dialect
+    collation = "utf8mb4_nopad_bin" if getattr(dialect, "is_mariadb", False) else "utf8mb4_0900_bin"
+    return f"VARCHAR({name.length}) CHARACTER SET utf8mb4 COLLATE {collation}"
+
+
+@compiles(Name, "postgresql")
+def _name_in_postgresql(name: Name, compiler: Any, **_: object) -> str:
+    return f'VARCHAR({name.length}) COLLATE "C"'
+
+
+def word(length: int) -> String:
+    """ASCII that we choose or check ourselves, which MySQL indexes and compares more cheaply."""
+    return Name(length).with_variant(mysql.VARCHAR(length, charset="ascii", collation="ascii_bin"), "mysql")
+
+
+NAME = Name(LONGEST_NAME)
+ID = word(36)
+LONG_TEXT = Text().with_variant(mysql.MEDIUMTEXT(), "mysql")
+LONG_BYTES = LargeBinary().with_variant(mysql.MEDIUMBLOB(), "mysql")
+OPTIONS: dict[str, Any] = {
+    "mysql_engine": "InnoDB",
+    "mysql_charset": "utf8mb4",
+    "mysql_row_format": "DYNAMIC",
+}
+
+metadata = MetaData()
+
+
+def _table(name: str, *parts: Any, keyed_by_namespace: bool = True) -> Table:
+    namespace = Column("namespace", word(64), primary_key=keyed_by_namespace, nullable=False)
+    return Table(f"celery_wheel_{name}", metadata, namespace, *parts, **OPTIONS)
+
+
+def _required(name: str, kind: Any, default: str | None = None) -> Column[Any]:
+    return Column(name, kind, nullable=False, server_default=default)
+
+
+namespaces = _table(
+    "namespaces",
+    _required("store_id", ID),
+    # This database's place in wheel_url, and the length of that list.
+    _required("position", SmallInteger),
+    _required("databases", SmallInteger),
+    Column("app", NAME),
+    # Whose entries from code are the stored ones.
+    Column("authority", NAME),
+)
+
+partitions = _table(
+    "partitions",
+    Column("partition", SmallInteger, primary_key=True, autoincrement=False),
+    Column("owner", NAME),
+    _required("epoch", BigInteger, "0"),
+)
+
+nodes = _table(
+    "nodes",
+    Column("id", NAME, primary_key=True),
+    _required("started_us", BigInteger),
+    # When its entries from code last changed: at its start, unless the app adds some later.
+    _required("defined_us", BigInteger),
+    _required("seen_us", BigInteger),
+    # Without another heartbeat, it counts as dead from then on.
+    _required("expires_us", BigInteger),
+    _required("report", Text),
+)
+
+samples = _table(
+    "samples",
+    Column("at_us", BigInteger, primary_key=True, autoincrement=False),
+    Column("node", NAME, primary_key=True),
+    _required("sent", Integer),
+    _required("missed", BigInteger),
+    _required("median_lateness_us", BigInteger),
+    _required("p99_lateness_us", BigInteger),
+)
+
+schedules = _table(
+    "schedules",
+    Column("name", NAME, primary_key=True),
+    _required("partition", SmallInteger),
+    Column("group", NAME),
+    _required("task", NAME),
+    _required("calendar", Text),
+    _required("policy", Text),
+    _required("call", LONG_TEXT),
+    _required("rank", SmallInteger),
+    _required("live", Boolean),
+    _required("created_us", BigInteger),
+    _required("changed_us", BigInteger),
+    # Why it is paused, which may be empty. Null while it is not.
+    Column("note", Text),
+    Column("retired_us", BigInteger),
+    Column("error", Text),
+    _required("failures", Integer, "0"),
+    # Follows from the rest, and is stored so that lists can be filtered by an index.
+    _required("state", word(10)),
+    Column("due_us", BigInteger),
+    Column("last_us", BigInteger),
+    _required("fired", BigInteger),
+    _required("missed", BigInteger),
+    _required("skipped", BigInteger),
+    # When its owner must look at it next. Null while it cannot fire.
+    Column("look_us", BigInteger),
+    Index("celery_wheel_schedules_look", "rank", "namespace", "look_us", "partition"),
+    Index("celery_wheel_schedules_group", "group", "namespace", "name"),
+    Index("celery_wheel_schedules_state", "state", "namespace", "name"),
+    Index("celery_wheel_schedules_task", "task", "namespace", "name"),
+)
+
+runs = _table(
+    "runs",
+    Column("id", ID, primary_key=True),
+    _required("partition", SmallInteger),
+    _required("rank", SmallInteger),
+    _required("attempt", Integer),
+    _required("due_us", BigInteger),
+    Column("schedule", NAME),
+    Column("shard", Integer),
+    _required("task", NAME),
+    _required("policy", Text),
+    Column("call", LONG_TEXT),
+    _required("live", Boolean),
+    Column("message", LONG_BYTES),
+    # Null when it is the run's own id.
+    Column("task_id", NAME),
+    Column("key", NAME),
+    # True while the run holds its key, and otherwise null, which a unique index lets repeat.
+    Column("pending", Boolean),
+    _required("state", word(10)),
+    # When a waiting run is to be sent, or one in sending is to be sent again. Otherwise null.
+    Column("look_us", BigInteger),
+    Column("queue", NAME),
+    Column("worker", NAME),
+    _required("created_us", BigInteger),
+    Column("sent_us", BigInteger),
+    Column("started_us", BigInteger),
+    Column("finished_us", BigInteger),
+    Column("error", Text),
+    Index("celery_wheel_runs_look", "rank", "namespace", "look_us", "partition"),
+    Index("celery_wheel_runs_state", "state", "namespace", "due_us"),
+    Index("celery_wheel_runs_schedule", "schedule", "namespace", "due_us"),
+    Index("celery_wheel_runs_key", "key", "namespace", "pending", unique=True),
+    Index("celery_wheel_runs_task_id", "task_id"),
+    keyed_by_namespace=False,
+)
