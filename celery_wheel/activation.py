@@ -1,0 +1,52 @@
+"""How `celery worker` comes to load our part with no change to an app's code.
+
+Celery imports the `celery wheel` command whichever command it runs, and that connects the receivers here. They
+import nothing more unless the app has a `wheel_*` setting.
+"""
+
+import re
+from typing import Any
+
+from celery import signals
+from celery.app import utils
+
+from celery_wheel.core.errors import ConfigError
+
+
+def connect() -> None:
+    signals.celeryd_init.connect(_before_queues_are_chosen, weak=False)
+    signals.worker_init.connect(_before_the_pool_starts, weak=False)
+    # Celery shows its settings in `inspect conf`, `report` and Flower, but for those that match this pattern.
+    hidden = utils.HIDDEN_SETTINGS
+    utils.HIDDEN_SETTINGS = re.compile(f"{hidden.pattern}|WHEEL_URL", hidden.flags)
+
+
+def is_switched_on(app: Any) -> bool:
+    """Whether `wheel_url` is set. A wrong setting ends the process, since Celery swallows a receiver's error."""
+    app.conf.get("wheel_url")  # Celery loads its configuration at the first look-up.
+    if not any("wheel_" in str(key).lower() for source in app.conf.maps for key in list(source)):
+        return False
+    from celery_wheel.client.context import Context
+
+    try:
+        return bool(Context.of(app).settings.url)
+    except ConfigError as error:
+        raise SystemExit(str(error)) from None
+
+
+def _before_queues_are_chosen(instance: Any, **_: object) -> None:
+    if is_switched_on(instance.app):
+        _switch_on(instance.app)
+
+
+def _before_the_pool_starts(sender: Any, **_: object) -> None:
+    if is_switched_on(sender.app):
+        _switch_on(sender.app)
+
+
+def _switch_on(app: Any) -> None:
+    from celery_wheel.client.context import Context
+    from celery_wheel.contrib.http import register
+
+    Context.of(app).switch_on()
+    register(app)

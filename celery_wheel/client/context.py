@@ -1,0 +1,80 @@
+"""What all the parts of celery_wheel in one process share for one app."""
+
+import threading
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery
+
+from celery_wheel.broker.routing import install_routing
+from celery_wheel.core.errors import ConfigError
+from celery_wheel.process.clock import Clock
+from celery_wheel.settings import Settings, read_settings
+
+if TYPE_CHECKING:
+    from celery_wheel.store.store import Store
+
+_lock = threading.RLock()
+
+
+class Context:
+    """Reads no setting and opens nothing until it is used, so an app may be configured after it is made."""
+
+    def __init__(self, app: Celery) -> None:
+        self.app = app
+        self.clock = Clock()
+        # From `@wheel.periodic`: each task, and its entry with or without a name.
+        self.periodic: list[tuple[Any, dict[str, Any]]] = []
+        self._store: Store | None = None
+        self._is_on = False
+
+    @classmethod
+    def of(cls, app: Celery) -> "Context":
+        with _lock:
+            if not hasattr(app, "wheel_context"):
+                app.wheel_context = cls(app)
+            context: Context = app.wheel_context
+            return context
+
+    @cached_property
+    def settings(self) -> Settings:
+        return read_settings(self.app)
+
+    @property
+    def store(self) -> "Store":
+        if self._store is None:
+            if not self.settings.url:
+                raise ConfigError(
+                    "wheel_url is not set, so there is no store that this process and the scheduler share. "
+                    "Set it to a database URL such as mysql+pymysql://user:password@host/database."
+                )
+            from celery_wheel.store.store import Store
+
+            urls = [url.get_secret_value() for url in self.settings.url]
+            with _lock:
+                self._store = self._store or Store(urls, self.settings, self.clock)
+        return self._store
+
+    def switch_on(self) -> None:
+        """Change how the app sends tasks, if `wheel_url` is set."""
+        with _lock:
+            if not self._is_on and self.settings.url:
+                install_routing(self.app, self.settings)
+            self._is_on = True
+
+    def switch_on_at_first_send(self) -> None:
+        """By then the app's configuration is complete, which it seldom is where `Wheel(app)` is written."""
+        app = self.app
+        if self._is_on or "send_task" in vars(app):
+            return
+
+        def send_task(*args: Any, **options: Any) -> Any:
+            with _lock:
+                self.settings  # noqa: B018 - a wrong setting must fail every send, not only the first
+                if vars(app).get("send_task") is send_task:
+                    del app.send_task
+                self.switch_on()
+            return app.send_task(*args, **options)
+
+        vars(send_task)["wheel_transparent"] = True
+        app.send_task = send_task

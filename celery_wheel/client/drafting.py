@@ -1,0 +1,176 @@
+"""The one definition of a schedule, whether it comes from code, the API, a file or a page."""
+
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import Any
+
+from celery.canvas import Signature
+
+from celery_wheel.broker.canvases import CANVASES
+from celery_wheel.broker.routing import named_priority
+from celery_wheel.client.context import Context
+from celery_wheel.core.calendars import Calendar, Custom, Every, to_calendar, zone_name
+from celery_wheel.core.connections import HTTP_TASK, check_call
+from celery_wheel.core.definition import CODE_GROUP, Call, Definition, calendar_text
+from celery_wheel.core.errors import InvalidError, suggest
+from celery_wheel.core.policy import Policy
+from celery_wheel.core.priority import Priority, rank_of
+from celery_wheel.core.schedules import Draft
+from celery_wheel.core.text import check_name, clip
+from celery_wheel.core.validation import check_priority, validate
+
+_OWN_KEYWORDS = ("name", "task", "schedule", "args", "kwargs", "options", "tz", "relative", "group", "paused")
+KEYWORDS = frozenset((*_OWN_KEYWORDS, *Policy.model_fields))
+
+
+class Drafter:
+    """Checks definitions against an app. It remembers what it has looked up, so make one for each batch."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._app = context.app
+        self._rank = lru_cache(maxsize=1024)(self._find_rank)
+        self._imported = False
+
+    def draft(self, fields: Mapping[str, Any], *, from_code: bool = False) -> Draft:
+        """An entry from code may hold what cannot be stored, and as in beat its task is not looked up."""
+        if not isinstance(fields, Mapping):
+            raise InvalidError(f"A schedule must be a mapping with name, task and schedule, not {fields!r}.")
+        name = check_name(fields.get("name"))
+        try:
+            return self._draft(name, fields, from_code)
+        except InvalidError as error:
+            raise InvalidError(f"Schedule {name!r}: {error}", error.field) from None
+
+    def calendar(self, schedule: object, tz: str | None = None, relative: bool = False) -> Calendar:
+        calendar = to_calendar(schedule, self._zone if tz is None else tz, relative)
+        if tz is not None and calendar.zone != tz:
+            has = "has no time zone" if calendar.zone is None else f"is in {calendar.zone}"
+            raise InvalidError(f"tz is {tz!r}, but the schedule {has}. Remove tz.", "tz")
+        return calendar
+
+    def check_task(self, task: str, call: Call, external: bool = False) -> None:
+        """Refuse a call that no worker of this app could run."""
+        if task == HTTP_TASK:
+            check_call(self._context.settings.connections, call.args, call.kwargs)
+            return
+        known = self._app.tasks.get(task)
+        if known is None and not external and not self._imported:
+            self._imported = True
+            self._app.loader.import_default_modules()
+            known = self._app.tasks.get(task)
+        if known is None and not external:
+            raise InvalidError(
+                f"the app has no task {task!r}.{suggest(task, self._app.tasks)} "
+                "If the task lives in another app, set external to true.",
+                "task",
+            )
+        if known is not None and known.typing and task not in CANVASES and hasattr(known, "__header__"):
+            try:
+                known.__header__(*call.args, **call.kwargs)
+            except TypeError as error:
+                raise InvalidError(f"the arguments do not fit the task: {error}.", "args") from None
+
+    @cached_property
+    def _zone(self) -> str:
+        return zone_name(self._app.timezone)
+
+    def _draft(self, name: str, fields: Mapping[str, Any], from_code: bool) -> Draft:
+        check_keywords(fields)
+        for required in ("task", "schedule"):
+            if fields.get(required) is None:
+                raise InvalidError(f"{required} is required.", required)
+        task, call = call_of(fields["task"], fields.get("args"), fields.get("kwargs"), fields.get("options"))
+        calendar = self.calendar(fields["schedule"], fields.get("tz"), fields.get("relative", False))
+        policy, policy_text = policy_of(fields)
+        self._check_tracking(calendar, policy)
+        group: str | None
+        if from_code:
+            group, (call_text, live) = CODE_GROUP, _describe(call)
+        else:
+            group, call_text, live = fields.get("group"), call.to_text(), False
+            _check_storable(calendar, group)
+        if not from_code or (task == HTTP_TASK and not live):
+            self.check_task(task, call, policy.external)
+        paused = fields.get("paused")
+        if paused is not None and not isinstance(paused, bool):
+            raise InvalidError(f"paused is {paused!r}, but must be true or false.", "paused")
+        rank = self._rank(task, _priority_in(call) if policy.priority is None else policy.priority)
+        live = live or isinstance(calendar, Custom)
+        return Draft(
+            Definition(name, task, calendar_text(calendar), policy_text, call_text, rank, live), group, paused
+        )
+
+    def _find_rank(self, task: str, priority: Priority | None) -> int:
+        return rank_of(named_priority(self._app, self._context.settings, task, priority))
+
+    def _check_tracking(self, calendar: Calendar, policy: Policy) -> None:
+        if self._context.settings.url:
+            return
+        after_finish = isinstance(calendar, Every) and calendar.after_finish
+        for keyword in ["after_finish"] if after_finish else policy.needs_tracking():
+            raise InvalidError(
+                f"{keyword} depends on workers reporting how runs end, and they do so only with wheel_url set.",
+                keyword,
+            )
+
+
+def check_keywords(fields: Mapping[str, Any]) -> None:
+    if not KEYWORDS.issuperset(fields):
+        unknown = next(str(key) for key in fields if key not in KEYWORDS)
+        raise InvalidError(f"there is no keyword {unknown!r}.{suggest(unknown, KEYWORDS)}", unknown)
+
+
+def call_of(task: Any, args: object, kwargs: object, options: object) -> tuple[str, Call]:
+    """`task` is a name, a task or a signature."""
+    call = Call.of(args, kwargs, options)
+    if isinstance(task, str):
+        return check_name(task, "task"), call
+    if isinstance(task, Signature):
+        task = task.clone(call.args, call.kwargs, **call.options)
+        call = Call.of(task.args, task.kwargs, task.options)
+    return check_name(getattr(task, "name", task), "task"), call
+
+
+def policy_of(fields: Mapping[str, Any]) -> tuple[Policy, str]:
+    given = {key: value for key, value in fields.items() if key not in _OWN_KEYWORDS and value is not None}
+    hashable = not any(isinstance(value, list | dict | set) for value in given.values())
+    return _read_policy(**given) if hashable else _read_policy.__wrapped__(**given)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _read_policy(**given: object) -> tuple[Policy, str]:
+    policy = validate(Policy, given)
+    return policy, policy.to_text()
+
+
+def _priority_in(call: Call) -> Priority | None:
+    """Celery takes any number there, also as text."""
+    priority = call.options.get("priority")
+    if isinstance(priority, int) or str(priority).isdigit():
+        return int(priority or 0)
+    return None if priority is None else check_priority(priority)
+
+
+def _describe(call: Call) -> tuple[str, bool]:
+    """The call as text, and whether that text falls short of it."""
+    try:
+        text = call.to_text()
+    except InvalidError:
+        shown = Call(
+            [clip(repr(value)) for value in call.args[:100]],
+            *({key: clip(repr(value)) for key, value in list(values.items())[:100]} for values in call[1:]),
+        )
+        return shown.to_text(), True
+    return text, Call.from_text(text) != call
+
+
+def _check_storable(calendar: Calendar, group: object) -> None:
+    if isinstance(calendar, Custom):
+        raise InvalidError(
+            "a custom schedule class cannot be stored. Define the entry in beat_schedule, "
+            "or use cron(...), every(...) or once(...).",
+            "schedule",
+        )
+    if group is not None and check_name(group, "group") == CODE_GROUP:
+        raise InvalidError(f"the group {CODE_GROUP!r} is kept for entries defined in code.", "group")

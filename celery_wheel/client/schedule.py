@@ -1,0 +1,155 @@
+"""A schedule as users see it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from celery_wheel.core.calendars import Calendar
+from celery_wheel.core.definition import CODE_GROUP, Call
+from celery_wheel.core.instants import optional_datetime, to_datetime
+from celery_wheel.core.policy import Policy
+from celery_wheel.core.schedules import SPOILED, ScheduleState, StoredSchedule
+
+
+@dataclass(frozen=True, repr=False)
+class Schedule:
+    """A schedule as it stood when it was read.
+
+    If its row was spoiled by hand, `calendar`, `policy`, `args`, `kwargs` and `options` may raise `ValueError`.
+    """
+
+    stored: StoredSchedule
+    read_us: int = field(compare=False)
+
+    @property
+    def name(self) -> str:
+        return self.stored.definition.name
+
+    @property
+    def task(self) -> str:
+        return self.stored.definition.task
+
+    @property
+    def group(self) -> str | None:
+        return self.stored.group
+
+    @property
+    def in_code(self) -> bool:
+        """It can be paused, but only a deploy can edit or delete it."""
+        return self.group == CODE_GROUP and self.stored.retired_us is None
+
+    @property
+    def calendar(self) -> Calendar:
+        return self.stored.timetable.calendar
+
+    @property
+    def policy(self) -> Policy:
+        return self.stored.timetable.policy
+
+    @property
+    def args(self) -> list[Any]:
+        return Call.from_text(self.stored.definition.call).args
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return Call.from_text(self.stored.definition.call).kwargs
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return Call.from_text(self.stored.definition.call).options
+
+    @property
+    def state(self) -> ScheduleState:
+        return self.stored.standing(self.read_us)[0]
+
+    @property
+    def paused(self) -> bool:
+        return self.stored.note is not None
+
+    @property
+    def note(self) -> str | None:
+        """Why it was paused."""
+        return self.stored.note or None
+
+    @property
+    def error(self) -> str | None:
+        """Why it is flagged."""
+        return self.stored.error
+
+    @property
+    def next_run_at(self) -> datetime | None:
+        return next(iter(self.upcoming(1)), None)
+
+    @property
+    def last_run_at(self) -> datetime | None:
+        return optional_datetime(self.stored.progress.last_us)
+
+    @property
+    def fired(self) -> int:
+        return self.stored.progress.fired
+
+    @property
+    def missed(self) -> int:
+        return self.stored.progress.missed
+
+    @property
+    def skipped(self) -> int:
+        return self.stored.progress.skipped
+
+    @property
+    def created_at(self) -> datetime:
+        return to_datetime(self.stored.created_us)
+
+    @property
+    def changed_at(self) -> datetime:
+        return to_datetime(self.stored.changed_us)
+
+    def upcoming(self, count: int = 5) -> list[datetime]:
+        """When it will fire, by all of its policies. The first may be overdue."""
+        if self.paused or self.stored.retired_us is not None:
+            return []
+        try:
+            timetable = self.stored.timetable
+        except SPOILED:
+            return []
+        return [
+            to_datetime(at_us)
+            for at_us in timetable.upcoming(self.name, self.stored.progress, self.read_us, count)
+        ]
+
+    def describe(self) -> str:
+        """Its calendar in plain words."""
+        try:
+            calendar = self.calendar
+        except SPOILED:
+            return "Unreadable"
+        return calendar.describe() + (f" ({calendar.zone})" if calendar.zone else "")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keywords with which `put` would define it, leaving out defaults."""
+        call = Call.from_text(self.stored.definition.call)._asdict()
+        optional = {**call, "group": self.group, "paused": self.paused}
+        return {
+            "name": self.name,
+            "task": self.task,
+            "schedule": self.calendar.to_spec(),
+            **{keyword: value for keyword, value in optional.items() if value},
+            **self.policy.model_dump(mode="json", exclude_defaults=True),
+        }
+
+    def __repr__(self) -> str:
+        return f"<Schedule {self.name!r}: {self.task}, {self.describe()}, {self.state}>"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What `put_many` or `sync` did, or in a dry run would do."""
+
+    created: list[Schedule] = field(default_factory=list)
+    # Each as it was, and as it is.
+    updated: list[tuple[Schedule, Schedule]] = field(default_factory=list)
+    unchanged: list[Schedule] = field(default_factory=list)
+    deleted: list[Schedule] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"<Changes: {', '.join(f'{len(some)} {kind}' for kind, some in vars(self).items())}>"

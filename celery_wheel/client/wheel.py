@@ -1,0 +1,62 @@
+"""`Wheel`, the one API."""
+
+from collections.abc import Callable
+from datetime import datetime, timezone
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery, Task
+from celery.local import Proxy
+
+from celery_wheel.client.context import Context
+from celery_wheel.client.drafting import Drafter, check_keywords, policy_of
+from celery_wheel.core.calendars import Custom, upcoming
+from celery_wheel.core.errors import InvalidError
+from celery_wheel.core.instants import to_datetime, to_us
+
+if TYPE_CHECKING:
+    from celery_wheel.client.schedules import Schedules
+
+MOST_UPCOMING = 100_000
+
+
+class Wheel:
+    """Opens nothing until it is used, and is safe across fork and between threads."""
+
+    def __init__(self, app: Celery) -> None:
+        self.app = app
+        self.context = Context.of(app)
+        self.context.switch_on_at_first_send()
+
+    # The parts that need SQLAlchemy load when first used, so that defining an app stays quick.
+
+    @cached_property
+    def schedules(self) -> "Schedules":
+        from celery_wheel.client.schedules import Schedules
+
+        return Schedules(self.context)
+
+    def periodic(self, schedule: Any, **keywords: Any) -> Callable[[Any], Any]:
+        """Define an entry in code, on a function or a task. Its name is the task's unless `name` is given."""
+        if isinstance(schedule, Proxy) or callable(schedule):
+            raise InvalidError("@wheel.periodic needs a schedule, as in @wheel.periodic(every(minutes=5)).")
+        check_keywords(keywords)
+        policy_of(keywords)
+
+        def decorate(target: Any) -> Any:
+            # Looking inside a lazy task would finalize the app before it is configured.
+            task = target if issubclass(type(target), Proxy | Task) else self.app.task(target)
+            self.context.periodic.append((task, {"schedule": schedule, **keywords}))
+            return task
+
+        return decorate
+
+    def upcoming(self, schedule: Any, after: datetime | None = None, count: int = 5) -> list[datetime]:
+        """The next occurrences of a calendar, in UTC and strictly later. It needs no database."""
+        if type(count) is not int or not 0 <= count <= MOST_UPCOMING:
+            raise InvalidError(f"count is {count!r}, but must be from 0 to {MOST_UPCOMING:,}.", "count")
+        calendar = Drafter(self.context).calendar(schedule)
+        if isinstance(calendar, Custom):
+            raise InvalidError("A custom schedule cannot be asked about any time but now.", "schedule")
+        after_us = to_us(datetime.now(timezone.utc) if after is None else after, "after")
+        return [to_datetime(at_us) for at_us in upcoming(calendar, after_us, count)]
