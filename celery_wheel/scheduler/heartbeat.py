@@ -1,0 +1,88 @@
+"""Tells one database that this node is alive, and how it fares."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from sqlalchemy import Connection
+
+from celery_wheel.core.errors import ConfigError
+from celery_wheel.core.instants import SECOND_US
+from celery_wheel.core.nodes import StoredNode, authority_of
+from celery_wheel.process.service import Service
+from celery_wheel.scheduler.entries import Entries
+from celery_wheel.scheduler.meter import Meter
+from celery_wheel.scheduler.presence import Presence
+from celery_wheel.store import nodes
+from celery_wheel.store.database import Database
+
+
+class Heartbeat(Service):
+    """`app_name` is None for an app that has no name, or a database that no other app can reach."""
+
+    def __init__(
+        self,
+        database: Database,
+        presence: Presence,
+        entries: Entries,
+        meter: Meter,
+        timeout_s: float,
+        app_name: str | None,
+        on_defined: Callable[[], object],
+    ) -> None:
+        super().__init__()
+        # Whether the node can fire this database's partitions. The vitals set it.
+        self.able = False
+        self.written: StoredNode | None = None
+        self._database, self._presence, self._entries, self._meter = database, presence, entries, meter
+        self._timeout_s, self._app_name, self._on_defined = timeout_s, app_name, on_defined
+        self._revision = entries.revision
+        self._sampled_us = 0
+
+    @property
+    def authority(self) -> str | None:
+        """The name of this node's entries from code, once the database knows it."""
+        written = self.written
+        return authority_of(written.id, written.defined_us) if written else None
+
+    def step(self) -> float:
+        database, before, revision = self._database, self.written, self._entries.revision
+        if before is None:
+            database.transact(self._claim_namespace)
+        now_us = database.now_us()
+        node = StoredNode(
+            self._presence.id,
+            started_us=before.started_us if before else now_us,
+            defined_us=before.defined_us if before and revision == self._revision else now_us,
+            seen_us=now_us,
+            expires_us=now_us + round(self._timeout_s * SECOND_US),
+            partitions=0,
+            status=replace(self._presence.status, able=self.able),
+        )
+        database.execute(lambda connection: self._write(connection, node))
+        self.written, self._revision = node, revision
+        if before is None or before.defined_us != node.defined_us:
+            self._on_defined()
+        return self._timeout_s / 3
+
+    def _write(self, connection: Connection, node: StoredNode) -> None:
+        nodes.heartbeat(connection, self._database, node)
+        sample = self._meter.latest
+        if (
+            self._database.position == 0
+            and sample.at_us != self._sampled_us
+            and (sample.sent or sample.missed)
+        ):
+            nodes.add_sample(connection, self._database, node.id, sample)
+            self._sampled_us = sample.at_us
+
+    def _claim_namespace(self, connection: Connection) -> None:
+        database, name = self._database, self._app_name
+        owner = nodes.lock_namespace(connection, database)
+        if owner is None:
+            nodes.update_namespace(connection, database, app=name)
+        elif name not in (None, owner):
+            raise ConfigError(
+                f"The namespace {database.namespace!r} in {database.label} belongs to the app {owner!r}, and "
+                f"this app is {name!r}. Give each app its own wheel_namespace. If the app was only renamed, "
+                "run `celery wheel migrate --adopt`."
+            )

@@ -1,0 +1,64 @@
+"""The services that work on one database, so that one being down stalls no other."""
+
+from typing import TYPE_CHECKING
+
+from celery_wheel.process.service import Service
+from celery_wheel.scheduler.commit import Terms
+from celery_wheel.scheduler.committer import Committer
+from celery_wheel.scheduler.heartbeat import Heartbeat
+from celery_wheel.scheduler.janitor import Janitor
+from celery_wheel.scheduler.ledger import Ledger
+from celery_wheel.scheduler.ownership import Ownership
+from celery_wheel.scheduler.poller import Poller
+from celery_wheel.scheduler.preparer import Preparer
+from celery_wheel.scheduler.registrar import Registrar
+from celery_wheel.store.database import Database
+
+if TYPE_CHECKING:
+    from celery_wheel.scheduler.node import Node
+
+
+class Lane:
+    def __init__(self, node: "Node", database: Database) -> None:
+        store, entries, settings, app = node.store, node.entries, node.settings, node.scheduler.app
+        shared = bool(settings.url)
+        app_name = app.main if shared and app.main != "__main__" else None
+
+        def terms() -> Terms:
+            return Terms(database, self.ledger, entries, store.id, app.conf.beat_cron_starting_deadline)
+
+        self.database = database
+        self.heartbeat = Heartbeat(
+            database, node.presence, entries, node.meter, settings.session_timeout, app_name, self._announce
+        )
+        self.ownership = Ownership(
+            database, store.partitions_of(database), node.presence, self.heartbeat, self._stir
+        )
+        self.registrar = Registrar(store, database, entries, self.heartbeat, self.ownership, node.last_runs)
+        self.ledger = Ledger(database, node.meter, tracked=shared)
+        self.committer = Committer(terms, self.ownership, node.dispatcher, node.meter)
+        self.preparer = Preparer(store, database, self.ownership, node.composer)
+        self.poller = Poller(node.scheduler, database, entries, self.ownership, self.committer.wake)
+        self.janitor = Janitor(database, self.ownership)
+
+    @property
+    def essential(self) -> list[Service]:
+        """While one of these fails, the node cannot fire this database's partitions."""
+        return [self.heartbeat, self.ownership, self.committer]
+
+    @property
+    def producing(self) -> list[Service]:
+        """These stop first, so that the ledger can close its accounts."""
+        return [self.committer, self.ownership, self.registrar, self.preparer, self.poller, self.janitor]
+
+    @property
+    def services(self) -> list[Service]:
+        return [self.heartbeat, self.ledger, *self.producing]
+
+    def _announce(self) -> None:
+        self.registrar.wake()
+        self.ownership.wake()
+
+    def _stir(self) -> None:
+        for service in (self.committer, self.registrar, self.preparer, self.poller):
+            service.wake()

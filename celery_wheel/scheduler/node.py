@@ -1,0 +1,110 @@
+"""One beat process: its services, and how they start and stop."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from celery_wheel.broker.publisher import Publisher
+from celery_wheel.core.errors import StoreError
+from celery_wheel.process.service import Service
+from celery_wheel.scheduler.composer import Composer
+from celery_wheel.scheduler.dispatcher import Dispatcher
+from celery_wheel.scheduler.entries import Entries
+from celery_wheel.scheduler.lane import Lane
+from celery_wheel.scheduler.meter import Meter
+from celery_wheel.scheduler.presence import Presence
+from celery_wheel.scheduler.registrar import LastRuns
+from celery_wheel.scheduler.vitals import Vitals
+from celery_wheel.settings import Settings
+from celery_wheel.store import nodes, partitions
+from celery_wheel.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+_HANDOVER_S = 3.0
+_DRAIN_S = 5.0
+
+
+class Node:
+    """Nothing is opened before `start`. A simulation may instead call each service's `attempt` itself."""
+
+    def __init__(
+        self,
+        scheduler: Any,
+        settings: Settings,
+        entries: Entries,
+        store: Store,
+        publisher: Publisher,
+        last_runs: LastRuns = dict,
+    ) -> None:
+        self.scheduler, self.settings, self.entries, self.last_runs = scheduler, settings, entries, last_runs
+        self.store, self.clock, self.publisher = store, store.clock, publisher
+        self.presence = Presence(uses_zookeeper=settings.zookeeper is not None)
+        self.meter = Meter()
+        self.composer = Composer(scheduler, entries, publisher, self.clock, tracked=bool(settings.url))
+        self.dispatcher = Dispatcher(publisher, self.composer, self.clock)
+        self.lanes = [Lane(self, database) for database in store.databases]
+        self.vitals = Vitals(self)
+        self._sending: list[Service] = [self.dispatcher.early, self.dispatcher.late, self.dispatcher]
+        self.services = [*(one for lane in self.lanes for one in lane.services), *self._sending, self.vitals]
+        self._revision = entries.revision
+
+    def start(self) -> None:
+        for service in self.services:
+            service.start()
+
+    def notice_entries(self) -> None:
+        """Changing an entry makes this node the one that defined its entries last."""
+        self.entries.refresh()
+        if self._revision != self.entries.revision:
+            self._revision = self.entries.revision
+            for lane in self.lanes:
+                lane.heartbeat.wake()
+                lane.poller.wake()
+
+    def stop(self) -> None:
+        """Go on firing until others have taken over, send what is committed, and leave."""
+        self.presence.stopping = True
+        self.vitals.wake()
+        _wait_until(self._is_relieved, _HANDOVER_S)
+        _stop([service for lane in self.lanes for service in lane.producing])
+        if self.dispatcher.reaches_broker:
+            _wait_until(
+                lambda: all(lane.ledger.is_empty or lane.ledger.failure for lane in self.lanes), _DRAIN_S
+            )
+        _stop(self.services)
+        if self.presence.cluster:
+            self.presence.cluster.stop()
+        for lane in self.lanes:
+            if lane.heartbeat.written and not lane.heartbeat.failure and not lane.heartbeat.busy_s:
+                with suppress(StoreError), lane.database.connect() as connection:
+                    partitions.release(connection, lane.database, self.presence.id)
+                    nodes.leave(connection, lane.database, self.presence.id, self.clock.now_us())
+        if not self.dispatcher.busy_s:
+            self.publisher.close()
+        self.store.close()
+
+    def _is_relieved(self) -> bool:
+        for lane in self.lanes:
+            lane.ownership.wake()
+        busy = [lane for lane in self.lanes if lane.ownership.held.epochs and not lane.ownership.failure]
+        if not self.presence.uses_zookeeper:
+            return not any(lane.ownership.others for lane in busy)
+        view = self.presence.view
+        return not busy or not view.connected or not view.able - {self.presence.id}
+
+
+def _stop(services: list[Service]) -> None:
+    until_s = time.monotonic() + 2
+    for service in services:
+        service.stop(0)
+    for service in services:
+        service.stop(max(until_s - time.monotonic(), 0))
+
+
+def _wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
+    until_s = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < until_s:
+        time.sleep(0.02)

@@ -1,0 +1,63 @@
+"""Several real beat processes on one store."""
+
+from collections import Counter
+from itertools import pairwise
+
+from tests.support import wait_for
+
+ENTRIES = """
+    @app.task
+    def tick(number):
+        record("ran", number=number, due=tick.request.headers["wheel_due_at"])
+
+    app.conf.beat_schedule = {
+        f"entry {number}": {"task": "proj.tick", "schedule": 1.0, "args": [number], "missed": "all"}
+        for number in range(12)
+    }
+"""
+
+
+def assert_unbroken(messages):
+    """Each entry's occurrences came once each, a period apart, and none before its time."""
+    assert not [message for message in messages if message.arrived_at < message.due_at]
+    assert max(Counter(message.id for message in messages).values()) == 1
+    for number in range(12):
+        due = sorted(message.due_at for message in messages if message.args == [number])
+        assert {round(later - earlier, 3) for earlier, later in pairwise(due)} == {1.0}
+
+
+def more(watcher, count=24):
+    return watcher.wait(len(watcher.messages) + count)
+
+
+def test_nodes_that_start_together_share_the_work_and_hand_it_over(
+    project, database_url, redis_url, zookeeper_hosts, watch
+):
+    project.write(ENTRIES, broker_url=redis_url, wheel_url=database_url, wheel_zookeeper=zookeeper_hosts)
+    watcher = watch(redis_url)
+    first, second = project.beat(), project.beat()
+    for node in (first, second):
+        node.wait_for_log("owns 128 of the 256")
+    more(watcher)
+    wait_for(lambda: "Sending due task" in first.log and "Sending due task" in second.log)
+
+    assert first.stop() == 0
+    more(watcher)
+    assert second.stop() == 0
+
+    assert_unbroken(watcher.messages)
+    assert "ERROR" not in first.log + second.log
+
+
+def test_without_zookeeper_a_second_node_stands_by_and_takes_over(project, mariadb_url, rabbitmq_url, watch):
+    project.write(ENTRIES, broker_url=rabbitmq_url, wheel_url=mariadb_url)
+    watcher = watch(rabbitmq_url)
+    active = project.beat().wait_for_log("owns 256")
+    standby = project.beat().wait_for_log("are now the stored ones")
+    more(watcher)
+    assert "owns" not in standby.log
+
+    assert active.stop() == 0
+    standby.wait_for_log("Sending due task")
+
+    assert_unbroken(more(watcher))
