@@ -1,5 +1,6 @@
 """Sends each task to its pool's queue, and turns named priorities into the broker's numbers."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -14,6 +15,8 @@ from celery_wheel.settings import Settings
 
 # Marks a pool's task that was sent to the default queue on purpose, so that no worker forwards it.
 PINNED_HEADER = "wheel_pinned"
+# When a message for a pool was built, in Unix seconds. Workers measure their waiting time from it.
+QUEUED_HEADER = "wheel_queued_at"
 
 Options = dict[str, Any]
 
@@ -120,10 +123,12 @@ class Routing:
         priority = options.get("priority")
         if self.pools:
             queue = getattr(options.get("queue"), "name", "")
-            if priority is None and queue in self._priorities:
-                priority = options["priority"] = self._priority_in(queue)
-            if queue == self._queues[DEFAULT_POOL] and self.claimant(name) != DEFAULT_POOL:
-                options["headers"] = {**(options.get("headers") or {}), PINNED_HEADER: True}
+            if queue in self._priorities:
+                options["headers"] = headers = {**(options.get("headers") or {}), QUEUED_HEADER: time.time()}
+                if queue == self._queues[DEFAULT_POOL] and self.claimant(name) != DEFAULT_POOL:
+                    headers[PINNED_HEADER] = True
+                if priority is None:
+                    priority = options["priority"] = self._priority_in(queue)
         # Celery lets a number through as text, which is how an environment variable gives it.
         if isinstance(priority, str) and not priority.isdigit():
             options["priority"] = self.numbers[check_priority(priority)]  # type: ignore[index]
