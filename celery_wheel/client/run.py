@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
-from celery_wheel.core.runs import RunState
+from celery_wheel.core.instants import optional_datetime, to_datetime
+from celery_wheel.core.runs import UNFINISHED, RunState
 
 
 @dataclass(frozen=True)
@@ -15,4 +17,42 @@ class Run:
     task: str
     state: RunState
     due_at: datetime
+    """When it was first meant to run. Retries and replays do not move it."""
     schedule: str | None = None
+    key: str | None = None
+    shard: int | None = None
+    attempt: int = 0
+    """From 0. Each retry and replay is a new one."""
+    send_at: datetime | None = None
+    """When a waiting run will be sent."""
+    queue: str | None = None
+    worker: str | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    error: str | None = None
+
+    @classmethod
+    def from_row(cls, row: Any) -> "Run":
+        return cls(
+            *(row.id, row.task_id or row.id, row.task, row.state, to_datetime(row.due_us)),
+            schedule=row.schedule,
+            key=row.key,
+            shard=row.shard,
+            attempt=row.attempt,
+            send_at=optional_datetime(row.look_us if row.state == "waiting" else None),
+            queue=row.queue,
+            worker=row.worker,
+            started_at=optional_datetime(row.started_us),
+            finished_at=optional_datetime(row.finished_us),
+            error=row.error,
+        )
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state not in UNFINISHED
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            name: value.isoformat() if isinstance(value, datetime) else value
+            for name, value in vars(self).items()
+        }

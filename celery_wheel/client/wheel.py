@@ -15,6 +15,8 @@ from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import to_datetime, to_us
 
 if TYPE_CHECKING:
+    from celery_wheel.client.overview import Overview
+    from celery_wheel.client.runs import Runs
     from celery_wheel.client.schedules import Schedules
 
 MOST_UPCOMING = 100_000
@@ -35,6 +37,18 @@ class Wheel:
         from celery_wheel.client.schedules import Schedules
 
         return Schedules(self.context)
+
+    @cached_property
+    def runs(self) -> "Runs":
+        from celery_wheel.client.runs import Runs
+
+        return Runs(self.context)
+
+    @cached_property
+    def overview(self) -> "Overview":
+        from celery_wheel.client.overview import Overview
+
+        return Overview(self.context)
 
     def periodic(self, schedule: Any, **keywords: Any) -> Callable[[Any], Any]:
         """Define an entry in code, on a function or a task. Its name is the task's unless `name` is given."""
