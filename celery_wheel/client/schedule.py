@@ -1,5 +1,6 @@
 """A schedule as users see it."""
 
+import json
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -135,6 +136,34 @@ class Schedule:
             "schedule": self.calendar.to_spec(),
             **{keyword: value for keyword, value in optional.items() if value},
             **self.policy.model_dump(mode="json", exclude_defaults=True),
+        }
+
+    def to_json(self, upcoming: int = 5) -> dict[str, Any]:
+        """All that is known of it, as plain JSON values. `definition` is None if its row was spoiled."""
+        definition = None
+        if not self.stored.spoilage():
+            # Read without kombu, so that its markers for datetimes and the like stay as they are stored.
+            call = Call(*json.loads(self.stored.definition.call, parse_constant=str))._asdict()
+            definition = {key: call.get(key, value) for key, value in self.to_dict().items()}
+        firings = [at.isoformat() for at in self.upcoming(max(upcoming, 1))]
+        return {
+            "name": self.name,
+            "task": self.task,
+            "group": self.group,
+            "in_code": self.in_code,
+            "when": self.describe(),
+            "state": self.state,
+            "note": self.note,
+            "error": self.error,
+            "next_run_at": next(iter(firings), None),
+            "upcoming": firings[:upcoming],
+            "last_run_at": self.last_run_at and self.last_run_at.isoformat(),
+            "fired": self.fired,
+            "missed": self.missed,
+            "skipped": self.skipped,
+            "created_at": self.created_at.isoformat(),
+            "changed_at": self.changed_at.isoformat(),
+            "definition": definition,
         }
 
     def __repr__(self) -> str:

@@ -1,6 +1,6 @@
 """Inside the package an instant is whole microseconds since 1970, UTC. Users see aware datetimes."""
 
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta, timezone, tzinfo
 
 from dateutil.parser import isoparse
 
@@ -25,14 +25,21 @@ def to_us(instant: object, field: str = "at") -> int:
 
 def read_instant(value: object, field: str = "the value") -> datetime:
     """An aware datetime, or ISO 8601 text with an offset, as a datetime in UTC."""
-    if isinstance(value, str):
-        try:
-            value = isoparse(value.strip())
-        except ValueError:
+    return to_datetime(to_us(_parse(value, field) if isinstance(value, str) else value, field))
+
+
+def read_local_instant(value: str | datetime, zone: tzinfo, field: str) -> datetime:
+    """Like `read_instant`, but a time without an offset is on the clock of `zone`, which must show it just once."""
+    at = _parse(value, field) if isinstance(value, str) else value
+    if at.tzinfo is None:
+        at = at.replace(tzinfo=zone)
+        if at.utcoffset() != at.replace(fold=1).utcoffset():
             raise InvalidError(
-                f"{field} is {value!r}, which is not a time such as '2030-01-31T09:00:00Z'.", field
-            ) from None
-    return to_datetime(to_us(value, field))
+                f"{field} is {at:%Y-%m-%d %H:%M}, which the clocks of {zone} skip or repeat. "
+                f"Add an offset, as in {at.isoformat()}.",
+                field,
+            )
+    return read_instant(at, field)
 
 
 def to_datetime(instant_us: int) -> datetime:
@@ -45,3 +52,12 @@ def optional_us(instant: datetime | None, field: str = "at") -> int | None:
 
 def optional_datetime(instant_us: int | None) -> datetime | None:
     return None if instant_us is None else to_datetime(instant_us)
+
+
+def _parse(text: str, field: str) -> datetime:
+    try:
+        return isoparse(text.strip())
+    except (ValueError, OverflowError):
+        raise InvalidError(
+            f"{field} is {text!r}, which is not a time such as '2030-01-31T09:00:00Z'.", field
+        ) from None

@@ -1,0 +1,154 @@
+"""What the commands share: the app's `Wheel`, times as arguments, and printing for people and programs."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime, timedelta, timezone, tzinfo
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from celery_wheel.core.durations import duration_us, format_duration
+from celery_wheel.core.errors import InvalidError
+from celery_wheel.core.instants import SECOND_US, read_local_instant
+
+if TYPE_CHECKING:
+    from celery_wheel.client.wheel import Wheel
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+# Control characters, and those that break a line or turn the direction of what follows.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_STYLES = {
+    **dict.fromkeys(("active", "succeeded"), "green"),
+    **dict.fromkeys(("paused", "waiting"), "yellow"),
+    **dict.fromkeys(("flagged", "failed", "lost"), "red"),
+}
+
+
+def current_wheel() -> "Wheel":
+    """The `Wheel` of the app that `celery -A` named."""
+    from celery_wheel.client.wheel import Wheel
+
+    return Wheel(click.get_current_context().obj.app)
+
+
+class Time(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """An aware datetime from ISO 8601 text, "now", a duration ago ("2h") or a duration ahead ("+2h")."""
+
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
+        text, now = str(value).strip(), datetime.now(timezone.utc)
+        if text == "now":
+            return now
+        if text.isdigit():
+            self.fail(f"{text} has no unit. Write a duration such as 2h, or a date such as 2030-01-31.")
+        with suppress(InvalidError):
+            length = timedelta(microseconds=duration_us(text.removeprefix("+").removesuffix("ago")))
+            return now + length if text.startswith("+") else now - length
+        try:
+            return read_local_instant(text, _zone(), "it")
+        except InvalidError as error:
+            self.fail(str(error))
+
+
+def show_time(at: datetime | None, now: datetime | None = None) -> str:
+    """As "2030-01-31 09:00:00 CET (in 5m)", in the app's zone."""
+    if at is None:
+        return "-"
+    ahead_s = (at - (now or datetime.now(timezone.utc))).total_seconds()
+    length = show_duration(abs(ahead_s))
+    relative = "now" if abs(ahead_s) < 1 else f"in {length}" if ahead_s > 0 else f"{length} ago"
+    return f"{at.astimezone(_zone()):%Y-%m-%d %H:%M:%S %Z} ({relative})"
+
+
+def show_duration(length_s: float) -> str:
+    """Rounded to at most two units, as in "3h20m"."""
+    if length_s < 0.9995:
+        return f"{length_s * 1000:.0f}ms"
+    steps_s = ((864_000, 86_400), (86_400, 3600), (600, 60), (0, 1))
+    step_s = next(step_s for from_s, step_s in steps_s if length_s >= from_s)
+    return format_duration(round(length_s / step_s) * step_s * SECOND_US)
+
+
+def show_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def as_text(value: object) -> str:
+    """Any value on one line, with nothing in it that a terminal would obey."""
+    if value is None or isinstance(value, datetime):
+        return show_time(value)
+    text = f"{value:,}" if type(value) is int else str(value)
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def print_line(text: str, color: str | None = None, err: bool = False) -> None:
+    click.secho(as_text(text), fg=color, err=err)
+
+
+def print_json(value: object) -> None:
+    """Datetimes become ISO 8601 text."""
+    # Only without an indent does json use its C encoder, which a long list in a pipe needs.
+    click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None, default=datetime.isoformat))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells go through `as_text`. Nothing is cut off: a terminal folds long cells, and a pipe gets whole lines."""
+    _print_columns([heading.upper() for heading in headings], [list(map(as_text, row)) for row in rows])
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """One record, a field a line. A list takes a line for each item, and None or empty text takes none."""
+    rows = [
+        ["" if index else as_text(label), as_text(item)]
+        for label, value in fields.items()
+        if value not in (None, "")
+        for index, item in enumerate(value if isinstance(value, list) else [value])
+    ]
+    _print_columns([], rows)
+
+
+@contextmanager
+def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], object]]:
+    """A bar on stderr, if that is a terminal. Call what it yields with each further number done."""
+    if not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
+        task = bars.add_task(escape(as_text(description)), total=total)
+        yield lambda done: bars.advance(task, done)
+
+
+def _print_columns(headings: list[str], rows: list[list[str]]) -> None:
+    # rich takes about a millisecond for each row.
+    if sys.stdout.isatty() and 0 < len(rows) <= 1000:
+        _print_folded(headings, rows)
+    elif lines := [headings, *rows] if headings else rows:
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        click.echo("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+def _print_folded(headings: list[str], rows: list[list[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, show_header=bool(headings))
+    for heading in headings or [""] * len(rows[0]):
+        table.add_column(Text(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
+    Console().print(table)
+
+
+def _zone() -> tzinfo:
+    zone: tzinfo = click.get_current_context().obj.app.timezone
+    return zone
