@@ -1,18 +1,21 @@
 """How much work a pool's worker may take from the broker."""
 
 from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
 
 from celery_wheel.core.pools import Pool
 from celery_wheel.core.resources import Resources
 
-# No message waits in a worker for longer than this. Further on, it goes back to the broker.
+# Messages in a worker go back to the broker when no quick task has ended for this long.
 HOLD_S = 0.05
-# Tasks that end within this time set how far a worker fetches ahead. It leaves a margin under `HOLD_S`.
-PACE_WINDOW_S = 0.025
+QUICK_S = 0.005
+# A worker fetches ahead no more than it runs in this time.
+_AHEAD_S = 0.025
+_MOST_AHEAD = 128
 # How long an overloaded worker leaves waiting work to others.
 PATIENCE_S = 5.0
 _RESUME_AT_SHARE_OF_THRESHOLD = 0.95
-_TURNS_OF_A_QUICK_SLOT = 2
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,21 @@ class Load:
     reason: str | None = None
     backlog_since_s: float | None = None
     starved: bool = False
+
+
+class Pace(NamedTuple):
+    """The latest unbroken run of quick tasks. A named tuple, since one is made for each task."""
+
+    count: int = 0
+    mean_s: float = 0.0
+    ended_s: float = -inf
+
+
+def next_pace(pace: Pace, runtime_s: float, now_s: float) -> Pace:
+    if runtime_s > QUICK_S:
+        return Pace(0, 0.0, pace.ended_s)
+    count = pace.count + 1 if now_s - pace.ended_s <= HOLD_S else 1
+    return Pace(count, pace.mean_s + (runtime_s - pace.mean_s) / min(count, 8), now_s)
 
 
 def overload_reason(pool: Pool, resources: Resources, before: Load) -> str | None:
@@ -48,8 +66,8 @@ def usable_slots(slots: int, load: Load) -> int:
     return slots if load.reason is None else int(load.starved)
 
 
-def lookahead(pool: Pool, slots: int, load: Load, just_ended: int) -> int:
-    """How many messages to fetch beyond the free slots, given how many tasks ended in `PACE_WINDOW_S`.
+def lookahead(pool: Pool, slots: int, load: Load, pace: Pace, now_s: float) -> int:
+    """How many messages to fetch beyond the free slots.
 
     A message in a worker is out of reach of priorities and of idle workers. It is worth fetching only where
     tasks are so short that the trip to the broker would dominate, and then it is soon started.
@@ -58,7 +76,15 @@ def lookahead(pool: Pool, slots: int, load: Load, just_ended: int) -> int:
         return 0
     if pool.prefetch is not None:
         return pool.prefetch * slots
-    return just_ended if just_ended >= _TURNS_OF_A_QUICK_SLOT * slots else 0
+    if pace.count <= slots or now_s - pace.ended_s > HOLD_S:
+        return 0
+    return min(pace.count, _MOST_AHEAD, int(slots * _AHEAD_S / max(pace.mean_s, 1e-6)))
+
+
+def must_give_back(pool: Pool, load: Load, pace: Pace, held_since_s: float, now_s: float) -> bool:
+    if load.reason is not None:
+        return True
+    return pool.prefetch is None and now_s - max(held_since_s, pace.ended_s) > HOLD_S
 
 
 def wanted(free: int, ahead: int, held: int) -> int:

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import Any
 
 from celery import bootsteps
@@ -11,7 +12,7 @@ from celery.concurrency import solo
 from celery.worker import state
 from kombu.common import ignore_errors
 
-from celery_wheel.core.intake import HOLD_S, PACE_WINDOW_S, lookahead, usable_slots, wanted
+from celery_wheel.core.intake import HOLD_S, Pace, lookahead, must_give_back, next_pace, usable_slots, wanted
 from celery_wheel.worker.pools.gates import Gate, take_over, wake
 from celery_wheel.worker.pools.member import Member, slots
 
@@ -31,7 +32,7 @@ class Intake(bootsteps.StartStopStep):  # type: ignore[misc]
         self._consumer = consumer
         self._gate: Gate | None = None
         self._held: deque[tuple[float, Any]] = deque()
-        self._ended_s: deque[float] = deque(maxlen=1000)
+        self._pace = Pace()
         self._arrived = self._adjusting_soon = False
         self._buckets: dict[str, Any] = {}
         self._timer: Any = None
@@ -97,17 +98,14 @@ class Intake(bootsteps.StartStopStep):  # type: ignore[misc]
             return
         member, held, now_s = self._member, self._held, time.monotonic()
         member.watch(now_s)
-        may_keep = member.pool.prefetch is not None and member.load.reason is None
-        if held and now_s - held[0][0] > HOLD_S and not may_keep:
+        if held and must_give_back(member.pool, member.load, self._pace, held[0][0], now_s):
             self._give_back(self._gate)
         while held and self._free() > 0:
             self._begin(held.popleft()[1])
-        while self._ended_s and now_s - self._ended_s[0] > PACE_WINDOW_S:
-            self._ended_s.popleft()
         count = slots(self._consumer.controller)
         # A solo pool runs tasks on this thread, and so could give nothing back during a long one.
-        just_ended = 0 if isinstance(self._consumer.pool, solo.TaskPool) else len(self._ended_s)
-        ahead = lookahead(member.pool, count, member.load, just_ended)
+        pace = Pace() if isinstance(self._consumer.pool, solo.TaskPool) else self._pace
+        ahead = lookahead(member.pool, count, member.load, pace, now_s)
         throttled = (
             sum(len(bucket.contents) for bucket in self._buckets.values()) >= _RATE_LIMITED_PER_SLOT * count
         )
@@ -146,9 +144,11 @@ class Intake(bootsteps.StartStopStep):  # type: ignore[misc]
                 options[name] = partial(self._task_ended, options[name])
         return apply_async(*args, **options)
 
-    def _task_ended(self, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _task_ended(self, callback: Callable[..., Any], outcome: Any, **options: Any) -> Any:
         try:
-            return callback(*args, **kwargs)
+            return callback(outcome, **options)
         finally:
-            self._ended_s.append(time.monotonic())
+            # The outcome is (failed, value, runtime), or an error from the pool. A failure has no runtime.
+            runtime_s = outcome[2] if isinstance(outcome, tuple) and outcome[2] is not None else inf
+            self._pace = next_pace(self._pace, runtime_s, time.monotonic())
             self._adjust_soon()
