@@ -2,6 +2,7 @@
 
 import threading
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from celery import Celery
@@ -43,17 +44,25 @@ class Context:
     @property
     def store(self) -> "Store":
         if self._store is None:
-            if not self.settings.url:
+            schedule_filename = self.app.conf.beat_schedule_filename
+            # Only beat creates the default file. Any other would be one that no scheduler reads.
+            if not self.settings.url and not default_file(schedule_filename).is_file():
                 raise ConfigError(
                     "wheel_url is not set, so there is no store that this process and the scheduler share. "
                     "Set it to a database URL such as mysql+pymysql://user:password@host/database."
                 )
             from celery_wheel.store.store import Store
 
-            urls = [url.get_secret_value() for url in self.settings.url]
+            urls = self.urls(schedule_filename)
             with _lock:
                 self._store = self._store or Store(urls, self.settings, self.clock)
         return self._store
+
+    def urls(self, schedule_filename: str) -> list[str]:
+        from sqlalchemy import URL
+
+        default = URL.create("sqlite", database=str(default_file(schedule_filename)))
+        return [url.get_secret_value() for url in self.settings.url] or [default.render_as_string()]
 
     def switch_on(self) -> None:
         """Change how the app sends tasks, if `wheel_url` is set."""
@@ -78,3 +87,8 @@ class Context:
 
         vars(send_task)["wheel_transparent"] = True
         app.send_task = send_task
+
+
+def default_file(schedule_filename: str) -> Path:
+    """The store while `wheel_url` is unset, beside the file that beat itself would keep."""
+    return Path(f"{schedule_filename}.sqlite3").absolute()

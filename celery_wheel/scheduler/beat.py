@@ -6,17 +6,15 @@ import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from pathlib import Path
 from types import FunctionType
 from typing import Any, NoReturn
 
 from celery import beat
 from celery.beat import ScheduleEntry, Scheduler
-from sqlalchemy import URL
 
 from celery_wheel.broker.publisher import open_publisher
 from celery_wheel.broker.routing import check_claims, install_routing
-from celery_wheel.client.context import Context
+from celery_wheel.client.context import Context, default_file
 from celery_wheel.core.errors import ConfigError, InvalidError
 from celery_wheel.core.zookeeper import split_ensemble
 from celery_wheel.scheduler.beat_file import last_runs
@@ -54,7 +52,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         try:
             self._refuse_overrides()
             self._settings = self._context.settings
-            self._urls = [url.get_secret_value() for url in self._settings.url] or [self._default_url()]
+            self._urls = self._context.urls(self.schedule_filename)
             self._labels = [label_of(parse_url(url)) for url in self._urls]
             if self._settings.zookeeper:
                 split_ensemble(self._settings.zookeeper)
@@ -158,16 +156,12 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         """Surrounds each call into an app's own code on one of the node's threads."""
         return nullcontext()
 
-    def _default_url(self) -> str:
-        path = Path(f"{self.schedule_filename}.sqlite3").absolute()
-        if not path.parent.is_dir():
-            raise ConfigError(
-                f"The folder {path.parent} does not exist. Create it, or give beat another --schedule."
-            )
-        return URL.create("sqlite", database=str(path)).render_as_string()
-
     def _make_node(self) -> Node:
         settings, app = self._settings, self.app
+        if not settings.url and not (folder := default_file(self.schedule_filename).parent).is_dir():
+            raise ConfigError(
+                f"The folder {folder} does not exist. Create it, or give beat another --schedule."
+            )
         # A frozen node's locks are gone before ZooKeeper gives its partitions to another.
         store = Store(
             self._urls, settings, self._context.clock, patience_s=max(settings.session_timeout // 2, 1)

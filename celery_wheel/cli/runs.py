@@ -1,0 +1,133 @@
+"""`celery wheel runs`."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import click
+
+from celery_wheel.cli.output import (
+    Time,
+    current_wheel,
+    json_option,
+    print_fields,
+    print_json,
+    print_line,
+    print_table,
+    show_count,
+    show_duration,
+)
+from celery_wheel.client.run import Run
+from celery_wheel.core.runs import RUN_STATES, RunState
+
+
+def _filters(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = (
+        click.option("--schedule", help="Only the runs of this schedule."),
+        click.option("--state", type=click.Choice(RUN_STATES), multiple=True, help="May be repeated."),
+        click.option(
+            "--since", type=Time(), help="Due at this time or later, or within a duration such as 2h."
+        ),
+        click.option("--until", type=Time(), help="Due at this time or earlier."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.group()
+def runs() -> None:
+    """List, show, cancel and replay runs."""
+
+
+@runs.command("list")
+@_filters
+@click.option("--key", help="Only the delays that were given this key.")
+@click.option("--oldest-first", is_flag=True)
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@click.option("--after", help="Go on from an earlier page.")
+@json_option
+def list_(as_json: bool, **filters: Any) -> None:
+    """List runs by due time, the latest first."""
+    page = current_wheel().runs.list(**filters)
+    if as_json:
+        print_json({"runs": [run.to_json() for run in page], "next": page.next})
+    elif not page:
+        print_line("No run matches.")
+    else:
+        rows = (
+            [run.id, run.state, run.task, run.schedule or run.key, run.due_at, _took(run)] for run in page
+        )
+        print_table(["id", "state", "task", "schedule or key", "due", "took"], rows)
+        if page.next:
+            print_line(f"There are more. Add: --after {page.next}", err=True)
+
+
+@runs.command()
+@click.argument("id")
+@json_option
+def show(id: str, as_json: bool) -> None:
+    """Show a run, by its id or its task's."""
+    run = current_wheel().runs.get(id)
+    if as_json:
+        print_json(run.to_json())
+    else:
+        fields = {
+            name.removesuffix("_at").replace("_", " ").capitalize(): value
+            for name, value in vars(run).items()
+        }
+        print_fields(fields | {"Took": _took(run)})
+
+
+@runs.command()
+@click.argument("id", required=False)
+@click.option("--key", help="The key that the delay was given.")
+@json_option
+def cancel(id: str | None, key: str | None, as_json: bool) -> None:
+    """Cancel a run, by its id, its task's id or its key. Exits with 1 if it may still run, or has."""
+    if (id is None) == (key is None):
+        raise click.UsageError("Give either an id or --key.")
+    cancelled = current_wheel().cancel(id, key=key)
+    if as_json:
+        print_json({"cancelled": cancelled})
+    else:
+        print_line("Cancelled. It will never run." if cancelled else "Not cancelled: no such run is waiting.")
+    click.get_current_context().exit(0 if cancelled else 1)
+
+
+@runs.command()
+@click.argument("ids", nargs=-1)
+@click.option(
+    "--all", "every", is_flag=True, help="Each run that matches. By default, the failed and lost ones."
+)
+@_filters
+@json_option
+def replay(
+    ids: tuple[str, ...],
+    every: bool,
+    schedule: str | None,
+    state: tuple[RunState, ...],
+    since: datetime | None,
+    until: datetime | None,
+    as_json: bool,
+) -> None:
+    """Send finished runs again, with the arguments that they had."""
+    if bool(ids) == every or (ids and (schedule or state or since or until)):
+        raise click.UsageError("Give either ids, or --all with any filters.")
+    api = current_wheel().runs
+    if every:
+        count = api.replay_all(schedule=schedule, state=state or ("failed", "lost"), since=since, until=until)
+    elif len(ids) == 1:
+        count = len([api.replay(ids[0])])
+    else:
+        count = api.replay_many([api.get(id).id for id in ids])
+    if as_json:
+        print_json({"replayed": count})
+    else:
+        print_line(f"{show_count(count, 'run')} will be sent again.")
+
+
+def _took(run: Run) -> str | None:
+    if run.started_at is None or run.finished_at is None:
+        return None
+    return show_duration(max((run.finished_at - run.started_at).total_seconds(), 0))

@@ -1,0 +1,37 @@
+"""With no variable set, everything is kept in files under VIDEO_DATA, and no server is needed."""
+
+import os
+from pathlib import Path
+
+DATA = Path(os.environ.get("VIDEO_DATA", "video-data")).absolute()
+DATA.mkdir(parents=True, exist_ok=True)
+
+imports = ["video.broadcasts", "video.marketing", "video.orders", "video.reports"]
+timezone = "Europe/Paris"
+
+broker_url = os.environ.get("VIDEO_BROKER_URL", "filesystem://")
+if broker_url == "filesystem://":
+    # This broker suits a demo only: it has no priorities, and can lose a message.
+    (DATA / "messages").mkdir(exist_ok=True)
+    broker_transport_options = {
+        "data_folder_in": str(DATA / "messages"),
+        "data_folder_out": str(DATA / "messages"),
+        "control_folder": str(DATA / "control"),
+        "polling_interval": 0.02,
+    }
+
+beat_scheduler = "celery_wheel:WheelScheduler"
+wheel_url = os.environ.get("VIDEO_WHEEL_URL", f"sqlite:///{DATA / 'wheel.sqlite3'}")
+wheel_zookeeper = os.environ.get("VIDEO_ZOOKEEPER")
+
+# A flood of pushes or a long report cannot take the slots that a broadcast switch needs.
+wheel_pools = {
+    "broadcasts": {"tasks": ["video.broadcasts.*"], "concurrency": 1, "priority": "high"},
+    "bulk": {"tasks": ["video.marketing.*", "video.reports.*"], "concurrency": 2, "priority": "low"},
+    "default": {"concurrency": 1},
+}
+
+# Entries work as they do in beat, and may also have a policy.
+beat_schedule = {
+    "trending": {"task": "video.marketing.push", "schedule": 3.0, "args": ["trending"], "deadline": 60},
+}
