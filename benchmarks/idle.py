@@ -1,14 +1,13 @@
 """What a scheduler costs while nothing is due."""
 
+import ctypes
 import time
-
-import psutil
 
 from benchmarks.scheduling.contenders import Beat, DjangoBeat, RedBeat, Variant, Wheel
 from benchmarks.scheduling.workloads import Dormant
 from tests.support import MariaDB
 
-SETTLE_S = 3
+SETTLE_S = 5
 
 
 def run(bench):
@@ -41,7 +40,7 @@ def measure(bench, *contenders):
         return int(server.execute("SHOW GLOBAL STATUS LIKE 'Questions'")[0][1])
 
     def cpu_s():
-        return [sum(psutil.Process(each.nodes[0].pid).cpu_times()[:2]) for each in contenders]
+        return [_cpu_s(each.nodes[0].pid) for each in contenders]
 
     time.sleep(SETTLE_S)
     earlier, before, cpu_before_s = statements(), statements(), cpu_s()
@@ -53,3 +52,11 @@ def measure(bench, *contenders):
     }
     asking = before - earlier  # What one reading of the counter adds to it.
     return shares, (after - before - asking) / duration_s
+
+
+def _cpu_s(pid):
+    """From the process's own clock: /proc counts in steps of 10 ms, more than an idle peer uses in all."""
+    clock = ctypes.c_int()
+    if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise ProcessLookupError(pid)
+    return time.clock_gettime(clock.value)
