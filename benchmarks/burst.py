@@ -49,7 +49,7 @@ def compare(bench, work, count, variant, peers=(), target=""):
 def measure(bench, contender_class, variant, count):
     """Milliseconds from the due instant to the last arrival, and how many arrived."""
     # Each scheduler is up this long beforehand, so that its start is no part of the burst.
-    settle_s = 1 + variant.nodes + count / 4000
+    settle_s = variant.nodes + contender_class.settle_s(count)
     setup_s = contender_class.setup_s + count * contender_class.setup_per_entry_s * (
         1 + variant.argument_bytes / 4000
     )

@@ -79,6 +79,11 @@ class Contender:
         self._configure()
         self.project.write(self.source, **self.settings)
 
+    @staticmethod
+    def settle_s(count):
+        """How long after its start it stands as it would after days of running, with `count` entries ahead."""
+        return 1 + count / 4000
+
     def store(self, workload):
         self.project.python(f"storing.{self.store_with}(app, workloads.{workload!r}.entries())", timeout=3600)
 
@@ -117,6 +122,11 @@ class Wheel(Contender):
     scheduler = "wheel"
     store_with = "in_wheel"
     setup_per_entry_s = 0.0002
+
+    @staticmethod
+    def settle_s(count):
+        # It looks ahead every few seconds, and builds a burst's messages before they are due.
+        return 3 + count / 2500
 
     def _configure(self):
         self.settings["wheel_url"] = self._link(self.bench.database(self.variant.database))
