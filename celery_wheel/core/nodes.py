@@ -1,14 +1,24 @@
 """What nodes tell each other and their operators through SQL."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
+from celery_wheel.core.errors import ConfigError
 from celery_wheel.core.resources import Resources
 
 # The upper bounds of the buckets in which lateness is counted. A last bucket takes the rest.
 LATENESS_BOUNDS_S = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
+
+
+class Health(NamedTuple):
+    # Why only a restart will help, if so.
+    dead: str | None
+    # Why it cannot fire, or cannot take its share, for now.
+    unready: str | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,13 @@ def authority_of(node_id: str, defined_us: int) -> str:
 
 def latest_authority(live: Iterable[StoredNode]) -> str | None:
     return max((authority_of(node.id, node.defined_us) for node in live), default=None)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", address, re.ASCII)
+    if not found or not 0 < int(found[3]) < 65_536:
+        raise ConfigError("wheel_node_address is not a host and port. Write it like '0.0.0.0:9808'.")
+    return found[1] or found[2], int(found[3])
 
 
 def quantile(values: Sequence[tuple[int, int]], share: float) -> int:

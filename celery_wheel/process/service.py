@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 
-from celery_wheel.core.errors import WheelError
+from celery_wheel.core.errors import ConfigError, WheelError
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,8 @@ class Service:
     def __init__(self, name: str | None = None) -> None:
         self.name = name or type(self).__name__.lower()
         self.failure: Exception | None = None
+        # Set by an owner that ends the process on a `ConfigError`, and reports it itself.
+        self.is_supervised = False
         self._failed_s = 0.0
         self._step_began_s: float | None = None
         self._logged_s = 0.0
@@ -87,7 +89,8 @@ class Service:
     def _report(self, error: Exception) -> None:
         if self.failure is None:
             self._failed_s = time.monotonic()
-        if self.failure is None or time.monotonic() - self._logged_s > _REPEAT_LOG_S:
+        is_news = self.failure is None or time.monotonic() - self._logged_s > _REPEAT_LOG_S
+        if is_news and not (self.is_supervised and isinstance(error, ConfigError)):
             self._logged_s = time.monotonic()
             unforeseen = not isinstance(error, WheelError)
             logger.error("The %s failed and will try again: %s", self.name, error, exc_info=unforeseen)

@@ -94,7 +94,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         if node.vitals.refusal:
             raise SystemExit
         try:
-            node.notice_entries()
+            node.tick()
         except InvalidError as error:
             logger.error("A change to an entry was refused. %s", error)
         return min(TICK_S, float(self.max_interval))

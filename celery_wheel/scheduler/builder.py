@@ -44,16 +44,15 @@ class Builder(Service):
         if not self._queue:
             return None
         until_s = time.monotonic() + _SLICE_S
-        while time.monotonic() < until_s and (firings := self._queue.take(16)):
-            for firing in firings:
-                self._try(firing)
+        while time.monotonic() < until_s and (firings := self._queue.take(1)):
+            self._try(firings[0])
         self._flush()
         return 0
 
     def _try(self, firing: Firing) -> None:
         try:
             firing.built = self._build(firing)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # An app's `sys.exit()` would end only this thread.
             cause = (error.__context__ or error) if isinstance(error, SchedulingError) else error
             logger.debug("Building %s failed.", firing.run.id, exc_info=True)
             # An override that sends by itself meets the broker's failures here.

@@ -111,8 +111,10 @@ class Committer(Service):
 
     def _hand_on(self, commit: Commit) -> None:
         ledger = commit.terms.ledger
-        for firing in commit.extended:
-            firing.stale_us = commit.stale_us
+        # However slow the transaction was, there must be time left to send what it won.
+        stale_us = max(commit.stale_us, commit.terms.database.clock.now_us() + SECOND_US)
+        for firing in (*commit.firings, *commit.extended):
+            firing.stale_us = stale_us
         ledger.open(commit.firings)
         self._dispatcher.early.add(sorted(commit.firings, key=lambda firing: firing.fire_us))
         if commit.missed or commit.skipped:

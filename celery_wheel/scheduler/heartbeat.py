@@ -37,12 +37,24 @@ class Heartbeat(Service):
         self._timeout_s, self._app_name, self._on_defined = timeout_s, app_name, on_defined
         self._revision = entries.revision
         self._sampled_us = 0
+        self._unbroken_since_us = 0
 
     @property
     def authority(self) -> str | None:
         """The name of this node's entries from code, once the database knows it."""
         written = self.written
         return authority_of(written.id, written.defined_us) if written else None
+
+    @property
+    def is_steady(self) -> bool:
+        """False after an outage or a step of the clock, when a node that seems dead may be about to report."""
+        now_us = self._database.clock.now_us()
+        return self._is_recent(now_us) and now_us - self._unbroken_since_us > self._timeout_s * SECOND_US / 2
+
+    def _is_recent(self, now_us: int) -> bool:
+        return (
+            self.written is not None and 0 <= now_us - self.written.seen_us < self._timeout_s * SECOND_US / 2
+        )
 
     def step(self) -> float:
         database, before, revision = self._database, self.written, self._entries.revision
@@ -59,6 +71,8 @@ class Heartbeat(Service):
             status=replace(self._presence.status, able=self.able),
         )
         database.execute(lambda connection: self._write(connection, node))
+        if not self._is_recent(written_us := database.clock.now_us()):
+            self._unbroken_since_us = written_us
         self.written, self._revision = node, revision
         if before is None or before.defined_us != node.defined_us:
             self._on_defined()

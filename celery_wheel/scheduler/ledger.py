@@ -13,7 +13,7 @@ from celery_wheel import signals
 from celery_wheel.core.instants import SECOND_US, to_datetime
 from celery_wheel.core.priority import RANKS
 from celery_wheel.core.runs import Sendable
-from celery_wheel.core.text import clip
+from celery_wheel.core.text import LONGEST_NAME, clip
 from celery_wheel.process.service import Service
 from celery_wheel.scheduler.firing import Firing
 from celery_wheel.scheduler.meter import Meter
@@ -135,9 +135,11 @@ class Ledger(Service):
         for one in firings:
             run, built = one.run, one.built
             assert built is not None
-            alike[run.attempt, built.queue, self._tracked and built.claimable].append(run.id)
+            # What its column cannot hold would fail the record of the whole batch, for ever.
+            queue = built.queue and built.queue[:LONGEST_NAME]
+            alike[run.attempt, queue, self._tracked and built.claimable].append(run.id)
             if run.message is None and built.task_id not in (None, run.id):
-                firing.record_task_id(connection, run.id, str(built.task_id))
+                firing.record_task_id(connection, run.id, clip(str(built.task_id))[:LONGEST_NAME])
         for (attempt, queue, tracked), ids in alike.items():
             outcome = {"state": "sent"} if tracked else {"state": "untracked", "finished_us": now_us}
             firing.record(connection, sorted(ids), attempt, sent_us=now_us, queue=queue, **outcome)

@@ -1,17 +1,17 @@
 """One beat process: its services, and how they start and stop."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from celery_wheel.broker.publisher import Publisher
-from celery_wheel.core.errors import StoreError
+from celery_wheel.core.errors import ConfigError, StoreError
 from celery_wheel.process.service import Service
 from celery_wheel.scheduler.composer import Composer
 from celery_wheel.scheduler.dispatcher import Dispatcher
 from celery_wheel.scheduler.entries import Entries
+from celery_wheel.scheduler.health import HealthServer
 from celery_wheel.scheduler.lane import Lane
 from celery_wheel.scheduler.meter import Meter
 from celery_wheel.scheduler.presence import Presence
@@ -20,8 +20,6 @@ from celery_wheel.scheduler.vitals import Vitals
 from celery_wheel.settings import Settings
 from celery_wheel.store import nodes, partitions
 from celery_wheel.store.store import Store
-
-logger = logging.getLogger(__name__)
 
 _HANDOVER_S = 3.0
 _DRAIN_S = 5.0
@@ -47,13 +45,30 @@ class Node:
         self.dispatcher = Dispatcher(publisher, self.composer, self.clock)
         self.lanes = [Lane(self, database) for database in store.databases]
         self.vitals = Vitals(self)
-        self._sending: list[Service] = [self.dispatcher.early, self.dispatcher.late, self.dispatcher]
-        self.services = [*(one for lane in self.lanes for one in lane.services), *self._sending, self.vitals]
+        self.sending: list[Service] = [self.dispatcher.early, self.dispatcher.late, self.dispatcher]
+        self.services = [*(one for lane in self.lanes for one in lane.services), *self.sending, self.vitals]
         self._revision = entries.revision
+        self._server: HealthServer | None = None
 
     def start(self) -> None:
+        if self.settings.node_address:
+            try:
+                # Collectors for this node's /metrics are to be registered here.
+                self._server = HealthServer(self.settings.node_address, self.vitals.health)
+            except ConfigError as error:
+                self.vitals.refusal = str(error)
+                return
         for service in self.services:
+            service.is_supervised = True
             service.start()
+
+    def tick(self) -> None:
+        """Does not return while the node is blocked, so that beat stops answering `inspect ping`."""
+        self.vitals.note_tick()
+        while self.vitals.blockage():
+            time.sleep(0.1)
+            self.vitals.note_tick()
+        self.notice_entries()
 
     def notice_entries(self) -> None:
         """Changing an entry makes this node the one that defined its entries last."""
@@ -85,6 +100,8 @@ class Node:
         if not self.dispatcher.busy_s:
             self.publisher.close()
         self.store.close()
+        if self._server:
+            self._server.stop()
 
     def _is_relieved(self) -> bool:
         for lane in self.lanes:

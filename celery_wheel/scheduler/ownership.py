@@ -99,6 +99,7 @@ class Ownership(Service):
 
     def _take(self, connection: Connection) -> dict[int, int]:
         database = self._database
+        partitions.evict_frozen(connection, database)
         if not self._presence.uses_zookeeper:
             # Of two standbys, the second to get these locks finds that the first has taken over.
             partitions.lock(connection, database, self._all)

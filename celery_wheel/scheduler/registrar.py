@@ -43,6 +43,13 @@ class Registrar(Service):
         if mine is None:
             return None
         is_latest = mine >= (latest_authority(census.live) or "")
+        if (
+            self.has_registered
+            and is_latest
+            and mine < (census.authority or "")
+            and not self._heartbeat.is_steady
+        ):
+            return 1.0
         if not self.has_registered or (is_latest and census.authority != mine):
             self._database.transact(lambda connection: self._register(connection, mine))
             self.has_registered = True

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from celery_wheel.cluster import Cluster
 from celery_wheel.core.assignment import NodeReport
 from celery_wheel.core.errors import ConfigError, StoreError
 from celery_wheel.core.instants import SECOND_US
+from celery_wheel.core.nodes import Health
 from celery_wheel.process.resources import ResourceMonitor
 from celery_wheel.process.service import Service
 from celery_wheel.scheduler.lane import Lane
@@ -18,18 +19,11 @@ if TYPE_CHECKING:
     from celery_wheel.scheduler.node import Node
 
 SAMPLE_EVERY_US = 10 * SECOND_US
-# Longer than any timeout on a connection, so only a thread that is truly blocked takes this long.
-STUCK_AFTER_S = 60.0
+# Longer than a connection's timeouts in a row, so only a thread that is truly blocked takes this long.
+STUCK_AFTER_S = 120.0
 # A failure that passes sooner is not worth moving partitions for.
 _TOLERATED_S = 1.0
 _MEASURE_EVERY_US = 2 * SECOND_US
-
-
-class Health(NamedTuple):
-    # Why only a restart will help, if so.
-    dead: str | None
-    # Why it cannot fire, or cannot take its share, for now.
-    unready: str | None
 
 
 class Vitals(Service):
@@ -38,14 +32,24 @@ class Vitals(Service):
         # Why this node must not run at all.
         self.refusal: str | None = None
         self._node = node
+        self._stuck_after_s = node.scheduler.app.conf.beat_remote_control_max_tick_age or STUCK_AFTER_S
+        self._ticked_us: int | None = None
         self._monitor = ResourceMonitor()
         self._measured_us: int | None = None
         self._sampled_us = node.clock.local_us()
 
+    def note_tick(self) -> None:
+        self._ticked_us = self._node.clock.local_us()
+
+    def blockage(self) -> str | None:
+        ages_s = [(service.busy_s, service.name) for service in self._node.services]
+        if self._ticked_us is not None:
+            ages_s.append(((self._node.clock.local_us() - self._ticked_us) / SECOND_US, "loop of beat"))
+        age_s, name = max(ages_s)
+        return f"The {name} has been blocked for {age_s:.0f} s." if age_s > self._stuck_after_s else None
+
     def health(self) -> Health:
-        node, view = self._node, self._node.presence.view
-        stuck = next((service for service in node.services if service.busy_s > STUCK_AFTER_S), None)
-        dead = f"The {stuck.name} has been blocked for {stuck.busy_s:.0f} s." if stuck else None
+        node, view, dead = self._node, self._node.presence.view, self.blockage()
         problems = [self.refusal, dead, self._own_problem(), *map(self._problem_of, node.lanes)]
         if node.presence.uses_zookeeper and not view.connected:
             problems.append(view.error or "It has not joined the cluster in ZooKeeper.")
@@ -86,13 +90,13 @@ class Vitals(Service):
         node = self._node
         if node.presence.stopping:
             return "It is stopping."
-        return self._trouble([node.dispatcher]) or (
+        return self._trouble(node.sending) or (
             None if node.dispatcher.has_begun else "It has not reached the broker yet."
         )
 
     def _problem_of(self, lane: Lane) -> str | None:
         starting = lane.registrar.error or lane.heartbeat.error or "It is storing its entries."
-        return self._trouble(lane.essential) if lane.registrar.has_registered else starting
+        return self._trouble([*lane.essential, lane.ledger]) if lane.registrar.has_registered else starting
 
     def _trouble(self, services: Sequence[Service]) -> str | None:
         for service in services:

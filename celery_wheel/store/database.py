@@ -16,7 +16,14 @@ from sqlalchemy.sql import ColumnElement
 from celery_wheel.core.errors import StoreError
 from celery_wheel.process.clock import Clock
 from celery_wheel.settings import Settings
-from celery_wheel.store.engine import DatabaseNow, label_of, open_engine, parse_url
+from celery_wheel.store.engine import (
+    ANSWER_TIMEOUT_S,
+    DatabaseNow,
+    label_of,
+    open_engine,
+    parse_url,
+    session_statements,
+)
 
 T = TypeVar("T")
 
@@ -68,10 +75,24 @@ class Database:
             if not self._prepared:
                 with self._preparing:
                     if not self._prepared:
-                        self._prepare(self, connection)
-                        self.read_clock(connection)
-                        self._prepared = True
+                        self._first_use(connection)
             yield connection
+
+    def _first_use(self, connection: Connection) -> None:
+        def wait_for_us(patience_s: float) -> None:
+            for statement in session_statements(connection.dialect.name, patience_s):
+                connection.exec_driver_sql(statement)
+
+        try:
+            # Loading the migrations can keep a busy host silent for longer than a node is given.
+            wait_for_us(ANSWER_TIMEOUT_S)
+            self._prepare(self, connection)
+            wait_for_us(self.patience_s)
+        except BaseException:
+            connection.invalidate()
+            raise
+        self.read_clock(connection)
+        self._prepared = True
 
     def execute(self, work: Callable[[Connection], T]) -> T:
         """Run statements that each commit by themselves. After a deadlock, `work` is called again."""

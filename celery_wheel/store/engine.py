@@ -10,7 +10,7 @@ from sqlalchemy.exc import ArgumentError, DisconnectionError
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from celery_wheel.core.errors import ConfigError
+from celery_wheel.core.errors import ConfigError, StoreError
 
 _DRIVERS = {
     "mysql": "mysql+pymysql",
@@ -73,11 +73,12 @@ def open_engine(
     The server ends a session that falls silent for `patience_s`, which frees the locks of a frozen process.
     """
     kind = url.get_backend_name()
-    settings: dict[str, Any] = {"pool_size": 4, "max_overflow": 4, "pool_use_lifo": True, **options}
+    pooling = {} if "poolclass" in options else {"pool_size": 4, "max_overflow": 8, "pool_use_lifo": True}
+    settings: dict[str, Any] = {**pooling, **options}
     settings |= {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True, "hide_parameters": True}
     defaults = {name: value for name, value in _connect_arguments(kind).items() if name not in url.query}
-    settings["connect_args"] = defaults | dict(options.get("connect_args", {}))
     try:
+        settings["connect_args"] = {**defaults, **options.get("connect_args", {})}
         engine = create_engine(url, **settings)
     except ImportError:
         raise ConfigError(
@@ -86,12 +87,23 @@ def open_engine(
     except (TypeError, ArgumentError) as error:
         raise ConfigError(f"wheel_engine_options was refused: {error}") from None
 
+    @event.listens_for(engine, "do_connect")
+    def connect(dialect: Any, _: Any, arguments: Any, keywords: Any) -> Any:
+        try:
+            return dialect.connect(*arguments, **keywords)
+        except TypeError as error:
+            raise ConfigError(
+                f"The driver refused an option in wheel_url or wheel_engine_options: {error}"
+            ) from None
+        except OSError as error:
+            raise StoreError(f"A TLS file for the database {label_of(url)} cannot be used: {error}") from None
+
     @event.listens_for(engine, "connect")
     def set_up(connection: Any, _: Any) -> None:
         if kind == "sqlite":
             connection.create_function("wheel_now_us", 0, host_us)
         cursor = connection.cursor()
-        for statement in _session_statements(kind, math.ceil(patience_s)):
+        for statement in session_statements(kind, patience_s):
             cursor.execute(statement)
         cursor.close()
 
@@ -126,7 +138,8 @@ def _connect_arguments(kind: str) -> dict[str, Any]:
     return {"timeout": ANSWER_TIMEOUT_S}
 
 
-def _session_statements(kind: str, patience_s: int) -> list[str]:
+def session_statements(kind: str, patience_s: float) -> list[str]:
+    patience_s = math.ceil(patience_s)
     if kind == "mysql":
         return [
             # Without gap locks, one open transaction does not hold up another's insert.

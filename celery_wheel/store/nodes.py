@@ -5,20 +5,24 @@ from functools import cache
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select, update
 
 from celery_wheel.core.nodes import NodeStatus, Sample, StoredNode
 from celery_wheel.store.bulk import insert_many
 from celery_wheel.store.database import Database
+from celery_wheel.store.engine import DatabaseNow
 from celery_wheel.store.schema import namespaces, nodes, partitions, samples
 
 _OWNED = select(func.count()).where(
     partitions.c.namespace == nodes.c.namespace, partitions.c.owner == nodes.c.id
 )
+# A heartbeat from the future was written before the clock was set back, perhaps by a node that is long dead.
+_LIVE = and_(nodes.c.expires_us > bindparam("now_us"), nodes.c.seen_us < bindparam("future_us"))
+_FUTURE_US = 5_000_000
 _CENSUS = (
-    select(namespaces.c.authority, _OWNED.scalar_subquery().label("partitions"), nodes)
-    .join(nodes, nodes.c.namespace == namespaces.c.namespace)
-    .where(namespaces.c.namespace == bindparam("namespace"), nodes.c.expires_us > bindparam("now_us"))
+    select(DatabaseNow().label("clock_us"), namespaces.c.authority, _OWNED.label("partitions"), nodes)
+    .select_from(namespaces.outerjoin(nodes, and_(nodes.c.namespace == namespaces.c.namespace, _LIVE)))
+    .where(namespaces.c.namespace == bindparam("namespace"))
     .order_by(nodes.c.started_us)
 )
 _HEARTBEAT = update(nodes).where(nodes.c.namespace == bindparam("space"), nodes.c.id == bindparam("node"))
@@ -42,13 +46,18 @@ def heartbeat(connection: Connection, database: Database, node: StoredNode) -> N
 
 
 def census(connection: Connection, database: Database, now_us: int) -> Census:
-    rows = connection.execute(_CENSUS, {"namespace": database.namespace, "now_us": now_us}).all()
+    """It also keeps true the clock of a node that has no partitions to probe."""
+    values = {"namespace": database.namespace, "now_us": now_us, "future_us": now_us + _FUTURE_US}
+    asked_us = database.clock.local_us()
+    if rows := connection.execute(_CENSUS, values).all():
+        database.observe_clock(rows[0].clock_us, asked_us)
     live = [
         StoredNode(
             *(row.id, row.started_us, row.defined_us, row.seen_us, row.expires_us, row.partitions),
             _status_codec().validate_json(row.report),
         )
         for row in rows
+        if row.id is not None
     ]
     return Census(live, rows[0].authority if rows else None)
 

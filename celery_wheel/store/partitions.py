@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from sqlalchemy import Connection, bindparam, select, update
+from sqlalchemy import Connection, bindparam, select, text, update
 
 from celery_wheel.store.bulk import Query
 from celery_wheel.store.database import Database
@@ -14,6 +14,19 @@ _LOCK: Query = (
     .order_by(partitions.c.partition)
     .with_for_update()
 )
+# PostgreSQL's own timeout does not end a session that fell silent halfway through sending a batch.
+_END_SILENT_OWNERS = text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid) "
+    f"WHERE relation = '{partitions.name}'::regclass AND mode = 'RowShareLock' "
+    "AND datname = current_database() AND usename = current_user AND wait_event_type = 'Client' "
+    "AND state_change < clock_timestamp() - make_interval(secs => :patience_s)"
+)
+
+
+def evict_frozen(connection: Connection, database: Database) -> None:
+    """Free the partitions that a frozen node has locked. MySQL does so by itself."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(_END_SILENT_OWNERS, {"patience_s": database.patience_s})
 
 
 def lock(connection: Connection, database: Database, some: Collection[int]) -> dict[int, int]:
