@@ -41,7 +41,14 @@ def _before_queues_are_chosen(instance: Any, **_: object) -> None:
 
 def _before_the_pool_starts(sender: Any, **_: object) -> None:
     if is_switched_on(sender.app):
+        from celery_wheel.client.context import Context
+        from celery_wheel.worker import pools
+
         _switch_on(sender.app)
+        try:
+            pools.install(sender, Context.of(sender.app).settings)
+        except ConfigError as error:
+            raise SystemExit(str(error)) from None
 
 
 def _switch_on(app: Any) -> None:

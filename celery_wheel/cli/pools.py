@@ -63,7 +63,7 @@ def pools(
         ]
         before = enclosure(pool, os.environ)
         rows.append({"pool": name, "queue": queue, "command": [*before, "celery", *arguments]})
-        commands[name] = [*before, _python(pool), "-u", "-m", tether.__name__, *arguments]
+        commands[name] = [*before, _python(pool), "-u", "-c", tether.PROGRAM, *arguments]
 
     if as_json:
         click.echo(json.dumps(rows, indent=2))

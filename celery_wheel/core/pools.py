@@ -121,7 +121,7 @@ def _check_pools(pools: dict[str, Pool]) -> dict[str, Pool]:
         if DEFAULT_POOL not in (name, other_name) and (pool.queue or name) == (other.queue or other_name):
             raise ValueError(f"pools {name!r} and {other_name!r} have the same queue. Give each its own.")
         for pattern, other_pattern in product(pool.tasks, other.tasks):
-            if fnmatchcase(other_pattern, pattern):
+            if other_pattern == pattern or fnmatchcase(other_pattern, pattern):
                 raise ValueError(_claimed_twice(other_pattern, name, other_name))
     return pools
 

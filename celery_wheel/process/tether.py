@@ -1,13 +1,18 @@
 """Runs the `celery` command for as long as its standard input stays open.
 
 A pipe reaches through any sandbox or container, which a signal does not, and it closes however the process
-at the other end dies. Only the standard library is imported, because gevent must patch the rest first.
+at the other end dies.
 """
 
 import _thread
 import os
 import signal
 
+# For `python -c`. With `-m`, this package would import Celery before gevent has patched the standard library.
+PROGRAM = (
+    "from importlib.util import find_spec; "
+    "exec(open(find_spec('celery_wheel').submodule_search_locations[0] + '/process/tether.py').read())"
+)
 DRAIN = b"d"
 QUIT = b"q"
 

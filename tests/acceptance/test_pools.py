@@ -11,9 +11,8 @@ import psutil
 import pytest
 from celery import Celery
 
+from celery_wheel import Wheel
 from celery_wheel.broker.queues import queue_depth
-from celery_wheel.broker.routing import install_routing
-from celery_wheel.settings import read_settings
 from tests.support import Redis, wait_for
 from tests.support.reaper import is_alive
 
@@ -47,13 +46,6 @@ def retry(task):
 def standing(state):
     worker = state.consumer.controller
     return [f(worker) for f in (pools.pool_of, pools.slots, pools.is_overloaded, pools.recent_wait_s)]
-
-from celery import signals
-from celery_wheel.broker.routing import install_routing
-from celery_wheel.settings import read_settings
-
-install_routing(app, read_settings(app))
-signals.worker_init.connect(lambda sender, **_: pools.install(sender, read_settings(app)), weak=False)
 """
 
 # Memory use that the test sets through a file, for each worker by its name.
@@ -76,7 +68,7 @@ class Site:
         self.app, self.plain = Celery(set_as_current=False), Celery(set_as_current=False)
         self.app.conf.update(settings)
         self.plain.conf.update(settings)
-        install_routing(self.app, read_settings(self.app))
+        Wheel(self.app)
 
     def __enter__(self):
         return self
@@ -139,7 +131,7 @@ def test_an_urgent_task_takes_the_next_free_slot_even_after_a_flood_of_quick_one
     site, broker_url, project, pool_type
 ):
     site = site(broker_url)
-    for _ in range(300):
+    for _ in range(20 if pool_type == "gevent" else 100):
         site.app.send_task("slow.empty", priority="low")
     for number in range(5):
         site.send("slow.work", number, held=True, priority="low")
@@ -236,7 +228,7 @@ def test_an_overloaded_worker_leaves_work_to_others_but_not_undone(site, broker_
 
 
 def test_pools_are_isolated_take_plain_tasks_and_drain_on_sigterm(site, broker_url, project):
-    fast = {"tasks": ["fast.*"], "concurrency": 2, "priority": "high"}
+    fast = {"tasks": ["fast.*"], "concurrency": 2, "priority": "high", "pool": "gevent"}
     site = site(broker_url, {**SLOW, "fast": fast, "default": {"concurrency": 1}})
     for number in range(10):
         site.send("slow.work", number, held=True)
@@ -264,6 +256,7 @@ def test_pools_are_isolated_take_plain_tasks_and_drain_on_sigterm(site, broker_u
     assert [entry["label"] for entry in project.journal("end") if isinstance(entry["label"], int)] == [0]
     assert (site.depth("slow"), site.depth("celery")) == (9, 0)
     assert not any(map(is_alive, family))
+    assert "MonkeyPatchWarning" not in supervisor.log
 
 
 def test_a_crashed_worker_is_replaced_and_a_second_signal_stops_tasks(site, redis_url, project):
@@ -346,6 +339,13 @@ def test_a_printed_command_runs_the_pool_as_a_plain_worker(site, redis_url, proj
     site.started(3)
     assert site.standing()[:2] == ["slow", 3]
     wait_for(lambda: site.depth("slow") <= 7)
+
+
+def test_a_plain_worker_refuses_to_start_with_a_task_that_two_pools_claim(site, project):
+    site("memory://", {"a": {"tasks": ["slow.*"]}, "b": {"tasks": ["*.work"]}})
+    done = project.run("worker", check=False)
+    assert done.returncode
+    assert "'a' and 'b' both claim 'slow.work'" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ class RabbitGate:
         self._prefetch = self._credit = 1
 
     def admit(self, count: int) -> None:
-        if count < self._credit:
+        if count < self._credit or not count:
             self._credit = 0
             # What is already on its way is delivered before this returns.
             self._consumer.cancel()
