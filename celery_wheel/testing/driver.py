@@ -1,0 +1,138 @@
+"""Works a real node's parts by hand, going straight from one due time to the next."""
+
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+
+from sqlalchemy import Connection
+
+from celery_wheel.broker.message import Message
+from celery_wheel.core.calendars import Custom
+from celery_wheel.core.errors import InvalidError
+from celery_wheel.core.instants import SECOND_US
+from celery_wheel.core.schedules import StoredSchedule
+from celery_wheel.process.service import Service
+from celery_wheel.scheduler.commit import Commit, Terms
+from celery_wheel.scheduler.firing import Firing
+from celery_wheel.scheduler.ledger import Ledger
+from celery_wheel.scheduler.node import Node
+from celery_wheel.store import due, schedules
+from celery_wheel.store.bulk import CHUNK
+from celery_wheel.store.schema import runs
+from celery_wheel.testing.sandbox import StoppedClock
+
+_COMMITTED_AHEAD = 400
+_SOONEST_US = 10_000
+
+
+class Driver:
+    """Errors that a node would log are raised."""
+
+    def __init__(self, node: Node, clock: StoppedClock, published: Callable[[Message], object]) -> None:
+        self._node, self._clock, self._published = node, clock, published
+        self._lane = node.lanes[0]
+        self._database = self._lane.database
+        # No worker will report, so a run is over as soon as it is sent.
+        self._ledger = Ledger(self._database, node.meter, tracked=False)
+        deadline_s = node.scheduler.app.conf.beat_cron_starting_deadline
+        self._terms = Terms(self._database, self._ledger, node.entries, node.store.id, deadline_s)
+        self._committed: list[tuple[int, int, int, Firing]] = []
+        self._order = count()
+        self._ask_at_us: dict[str, int] = {}
+
+    def announce(self) -> None:
+        """Show producers a live scheduler, and store its entries from code."""
+        self._node.notice_entries()
+        self._lane.heartbeat.able = True
+        for service in (self._lane.heartbeat, self._lane.ownership, self._lane.registrar):
+            service.step()
+        self._ask_at_us = {
+            name: self._ask_at_us.get(name, 0)
+            for local in self._node.entries.locals()
+            if isinstance(StoredSchedule.create(local.draft, 0).timetable.calendar, Custom)
+            for name in [local.draft.definition.name]
+        }
+
+    def run_until(self, until_us: int) -> None:
+        while True:
+            look_us = min(self._database.execute(self._next_look_us), default=until_us + 1)
+            if self._committed and self._committed[0][0] < look_us:
+                self._send_before(look_us)
+            elif look_us <= until_us:
+                self._clock.at_us = max(self._clock.at_us, look_us)
+                self._ask_custom_schedules()
+                self._commit(until_us)
+            else:
+                self._clock.at_us = until_us
+                return
+
+    def _next_look_us(self, connection: Connection) -> list[int]:
+        stored = (due.soonest(connection, self._database, table, 1) for table in due.KEYS)
+        return [at_us for first in stored for at_us, _ in first] + list(self._ask_at_us.values())
+
+    def _ask_custom_schedules(self) -> None:
+        now_us = self._clock.at_us
+        if names := [name for name, at_us in self._ask_at_us.items() if at_us <= now_us]:
+            for stored in self._database.execute(lambda c: schedules.load(c, self._database, names)):
+                wait_us = round(self._lane.poller._ask(stored) * SECOND_US)
+                self._ask_at_us[stored.definition.name] = now_us + max(wait_us, _SOONEST_US)
+
+    def _commit(self, until_us: int) -> None:
+        database, now_us = self._database, self._clock.at_us
+
+        def commit(connection: Connection) -> list[Commit]:
+            names, ids = (
+                [
+                    key
+                    for key, _ in due.candidates(
+                        connection, database, table, due.Scope(), now_us, range(CHUNK)
+                    )
+                ]
+                for table in (schedules.schedules, runs)
+            )
+            commits = []
+            for stored in schedules.load(connection, database, names):
+                commits.append(Commit(connection, self._terms, now_us, _horizon_us(stored, now_us, until_us)))
+                commits[-1].take_schedules([stored.definition.name])
+            if ids:
+                commits.append(Commit(connection, self._terms, now_us, now_us))
+                commits[-1].take_runs(ids)
+            return commits
+
+        for done in database.transact(commit):
+            self._ledger.open(done.firings)
+            self._ledger.missed(done.missed)
+            for firing in done.firings:
+                heappush(self._committed, (firing.fire_us, firing.run.rank, next(self._order), firing))
+
+    def _send_before(self, before_us: int) -> None:
+        sent = []
+        while self._committed and self._committed[0][0] < before_us:
+            firing = heappop(self._committed)[-1]
+            self._clock.at_us = max(self._clock.at_us, firing.fire_us)
+            firing.built = self._node.composer.now(firing.run, firing.schedule)
+            if firing.built.parcel.fault:
+                raise InvalidError(firing.built.parcel.fault)
+            for message in firing.built.parcel.messages:
+                self._published(message)
+            sent.append(firing)
+            if firing.schedule is None or firing.schedule.timetable.watches_previous:
+                break
+        # The ledger lets a burst pass before it records, and by this account it has.
+        self._ledger.sent(sent, self._clock.at_us - SECOND_US)
+        _finish(self._ledger)
+
+
+def _horizon_us(stored: StoredSchedule, now_us: int, until_us: int) -> int:
+    """Nothing can edit a schedule while the clock moves, so one transaction may take many occurrences."""
+    name, timetable = stored.definition.name, stored.timetable
+    if timetable.watches_previous or (timetable.look_us(name, stored.progress) or 0) < now_us:
+        return now_us
+    many = max(_COMMITTED_AHEAD // (timetable.policy.shards or 1), 1)
+    coming = timetable.upcoming(name, stored.progress, now_us, many)
+    return max((at_us for at_us in coming if at_us <= until_us), default=now_us)
+
+
+def _finish(service: Service) -> None:
+    while service.step() is not None:
+        continue

@@ -1,0 +1,96 @@
+"""Cuts an app off from its store, broker, result backend and the real time.
+
+Celery has no setting for this once an app is in use, so it goes by private attributes.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from celery.backends.cache import CacheBackend
+from kombu import Connection, Producer
+from kombu.pools import ProducerPool
+from pydantic import SecretStr
+from sqlalchemy import URL, event
+
+from celery_wheel.broker.message import Message
+from celery_wheel.broker.recorder import Recorder
+from celery_wheel.client.context import Context
+from celery_wheel.core.instants import to_datetime
+from celery_wheel.process.clock import Clock
+from celery_wheel.store.store import Store
+
+
+class StoppedClock(Clock):
+    def __init__(self, at_us: int) -> None:
+        self.at_us = at_us
+
+    def now_us(self) -> int:
+        return self.at_us
+
+    local_us = host_us = now_us
+
+    @property
+    def age_s(self) -> float:
+        return math.inf
+
+    def observe(self, database_us: int, asked_us: int) -> None:
+        """SQLite takes its time from this clock, so there is nothing to learn."""
+
+
+@contextmanager
+def sandbox(
+    app: Any,
+    folder: Path,
+    clock: Clock,
+    published: Callable[[Message], object],
+    revoked: Callable[[str], object],
+) -> Iterator[None]:
+    context = Context.of(app)
+    url = URL.create("sqlite", database=str(folder / "wheel.sqlite3")).render_as_string()
+    settings = context.settings.model_copy(
+        update={"url": (SecretStr(url),), "engine_options": {}, "django_database": None, "zookeeper": None}
+    )
+    store = Store([url], settings, clock)
+    spare_the_disk(store)
+
+    def broadcast(command: str, arguments: dict[str, Any] | None = None, **_: object) -> None:
+        ids = arguments["task_id"] if arguments and command == "revoke" else []
+        for task_id in [ids] if isinstance(ids, str) else ids:
+            revoked(task_id)
+
+    replacements: list[tuple[object, dict[str, object]]] = [
+        (context, {"settings": settings, "clock": clock, "_store": store, "_is_on": False}),
+        (app, {"now": lambda: to_datetime(clock.now_us()).astimezone(app.timezone)}),
+        (app, {"_backend_cache": CacheBackend(app=app, backend="memory")}),
+        (app.amqp, {"_producer_pool": _catching_pool(app, published)}),
+        (app.control, {"broadcast": broadcast}),
+    ]
+    with ExitStack() as stack:
+        stack.callback(store.close)
+        for owner, attributes in replacements:
+            for name, value in attributes.items():
+                stack.enter_context(patch.object(owner, name, value))
+        context.switch_on()
+        yield
+
+
+def spare_the_disk(store: Store) -> None:
+    event.listen(
+        store.databases[0].engine, "connect", lambda raw, _: raw.execute("PRAGMA synchronous = OFF").close()
+    )
+
+
+def _catching_pool(app: Any, published: Callable[[Message], object]) -> Any:
+    class Catcher(Producer):  # type: ignore[misc]
+        def publish(self, *args: Any, **options: Any) -> None:
+            recorder = Recorder(app, follow_results=False)
+            with recorder.record() as messages:
+                recorder.producer.publish(*args, **options)
+            for message in messages:
+                published(message)
+
+    return ProducerPool(Connection("memory://").Pool(), Producer=Catcher)

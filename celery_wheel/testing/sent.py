@@ -1,0 +1,50 @@
+"""A task's message, as a test sees it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from kombu import compression, serialization
+
+from celery_wheel.broker.message import Message
+from celery_wheel.core.instants import to_datetime
+from celery_wheel.core.runs import SCHEDULE_HEADER
+
+
+@dataclass(frozen=True)
+class SentTask:
+    task: str
+    at: datetime
+    """When a worker could first start it, in the app's time zone."""
+    args: list[Any]
+    kwargs: dict[str, Any]
+    schedule: str | None
+    queue: str | None
+    priority: int | None
+    id: str = field(repr=False)
+    headers: dict[str, Any] = field(repr=False)
+    app: Any = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, message: Message, at_us: int, app: Any) -> "SentTask":
+        headers, body, kind = message.headers, message.body, message.content_type
+        if "compression" in headers:
+            body = compression.decompress(body, headers["compression"])
+        payload = serialization.loads(body, kind, message.content_encoding, accept=[kind])
+        args, kwargs = payload[:2] if "task" in headers else (payload["args"], payload["kwargs"])
+        return cls(
+            *(str(message.task_name), to_datetime(at_us).astimezone(app.timezone), list(args), kwargs),
+            *(
+                headers.get(SCHEDULE_HEADER),
+                message.queue,
+                message.priority,
+                str(message.task_id),
+                headers,
+                app,
+            ),
+        )
+
+    def run(self) -> Any:
+        """Run the task here, with its id and headers. Returns its result, or raises its error."""
+        task = self.app.tasks[self.task]
+        return task.apply(self.args, self.kwargs, task_id=self.id, headers=self.headers, throw=True).result
