@@ -30,7 +30,7 @@ class Load:
 class Pace(NamedTuple):
     """The latest unbroken run of quick tasks. A named tuple, since one is made for each task."""
 
-    count: int = 0
+    streak: int = 0
     mean_s: float = 0.0
     ended_s: float = -inf
 
@@ -38,8 +38,8 @@ class Pace(NamedTuple):
 def next_pace(pace: Pace, runtime_s: float, now_s: float) -> Pace:
     if runtime_s > QUICK_S:
         return Pace(0, 0.0, pace.ended_s)
-    count = pace.count + 1 if now_s - pace.ended_s <= HOLD_S else 1
-    return Pace(count, pace.mean_s + (runtime_s - pace.mean_s) / min(count, 8), now_s)
+    streak = pace.streak + 1 if now_s - pace.ended_s <= HOLD_S else 1
+    return Pace(streak, pace.mean_s + (runtime_s - pace.mean_s) / min(streak, 8), now_s)
 
 
 def overload_reason(pool: Pool, resources: Resources, before: Load) -> str | None:
@@ -76,9 +76,9 @@ def lookahead(pool: Pool, slots: int, load: Load, pace: Pace, now_s: float) -> i
         return 0
     if pool.prefetch is not None:
         return pool.prefetch * slots
-    if pace.count <= slots or now_s - pace.ended_s > HOLD_S:
+    if pace.streak <= slots or now_s - pace.ended_s > HOLD_S:
         return 0
-    return min(pace.count, _MOST_AHEAD, int(slots * _AHEAD_S / max(pace.mean_s, 1e-6)))
+    return min(pace.streak, _MOST_AHEAD, int(slots * _AHEAD_S / max(pace.mean_s, 1e-6)))
 
 
 def must_give_back(pool: Pool, load: Load, pace: Pace, held_since_s: float, now_s: float) -> bool:
