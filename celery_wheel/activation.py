@@ -40,15 +40,26 @@ def _before_queues_are_chosen(instance: Any, **_: object) -> None:
 
 
 def _before_the_pool_starts(sender: Any, **_: object) -> None:
-    if is_switched_on(sender.app):
-        from celery_wheel.client.context import Context
-        from celery_wheel.worker import pools
+    if not is_switched_on(sender.app):
+        return
+    from celery_wheel.worker.plugin import install
 
-        _switch_on(sender.app)
-        try:
-            pools.install(sender, Context.of(sender.app).settings)
-        except ConfigError as error:
-            raise SystemExit(str(error)) from None
+    _switch_on(sender.app)
+    # A pool child that is spawned, not forked, builds the app anew and calls its fixups.
+    sender.app.fixups = {*sender.app.fixups, f"{__name__}:in_spawned_child"}
+    try:
+        install(sender)
+    except ConfigError as error:
+        raise SystemExit(str(error)) from None
+
+
+def in_spawned_child(app: Any) -> None:
+    signals.import_modules.connect(_before_tasks_are_imported, weak=False)
+
+
+def _before_tasks_are_imported(sender: Any, **_: object) -> None:
+    if is_switched_on(sender):
+        _switch_on(sender)
 
 
 def _switch_on(app: Any) -> None:

@@ -4,3 +4,7 @@ from celery.utils.dispatch import Signal
 
 # Sent in the beat process when occurrences are counted as missed. `due_at` is that of the earliest.
 run_missed = Signal(name="run_missed", providing_args={"schedule", "due_at", "count"})
+
+# Sent once a run has no retry left, in the process that recorded its end: a worker's main process, or beat.
+run_failed = Signal(name="run_failed", providing_args={"run"})
+run_lost = Signal(name="run_lost", providing_args={"run"})

@@ -41,6 +41,12 @@ def relayed_parts(delivery: Any, app: Any) -> _Parts:
     )
 
 
+def reaches_many(exchange: str | None, routing_key: str | None, queues: Any) -> bool:
+    """Whether the app means a message with this address to run more than once."""
+    found = _bound(queues.values(), exchange, routing_key or "") if exchange else []
+    return len(found) > 1 or any(queue.exchange and queue.exchange.type == "fanout" for queue in found)
+
+
 def _source(delivery_info: dict[str, Any], queues: Any) -> Address:
     """Address the queue itself: through its exchange, other bound queues would get a second copy."""
     exchange = delivery_info.get("exchange")

@@ -27,3 +27,8 @@ def run_id(due_us: int, partition: int, seed: str | None = None) -> str:
 def partition_of_run(id: str) -> int | None:
     """The partition that a run id names, or None for any other text."""
     return int(id[-2:], 16) if _RUN_ID.fullmatch(id) else None
+
+
+def due_of_run(id: str) -> int:
+    """The instant that a run id begins with."""
+    return int(id[:8] + id[9:13], 16) * 1000 + int(id[15:18], 16)

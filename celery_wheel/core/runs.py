@@ -10,23 +10,29 @@ RunState = Literal[
 RUN_STATES: tuple[RunState, ...] = get_args(RunState)
 
 MOVES: dict[RunState, tuple[RunState, ...]] = {
-    "waiting": ("sending", "failed", "missed", "cancelled"),
+    # A run that waits to be sent a second time can still be claimed by its first copy.
+    "waiting": ("sending", "running", "failed", "missed", "cancelled"),
     # A worker may claim a run before its node has recorded that it was sent.
     "sending": ("sending", "sent", "untracked", "running", "waiting", "failed", "missed", "cancelled"),
-    "sent": ("running", "waiting", "untracked", "missed", "cancelled"),
-    "running": ("succeeded", "failed", "lost", "waiting", "cancelled"),
+    "sent": ("running", "waiting", "untracked", "failed", "missed", "cancelled"),
+    "running": ("succeeded", "failed", "lost", "missed", "waiting", "sent", "cancelled"),
     "succeeded": ("waiting",),
     "failed": ("waiting",),
-    "lost": ("waiting",),
+    # Its worker was only silent, and has come back with the real end.
+    "lost": ("waiting", "succeeded", "failed"),
     "missed": ("waiting",),
     "cancelled": ("waiting",),
-    "untracked": ("running", "waiting"),
+    "untracked": ("running", "waiting", "cancelled"),
 }
 UNFINISHED: tuple[RunState, ...] = ("waiting", "sending", "sent", "running")
 
 # The header by which a worker claims a run, and the one on each of a run's messages when it has several.
 RUN_HEADER = "wheel_run"
 PART_HEADER = "wheel_part"
+# A running task has this one in their place, and Celery copies it to the task's retry.
+RETRY_HEADER = "wheel_retry"
+# Asks the worker to hand the task's return value to whatever follows from the run's end.
+RESULT_HEADER = "wheel_result"
 DUE_HEADER = "wheel_due_at"
 SCHEDULE_HEADER = "periodic_task_name"
 SHARD_HEADER = "wheel_shard"

@@ -21,6 +21,11 @@ def check_name(name: object, field: str = "name") -> str:
     return name
 
 
+def fit_name(name: object) -> str | None:
+    """For a name from a message, which is shown and cannot be refused."""
+    return None if name is None else _UNSTORABLE.sub("\ufffd", str(name)[:LONGEST_NAME])
+
+
 def clip(text: str) -> str:
     """For an error's message, which may hold anything."""
     text = text if len(text) <= LONGEST_NOTE else text[: LONGEST_NOTE - 1] + "…"

@@ -1,14 +1,93 @@
 """Ending runs. Whatever follows from an end is done here, in the same transaction."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, Row, bindparam, exists, or_, select, update
 
-from celery_wheel.core.runs import RunState, sources_of
+from celery_wheel.core.endings import Ending, Standing, after
+from celery_wheel.core.policy import Policy, read_policy
+from celery_wheel.core.runs import UNFINISHED, RunState
+from celery_wheel.core.schedules import SPOILED, StoredSchedule
 from celery_wheel.core.text import clip
-from celery_wheel.store.bulk import chunks, using
+from celery_wheel.store import schedules, schema
+from celery_wheel.store.bulk import chunks, update_many, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.schema import runs
+
+_BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
+_SMALL = [column for column in runs.c if column.name not in ("call", "message", "retry_message")]
+_CAN_BE_SENT = or_(runs.c.call.is_not(None), runs.c.message.is_not(None)).label("can_be_sent")
+_LOCK = using(select(*_SMALL, _CAN_BE_SENT), runs).where(*_BY_ID).order_by(runs.c.id).with_for_update()
+
+# Matching a little too much only sends a run the long way.
+_HEEDS_SUCCESS = or_(
+    schema.schedules.c.failures > 0,
+    schema.schedules.c.policy.contains('"overlap":"queue"'),
+    schema.schedules.c.calendar.contains('"after_finish":true'),
+)
+# The runs from whose success nothing follows.
+_PLAIN = ~exists().where(
+    schema.schedules.c.namespace == runs.c.namespace,
+    schema.schedules.c.name == runs.c.schedule,
+    _HEEDS_SUCCESS,
+)
+_SUCCEED = (
+    using(update(runs), runs)
+    .where(*_BY_ID, runs.c.attempt == bindparam("of_attempt"), runs.c.worker == bindparam("by"))
+    .where(runs.c.state == "running", _PLAIN)
+    .values(state="succeeded", retried=0, error=None, finished_us=bindparam("at_us"))
+)
+
+
+class Ended(NamedTuple):
+    """A run that has reached a final state. `row` is as it was before, without its call and messages."""
+
+    row: Row[Any]
+    standing: Standing
+    ending: Ending
+
+
+def end(connection: Connection, database: Database, endings: Sequence[Ending], now_us: int) -> list[Ended]:
+    """Every end of a run passes through here. Call it in a transaction. Those that run again are not returned."""
+    ended = []
+    for some in chunks(sorted(endings, key=lambda ending: ending.id)):
+        found = connection.execute(_LOCK, {"ids": [one.id for one in some], "space": database.namespace})
+        rows, changed = {row.id: row for row in found}, dict[str, Standing]()
+        for ending in some:
+            if (row := rows.get(ending.id)) is None:
+                continue
+            before = changed.get(row.id) or Standing(*(getattr(row, name) for name in Standing._fields))
+            ending = ending._replace(error=ending.error and clip(ending.error))
+            if standing := after(before, ending, _policy(row.policy), row.acks_late, row.can_be_sent):
+                changed[row.id] = standing
+                if standing.state not in UNFINISHED:
+                    ended.append(Ended(row, standing, ending))
+        written = [(id, None, *standing) for id, standing in changed.items()]
+        update_many(connection, runs, ("pending", *Standing._fields), written)
+    _tell_schedules(connection, database, ended, now_us)
+    return ended
+
+
+def end_plain_successes(
+    connection: Connection, database: Database, endings: Sequence[Ending]
+) -> list[Ending]:
+    """A short cut for one worker's reports, which needs no transaction. Returns those that `end` must see."""
+    rest, alike = [], defaultdict(list)
+    for ending in endings:
+        if ending.outcome == "succeeded" and ending.result is None:
+            alike[ending.attempt].append(ending)
+        else:
+            rest.append(ending)
+    for attempt, some in alike.items():
+        values = {"of_attempt": attempt, "by": some[0].worker, "at_us": max(one.at_us for one in some)}
+        ids = [one.id for one in some]
+        if connection.execute(_SUCCEED, {"ids": ids, "space": database.namespace, **values}).rowcount < len(
+            ids
+        ):
+            rest += some
+    return rest
 
 
 def end_runs(
@@ -19,14 +98,11 @@ def end_runs(
     now_us: int,
     error: str | None = None,
     only_from: Sequence[RunState] | None = None,
-) -> None:
-    movable = runs.c.state.in_(only_from or sources_of(state))
-    statement = using(update(runs), runs).where(database.holds(runs), movable)
-    statement = statement.values(
-        state=state, look_us=None, pending=None, finished_us=now_us, error=error and clip(error)
+) -> list[Ended]:
+    """`end`, for runs that all end alike."""
+    return end(
+        connection, database, [Ending(id, state, now_us, error, only_from=only_from) for id in ids], now_us
     )
-    for some in chunks(ids):
-        connection.execute(statement.where(runs.c.id.in_(some)))
 
 
 def withdraw(connection: Connection, database: Database, names: Sequence[str], now_us: int, why: str) -> None:
@@ -35,3 +111,41 @@ def withdraw(connection: Connection, database: Database, names: Sequence[str], n
     for some in chunks(names):
         waiting = list(connection.scalars(using(unsent, runs, "schedule").where(runs.c.schedule.in_(some))))
         end_runs(connection, database, waiting, "cancelled", now_us, why, only_from=["waiting"])
+
+
+def _tell_schedules(connection: Connection, database: Database, ended: Sequence[Ended], now_us: int) -> None:
+    """Count failures in a row, and wake the schedules that wait for a run to end."""
+    by_name = defaultdict(list)
+    for one in sorted(ended, key=lambda one: one.ending.at_us):
+        if one.row.schedule is not None:
+            by_name[one.row.schedule].append(one)
+
+    def counted(schedule: StoredSchedule) -> StoredSchedule:
+        limit = _policy(schedule.definition.policy).pause_after_failures
+        for row, standing, _ in by_name[schedule.definition.name]:
+            if standing.state == "succeeded" and schedule.failures:
+                schedule = schedule._replace(failures=0)
+            elif standing.state in ("failed", "lost") and row.state != "lost":
+                schedule = schedule._replace(failures=schedule.failures + 1)
+                if limit is not None and schedule.failures >= limit and schedule.note is None:
+                    note = f"It failed {schedule.failures} times in a row. The last error: {standing.error}"
+                    schedule = schedule.pause(clip(note), now_us)
+        return schedule
+
+    changed = schedules.change(connection, database, list(by_name), counted, now_us)
+    if waiting := [one.definition.name for one in changed if _waits_for_runs(one)]:
+        schedules.look_again(connection, database, waiting, now_us)
+
+
+def _waits_for_runs(schedule: StoredSchedule) -> bool:
+    try:
+        return schedule.timetable.policy.overlap == "queue" or schedule.timetable.rest_us is not None
+    except SPOILED:
+        return False
+
+
+def _policy(text: str) -> Policy:
+    try:
+        return read_policy(text)
+    except SPOILED:
+        return Policy()

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Connection, and_, bindparam, func, select, update
+from sqlalchemy import Connection, and_, bindparam, case, func, select, update
 
 from celery_wheel.core.runs import UNFINISHED, RunState, Sendable
 from celery_wheel.core.schedules import ScheduleState
@@ -15,8 +15,9 @@ from celery_wheel.store.schema import runs, schedules
 
 _NEW_RUN = (*Sendable._fields, "namespace", "state", "look_us", "created_us")
 _BY_ID = runs.c.id.in_(bindparam("ids"))
+_MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message)
 _DUE_RUNS = (
-    using(select(runs.c.state, runs.c.look_us, *(runs.c[name] for name in Sendable._fields)), runs)
+    using(select(runs.c.state, runs.c.look_us, *(runs.c[n] for n in Sendable._fields[:-1]), _MESSAGE), runs)
     .where(_BY_ID, runs.c.look_us <= bindparam("until_us"))
     .with_for_update(skip_locked=True)
 )

@@ -74,6 +74,8 @@ namespaces = _table(
     Column("app", NAME),
     # Whose entries from code are the stored ones.
     Column("authority", NAME),
+    # When something last happened that can lose a sent message, such as a worker's death.
+    _required("mishap_us", BigInteger, "0"),
 )
 
 partitions = _table(
@@ -93,6 +95,15 @@ nodes = _table(
     # Without another heartbeat, it counts as dead from then on.
     _required("expires_us", BigInteger),
     _required("report", Text),
+)
+
+workers = _table(
+    "workers",
+    Column("id", NAME, primary_key=True),
+    _required("started_us", BigInteger),
+    _required("seen_us", BigInteger),
+    _required("expires_us", BigInteger),
+    _required("report", LONG_TEXT),
 )
 
 samples = _table(
@@ -152,6 +163,14 @@ runs = _table(
     Column("call", LONG_TEXT),
     _required("live", Boolean),
     Column("message", LONG_BYTES),
+    # What `Task.retry` built. It is sent in place of the run's own message, for that attempt only.
+    Column("retry_message", LONG_BYTES),
+    Column("retry_attempt", Integer),
+    # How many of its policy's retries it has used since it was made or replayed.
+    _required("retried", Integer, "0"),
+    Column("acks_late", Boolean),
+    # A worker made the row, to claim a message that had none.
+    Column("is_part", Boolean),
     # Null when it is the run's own id.
     Column("task_id", NAME),
     Column("key", NAME),
@@ -172,5 +191,14 @@ runs = _table(
     Index("celery_wheel_runs_schedule", "schedule", "namespace", "due_us"),
     Index("celery_wheel_runs_key", "key", "namespace", "pending", unique=True),
     Index("celery_wheel_runs_task_id", "task_id"),
+    keyed_by_namespace=False,
+)
+
+# The ids of pruned parts. A part with no row is taken for a new one, so its id must outlast its history.
+spent = _table(
+    "spent",
+    Column("id", ID, primary_key=True),
+    _required("pruned_us", BigInteger),
+    Index("celery_wheel_spent_pruned", "pruned_us"),
     keyed_by_namespace=False,
 )

@@ -1,0 +1,215 @@
+"""Lets a tracked task into the pool once a slot is free for it and its run is claimed.
+
+A claim waits for a free slot, so a run that was only prefetched is never counted as started.
+"""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+from celery import bootsteps
+from celery.concurrency import solo
+from celery.worker import state
+
+from celery_wheel.broker.delivery import reaches_many
+from celery_wheel.core.runs import RESULT_HEADER
+from celery_wheel.core.tickets import ticket_of
+from celery_wheel.process.service import Service
+from celery_wheel.worker import requests
+from celery_wheel.worker.pools import slots
+from celery_wheel.worker.requests import Tracked
+from celery_wheel.worker.returns import trace_and_return
+from celery_wheel.worker.tracker import Tracker
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.25
+_SOLO_WAIT_S = 1.0
+
+
+class _Usher(Service):
+    """Stands in for the event loop that Celery lacks under gevent, and on brokers that it polls."""
+
+    def __init__(self, advance: Callable[[], None]) -> None:
+        super().__init__("usher")
+        self._advance = advance
+
+    def step(self) -> None:
+        self._advance()
+
+
+class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
+    """A step of Celery's consumer. Ordinary tasks pass straight through, unless tracked ones came first."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def create(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self._tracker: Tracker = consumer.controller.wheel_tracker
+        self._lock = threading.RLock()
+        self._line: deque[Any] = deque()
+        self._asking: set[Tracked] = set()
+        # While SQL is down they wait here, outside the slots and the prefetch count, like tasks with an ETA.
+        self._parked: dict[Tracked, None] = {}
+        self._latest: Tracked | None = None
+        self._timer: Any = None
+        self._answered = threading.Event()
+        self._is_solo = isinstance(consumer.pool, solo.TaskPool)
+        self._reaches_many = lru_cache(maxsize=256)(partial(reaches_many, queues=consumer.app.amqp.queues))
+        self._usher = None if consumer.hub or self._is_solo else _Usher(self._advance)
+        self._tracker.on_verdicts = self._on_verdicts
+        self._process, consumer.on_task_request = consumer.on_task_request, self._admit
+        consumer.pool.apply_async = partial(self._apply_async, consumer.pool.apply_async)
+        consumer.update_strategies = partial(self._update_strategies, consumer.update_strategies)
+
+    def start(self, consumer: Any) -> None:
+        if self._usher and self._timer is None:
+            self._usher.start()
+        self._timer = consumer.timer.call_repeatedly(_TICK_S, self._advance_soon)
+
+    def stop(self, consumer: Any) -> None:
+        """The broker takes back the messages that have not been acknowledged."""
+        if self._timer:
+            self._timer.cancel()
+        with self._lock:
+            for waiting in (self._line, self._asking, self._parked, self._tracker.received):
+                waiting.clear()
+
+    shutdown = stop
+
+    def _update_strategies(self, update: Callable[[], None]) -> None:
+        requests.report_requests(self._consumer.app, self._on_arrival)
+        events = self._consumer.event_dispatcher
+        if events and "send" not in vars(events):
+            events.send = partial(self._send_event, events.send)
+        update()
+
+    def _on_arrival(self, request: Any) -> None:
+        self._latest = None
+        if ticket := ticket_of(
+            request.message.headers or {}, request.id, request.request_dict.get("retries")
+        ):
+            source = request.delivery_info
+            if self._reaches_many(source["exchange"], source["routing_key"]):
+                self._tracker.report_unclaimed(ticket, "untracked", None)
+            else:
+                request.wheel = self._latest = Tracked(request, ticket)
+                self._tracker.received.add(ticket.id)
+
+    def _send_event(self, send: Callable[..., Any], type: str, *args: Any, **fields: Any) -> Any:
+        latest = self._latest
+        if type == "task-received" and latest and not latest.withheld and latest.request.id == fields["uuid"]:
+            latest.withheld = fields
+            return None
+        return send(type, *args, **fields)
+
+    def _admit(self, request: Any) -> None:
+        if not self._line and getattr(request, "wheel", None) is None:
+            self._process(request)
+            return
+        with self._lock:
+            self._line.append(request)
+            self._advance()
+
+    def _advance(self) -> None:
+        with self._lock:
+            while True:
+                self._answered.clear()
+                self._act_on_verdicts()
+                self._park_or_resume()
+                asked = self._fill_slots()
+                # A solo pool could begin a long task on this very thread between the claim and the start.
+                if not (asked and self._is_solo and self._answered.wait(_SOLO_WAIT_S)):
+                    return
+
+    def _fill_slots(self) -> bool:
+        line, clerks, limit = self._line, set(), slots(self._consumer.controller)
+        while line and len(state.reserved_requests) - len(line) < limit:
+            request = line.popleft()
+            if (tracked := getattr(request, "wheel", None)) is None:
+                self._process(request)
+            else:
+                self._asking.add(tracked)
+                self._tracker.ask(tracked)
+                clerks.add(self._tracker.clerk_of(tracked.ticket))
+        for clerk in clerks:
+            clerk.wake()
+        return bool(clerks)
+
+    def _act_on_verdicts(self) -> None:
+        tracker = self._tracker
+        while tracker.verdicts:
+            tracked, refusal = tracker.verdicts.popleft()
+            request = tracked.request
+            if tracked not in self._asking:
+                if not refusal:
+                    tracker.report(tracked, "returned", "Its worker lost the broker before it began.")
+                continue
+            self._asking.remove(tracked)
+            tracker.received.discard(tracked.ticket.id)
+            if tracked in self._parked:
+                self._unpark(tracked)
+            if refusal:
+                logger.warning("%s is not run, because its run %s.", request.humaninfo(), refusal)
+                held = tracker.claimed.copy().values()
+                requests.discard(request, next((t.request for t in held if t.request.id == request.id), None))
+            else:
+                tracked.begin(tracker.report)
+                self._process(request)
+
+    def _park_or_resume(self) -> None:
+        clerk_of = self._tracker.clerk_of
+        stalled = [clerk for clerk in self._tracker.clerks if clerk.is_stalled]
+        if self._parked and len(stalled) < len(self._tracker.clerks):
+            for tracked in [one for one in self._parked if one not in self._asking]:
+                if clerk_of(tracked.ticket) not in stalled:
+                    self._unpark(tracked)
+                    self._line.append(tracked.request)
+        if not stalled:
+            return
+        in_line = [request.wheel for request in self._line if getattr(request, "wheel", None)]
+        for tracked in (*self._asking, *in_line):
+            if tracked not in self._parked and clerk_of(tracked.ticket) in stalled:
+                self._parked[tracked] = None
+                state.reserved_requests.discard(tracked.request)
+                self._consumer.qos.increment_eventually()
+                if tracked not in self._asking:
+                    self._line.remove(tracked.request)
+
+    def _unpark(self, tracked: Tracked) -> None:
+        del self._parked[tracked]
+        state.task_reserved(tracked.request)
+        self._consumer.qos.decrement_eventually()
+
+    def _on_verdicts(self) -> None:
+        self._answered.set()
+        self._advance_soon()
+
+    def _advance_soon(self) -> None:
+        """Safe on any thread."""
+        if not (self._line or self._asking or self._parked or self._tracker.verdicts):
+            return
+        if self._usher:
+            self._usher.wake()
+        else:
+            self._consumer.call_soon(self._advance)
+
+    def _apply_async(
+        self, apply_async: Callable[..., Any], target: Any, args: Any = (), **options: Any
+    ) -> Any:
+        if len(args) > 2 and isinstance(args[2], dict) and args[2].get(RESULT_HEADER):
+            target, args = trace_and_return, (target, *args)
+        for name in ("callback", "error_callback"):
+            if options.get(name):
+                options[name] = partial(self._slot_freed, options[name])
+        return apply_async(target, args=args, **options)
+
+    def _slot_freed(self, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return callback(*args, **kwargs)
+        finally:
+            if self._line:
+                self._advance_soon()

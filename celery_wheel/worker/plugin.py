@@ -1,0 +1,69 @@
+"""Our part of `celery worker`: its services, and how they start and stop."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from celery import bootsteps, signals
+
+from celery_wheel.client.context import Context
+from celery_wheel.core.errors import StoreError
+from celery_wheel.core.tickets import ticket_of
+from celery_wheel.core.workers import STATS_KEY
+from celery_wheel.worker import pools
+from celery_wheel.worker.admission import Admission
+from celery_wheel.worker.heartbeat import Heartbeat
+from celery_wheel.worker.tracker import Tracker
+from celery_wheel.worker.warden import Warden
+
+
+def install(worker: Any) -> None:
+    """Call at `worker_init`. It opens nothing, so a worker starts while SQL is down."""
+    context = Context.of(worker.app)
+    pools.install(worker, context.settings)
+    worker.wheel_tracker = Tracker(context, worker.hostname)
+    worker.app.steps["worker"].add(Services)
+    worker.app.steps["consumer"].add(Admission)
+    signals.task_unknown.connect(_on_unknown_task, weak=False)
+
+
+class Services(bootsteps.StartStopStep):  # type: ignore[misc]
+    requires = ("celery.worker.components:Pool",)
+
+    def create(self, worker: Any) -> None:
+        self._tracker: Tracker = worker.wheel_tracker
+        databases = self._tracker.context.store.databases
+        self._heartbeats = [Heartbeat(worker, self._tracker, database) for database in databases]
+        wardens = [Warden(worker, self._tracker, database) for database in databases]
+        self._services = [*self._heartbeats, *self._tracker.clerks, *wardens]
+        # Steps stop before the pool does, and these must outlast its last task.
+        worker.blueprint.on_stopped = partial(self._leave, worker.blueprint.on_stopped)
+
+    def start(self, worker: Any) -> None:
+        for service in self._services:
+            service.start()
+
+    def close(self, worker: Any) -> None:
+        for heartbeat in self._heartbeats:
+            heartbeat.wake()
+
+    def info(self, worker: Any) -> dict[str, str]:
+        return {STATS_KEY: self._tracker.id}
+
+    def _leave(self, on_stopped: Callable[[], None]) -> None:
+        is_settled = self._tracker.finish()
+        for service in self._services:
+            service.stop(0.5)
+        # A worker that leaves runs behind must be seen to die.
+        for heartbeat in self._heartbeats if is_settled else ():
+            if not heartbeat.failure and not heartbeat.busy_s:
+                with suppress(StoreError):
+                    heartbeat.leave()
+        on_stopped()
+
+
+def _on_unknown_task(sender: Any, message: Any, name: str, id: str, **_: object) -> None:
+    headers, tracker = message.headers or {}, getattr(sender.controller, "wheel_tracker", None)
+    if tracker and (ticket := ticket_of(headers, id, headers.get("retries"))):
+        tracker.report_unclaimed(ticket, "failed", f"The worker {sender.hostname} has no task {name!r}.")
