@@ -1,11 +1,13 @@
 """Writing many rows at once.
 
-Rows go to the driver as plain tuples. SQLAlchemy's own handling of each row's parameters would cost as much as
-all the rest of a burst's commit.
+SQLAlchemy's handling of each row, and a driver's of each value, would each cost more than all the rest of a
+burst's commit. So statements are put together here, a column at a time.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Dialect, String, Table, Update
@@ -16,6 +18,10 @@ Query = Any
 Rows = Sequence[tuple[Any, ...]]
 
 CHUNK = 2000
+# At up to 4 bytes a character, a statement stays well within the 16 MB that MariaDB accepts.
+_MOST_CHARACTERS = 1_000_000
+# Between single quotes, only these mean anything to a server in any mode, or to a driver.
+_SPECIAL = re.compile(r"['\\%\x00]")
 
 
 def chunks(items: Sequence[T], size: int = CHUNK) -> Iterator[Sequence[T]]:
@@ -31,16 +37,18 @@ def using(statement: Query, table: Table, index: str = "PRIMARY") -> Query:
     return statement.with_hint(table, hint, "mysql")
 
 
-def insert_many(connection: Connection, table: Table, columns: tuple[str, ...], rows: Rows) -> None:
-    """A row that is there already, by any unique key, is left as it is."""
-    if rows:
-        connection.exec_driver_sql(_insert(connection.dialect, table, columns, ()), list(rows))
+def insert_many(
+    connection: Connection, table: Table, columns: tuple[str, ...], rows: Rows, strict: bool = False
+) -> None:
+    """A row that is there already, by any unique key, is left as it is, or with `strict` raises IntegrityError."""
+    ending = "" if strict else _on_conflict(connection.dialect, table, ())
+    _write(connection, _insert(connection.dialect, table, columns), rows, ending)
 
 
 def update_many(connection: Connection, table: Table, columns: tuple[str, ...], rows: Rows) -> None:
     """Each row is its primary key and then `columns`. The caller must have locked it, so that it exists.
 
-    It is written as an insert that collides, since that is the only kind of statement that PyMySQL batches.
+    It is written as an insert that collides, which is one statement for many rows on every database.
     """
     if not rows:
         return
@@ -49,20 +57,63 @@ def update_many(connection: Connection, table: Table, columns: tuple[str, ...], 
     fillers = tuple(
         "" if isinstance(column.type, String) else column.type.python_type() for column in required
     )
-    statement = _insert(connection.dialect, table, (*given, *(c.name for c in required)), columns)
-    connection.exec_driver_sql(statement, [row + fillers for row in rows])
+    insert = _insert(connection.dialect, table, (*given, *(c.name for c in required)))
+    _write(
+        connection, insert, [row + fillers for row in rows], _on_conflict(connection.dialect, table, columns)
+    )
+
+
+def _write(connection: Connection, insert: str, rows: Rows, ending: str) -> None:
+    if rows and connection.dialect.name == "sqlite":
+        connection.exec_driver_sql(f"{insert} ({','.join('?' * len(rows[0]))}) {ending}", list(rows))
+        return
+    for some in chunks(rows):
+        for values, parameters in _values(some):
+            connection.exec_driver_sql(f"{insert} {values} {ending}", parameters)
+
+
+def _values(rows: Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """The rows as SQL, in pieces that fit a statement. A column that needs any escaping is left to the driver."""
+    cells, bound, size = [], [], 0
+    for column in zip(*rows, strict=True):
+        literals = _literals(column)
+        if literals is None:
+            bound.append(column)
+            size += sum(len(value) for value in column if isinstance(value, str | bytes))
+        cells.append(literals or ["%s"] * len(rows))
+    values = f"({'),('.join(map(','.join, zip(*cells, strict=True)))})"
+    if len(values) + size > _MOST_CHARACTERS and len(rows) > 1:
+        for half in chunks(rows, (len(rows) + 1) // 2):
+            yield from _values(half)
+    else:
+        yield values, tuple(chain.from_iterable(zip(*bound, strict=True)))
+
+
+def _literals(column: tuple[Any, ...]) -> list[str] | None:
+    if len(column) > 1 and column[0] == column[-1] and column.count(column[0]) == len(column):
+        one = _literals(column[:1])
+        return one and one * len(column)
+    kinds = set(map(type, column))
+    if kinds <= {int, bool, type(None)}:
+        return ["NULL" if value is None else str(value) for value in column]
+    if kinds <= {str, type(None)} and not _SPECIAL.search("".join(filter(None, column))):
+        return ["NULL" if value is None else f"'{value}'" for value in column]
+    return None
 
 
 @cache
-def _insert(dialect: Dialect, table: Table, columns: tuple[str, ...], updated: tuple[str, ...]) -> str:
+def _insert(dialect: Dialect, table: Table, columns: tuple[str, ...]) -> str:
+    return f"INSERT INTO {table.name} ({', '.join(map(dialect.identifier_preparer.quote_identifier, columns))}) VALUES"
+
+
+@cache
+def _on_conflict(dialect: Dialect, table: Table, updated: tuple[str, ...]) -> str:
     quote = dialect.identifier_preparer.quote_identifier
-    marks = ",".join(["?" if dialect.paramstyle == "qmark" else "%s"] * len(columns))
-    insert = f"INSERT INTO {table.name} ({', '.join(map(quote, columns))}) VALUES ({marks})"
     names = list(map(quote, updated))
     if dialect.name == "mysql":
         changes = ", ".join(f"{name} = VALUES({name})" for name in names)
-        return f"{insert} ON DUPLICATE KEY UPDATE {changes or 'namespace = namespace'}"
+        return f"ON DUPLICATE KEY UPDATE {changes or 'namespace = namespace'}"
     if not names:
-        return f"{insert} ON CONFLICT DO NOTHING"
+        return "ON CONFLICT DO NOTHING"
     key = ", ".join(map(quote, table.primary_key.columns.keys()))
-    return f"{insert} ON CONFLICT ({key}) DO UPDATE SET {', '.join(f'{n} = excluded.{n}' for n in names)}"
+    return f"ON CONFLICT ({key}) DO UPDATE SET {', '.join(f'{n} = excluded.{n}' for n in names)}"
