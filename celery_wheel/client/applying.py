@@ -14,15 +14,20 @@ from celery_wheel.store.database import Database
 
 Progressed = Callable[[int], object]
 
+PAUSED = "Its schedule was paused."
+
 
 class Application:
     """One database's share of the work, inside a transaction. With `dry_run` it only reads."""
 
-    def __init__(self, connection: Connection, database: Database, dry_run: bool = False) -> None:
+    def __init__(
+        self, connection: Connection, database: Database, dry_run: bool = False, adopt: bool = False
+    ) -> None:
         self.changes = Changes()
         self.connection = connection
         self.database = database
-        self._dry_run = dry_run
+        self._dry_run, self._adopt = dry_run, adopt
+        self._alike: dict[object, StoredSchedule] = {}
         self.now_us = database.clock.now_us()
 
     def put(self, drafts: Sequence[Draft], progressed: Progressed | None = None) -> None:
@@ -47,7 +52,7 @@ class Application:
     def _put(self, drafts: dict[str, Draft]) -> None:
         # Only what will change is locked, so that the rest goes on firing through a long transaction.
         outdated = []
-        for stored in schedules.load(self.connection, self.database, list(drafts)):
+        for stored in schedules.load_sorted(self.connection, self.database, list(drafts)):
             name = stored.definition.name
             if self.edited(stored, drafts[name]) is stored:
                 self.changes.unchanged.append(self._shown(stored))
@@ -55,22 +60,33 @@ class Application:
             else:
                 outdated.append(name)
         edits = [(old, self.edited(old, drafts.pop(old.definition.name))) for old in self._hold(outdated)]
-        created = [StoredSchedule.create(draft, self.now_us) for draft in drafts.values()]
+        created = list(map(self._created, drafts.values()))
         self.changes.updated.extend((self._shown(old), self._shown(new)) for old, new in edits)
         self.changes.created.extend(map(self._shown, created))
         if not self._dry_run:
             schedules.save(self.connection, self.database, [new for _, new in edits], self.now_us)
             schedules.insert(self.connection, self.database, created, self.now_us)
+            paused = [new.definition.name for old, new in edits if old.note is None and new.note is not None]
+            endings.withdraw(self.connection, self.database, paused, self.now_us, PAUSED)
+
+    def _created(self, draft: Draft) -> StoredSchedule:
+        """Schedules with one rule begin alike, and searching a calendar is the dear part."""
+        definition = draft.definition
+        key = (definition.calendar, definition.policy, draft[1:])
+        if (alike := self._alike.get(key)) is None:
+            alike = self._alike[key] = StoredSchedule.create(draft, self.now_us)
+        return StoredSchedule(definition, *alike[1:])
 
     def edited(self, stored: StoredSchedule, draft: Draft) -> StoredSchedule:
         refuse_if_in_code(stored)
         if stored.group not in (None, CODE_GROUP, draft.group):
-            if draft.group is not None:
+            if draft.group is None:
+                draft = draft._replace(group=stored.group)
+            elif not self._adopt:
                 raise ConflictError(
                     f"Schedule {stored.definition.name!r} belongs to the group {stored.group!r}, "
-                    f"not {draft.group!r}. Choose another name, or delete that schedule first."
+                    f"not {draft.group!r}. Choose another name, or move it here with the option adopt."
                 )
-            draft = draft._replace(group=stored.group)
         edited = stored.edit(draft, self.now_us)
         return edited if draft.last_run_us is None else edited.follow(draft.last_run_us, self.now_us)
 

@@ -1,15 +1,18 @@
 """The one definition of a schedule, whether it comes from code, the API, a file or a page."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from datetime import timedelta
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery.canvas import Signature
+from celery.schedules import crontab
 
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.broker.routing import named_priority
 from celery_wheel.client.context import Context
 from celery_wheel.core.calendars import Calendar, Custom, Every, to_calendar, zone_name
+from celery_wheel.core.calendars.zones import checked_zone
 from celery_wheel.core.connections import HTTP_TASK, check_call
 from celery_wheel.core.definition import CODE_GROUP, Call, Definition, calendar_text
 from celery_wheel.core.errors import InvalidError, suggest
@@ -21,6 +24,20 @@ from celery_wheel.core.validation import check_priority, validate
 
 _OWN_KEYWORDS = ("name", "task", "schedule", "args", "kwargs", "options", "tz", "relative", "group", "paused")
 KEYWORDS = frozenset((*_OWN_KEYWORDS, *Policy.model_fields))
+_RULE_KEYWORDS = frozenset(("tz", "relative", *Policy.model_fields))
+_PLAIN = frozenset((str, int, float, bool, timedelta))
+_MOST_REMEMBERED = 20_000
+
+
+class _Rule(NamedTuple):
+    """When a schedule fires. In a batch, many have the same."""
+
+    calendar: str
+    is_custom: bool
+    policy: Policy
+    policy_text: str
+    # Kept alive, so that its id goes to no other object.
+    source: object
 
 
 class Drafter:
@@ -31,6 +48,7 @@ class Drafter:
         self._app = context.app
         self._rank = lru_cache(maxsize=1024)(self._find_rank)
         self._imported = False
+        self._rules: dict[Hashable, _Rule] = {}
 
     def draft(self, fields: Mapping[str, Any], *, from_code: bool = False) -> Draft:
         """An entry from code may hold what cannot be stored, and as in beat its task is not looked up."""
@@ -38,12 +56,13 @@ class Drafter:
             raise InvalidError(f"A schedule must be a mapping with name, task and schedule, not {fields!r}.")
         name = check_name(fields.get("name"))
         try:
-            return self._draft(name, fields, from_code)
+            return self.draft_named(name, fields, from_code)
         except InvalidError as error:
             raise InvalidError(f"Schedule {name!r}: {error}", error.field) from None
 
     def calendar(self, schedule: object, tz: str | None = None, relative: bool = False) -> Calendar:
-        calendar = to_calendar(schedule, self._zone if tz is None else tz, relative)
+        tz = None if tz is None else checked_zone(tz)
+        calendar = to_calendar(schedule, tz or self._zone, relative)
         if tz is not None and calendar.zone != tz:
             has = "has no time zone" if calendar.zone is None else f"is in {calendar.zone}"
             raise InvalidError(f"tz is {tz!r}, but the schedule {has}. Remove tz.", "tz")
@@ -75,31 +94,47 @@ class Drafter:
     def _zone(self) -> str:
         return zone_name(self._app.timezone)
 
-    def _draft(self, name: str, fields: Mapping[str, Any], from_code: bool) -> Draft:
+    def draft_named(self, name: str, fields: Mapping[str, Any], from_code: bool = False) -> Draft:
+        """For a caller that has checked the name, and itself says which schedule an error is about."""
         check_keywords(fields)
         for required in ("task", "schedule"):
             if fields.get(required) is None:
                 raise InvalidError(f"{required} is required.", required)
         task, call = call_of(fields["task"], fields.get("args"), fields.get("kwargs"), fields.get("options"))
-        calendar = self.calendar(fields["schedule"], fields.get("tz"), fields.get("relative", False))
-        policy, policy_text = policy_of(fields)
-        self._check_tracking(calendar, policy)
+        rule = self._rule(fields) if from_code else self._remembered_rule(fields)
+        policy = rule.policy
         group: str | None
         if from_code:
             group, (call_text, live) = CODE_GROUP, _describe(call)
         else:
             group, call_text, live = fields.get("group"), call.to_text(), False
-            _check_storable(calendar, group)
+            _check_storable(rule, group)
         if not from_code or (task == HTTP_TASK and not live):
             self.check_task(task, call, policy.external)
         paused = fields.get("paused")
         if paused is not None and not isinstance(paused, bool):
             raise InvalidError(f"paused is {paused!r}, but must be true or false.", "paused")
         rank = self._rank(task, _priority_in(call) if policy.priority is None else policy.priority)
-        live = live or isinstance(calendar, Custom)
-        return Draft(
-            Definition(name, task, calendar_text(calendar), policy_text, call_text, rank, live), group, paused
+        definition = Definition(
+            name, task, rule.calendar, rule.policy_text, call_text, rank, live or rule.is_custom
         )
+        return Draft(definition, group, paused)
+
+    def _rule(self, fields: Mapping[str, Any]) -> _Rule:
+        calendar = self.calendar(fields["schedule"], fields.get("tz"), fields.get("relative", False))
+        policy, policy_text = policy_of(fields)
+        self._check_tracking(calendar, policy)
+        return _Rule(
+            calendar_text(calendar), isinstance(calendar, Custom), policy, policy_text, fields["schedule"]
+        )
+
+    def _remembered_rule(self, fields: Mapping[str, Any]) -> _Rule:
+        key = _rule_key(fields)
+        if (rule := self._rules.get(key)) is None:
+            rule = self._rule(fields)
+            if key is not None and len(self._rules) < _MOST_REMEMBERED:
+                self._rules[key] = rule
+        return rule
 
     def _find_rank(self, task: str, priority: Priority | None) -> int:
         return rank_of(named_priority(self._app, self._context.settings, task, priority))
@@ -121,6 +156,12 @@ def check_keywords(fields: Mapping[str, Any]) -> None:
         raise InvalidError(f"there is no keyword {unknown!r}.{suggest(unknown, KEYWORDS)}", unknown)
 
 
+def check_group(group: object) -> str:
+    if group == CODE_GROUP:
+        raise InvalidError(f"group is {CODE_GROUP!r}, which is kept for entries defined in code.", "group")
+    return check_name(group, "group")
+
+
 def call_of(task: Any, args: object, kwargs: object, options: object) -> tuple[str, Call]:
     """`task` is a name, a task or a signature."""
     call = Call.of(args, kwargs, options)
@@ -134,8 +175,9 @@ def call_of(task: Any, args: object, kwargs: object, options: object) -> tuple[s
 
 def policy_of(fields: Mapping[str, Any]) -> tuple[Policy, str]:
     given = {key: value for key, value in fields.items() if key not in _OWN_KEYWORDS and value is not None}
-    hashable = not any(isinstance(value, list | dict | set) for value in given.values())
-    return _read_policy(**given) if hashable else _read_policy.__wrapped__(**given)
+    # Only these are sure to mean the same when they are equal. Two datetimes in a repeated hour are not.
+    is_plain = _PLAIN.issuperset(map(type, given.values()))
+    return _read_policy(**given) if is_plain else _read_policy.__wrapped__(**given)
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -144,12 +186,28 @@ def _read_policy(**given: object) -> tuple[Policy, str]:
     return policy, policy.to_text()
 
 
+def _rule_key(fields: Mapping[str, Any]) -> Hashable:
+    """Equal only for fields that give the same rule. None if there is no quick way to tell."""
+    schedule = fields["schedule"]
+    given = [(key, fields[key]) for key in _RULE_KEYWORDS.intersection(fields)]
+    if type(schedule) is dict:
+        given += [("", ""), *schedule.items()]
+    elif type(schedule) is crontab or isinstance(schedule, Calendar):
+        given.append(("id", id(schedule)))
+    else:
+        given.append(("every", schedule))
+    kinds = [type(value) for _, value in given]
+    return (*given, *kinds) if _PLAIN.issuperset(kinds) else None
+
+
 def _priority_in(call: Call) -> Priority | None:
     """Celery takes any number there, also as text."""
     priority = call.options.get("priority")
-    if isinstance(priority, int) or str(priority).isdigit():
-        return int(priority or 0)
-    return None if priority is None else check_priority(priority)
+    if priority is None:
+        return None
+    return (
+        int(priority) if isinstance(priority, int) or str(priority).isdecimal() else check_priority(priority)
+    )
 
 
 def _describe(call: Call) -> tuple[str, bool]:
@@ -165,12 +223,12 @@ def _describe(call: Call) -> tuple[str, bool]:
     return text, Call.from_text(text) != call
 
 
-def _check_storable(calendar: Calendar, group: object) -> None:
-    if isinstance(calendar, Custom):
+def _check_storable(rule: _Rule, group: object) -> None:
+    if rule.is_custom:
         raise InvalidError(
             "a custom schedule class cannot be stored. Define the entry in beat_schedule, "
             "or use cron(...), every(...) or once(...).",
             "schedule",
         )
-    if group is not None and check_name(group, "group") == CODE_GROUP:
-        raise InvalidError(f"the group {CODE_GROUP!r} is kept for entries defined in code.", "group")
+    if group is not None:
+        check_group(group)

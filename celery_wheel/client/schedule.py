@@ -126,10 +126,14 @@ class Schedule:
             return "Unreadable"
         return calendar.describe() + (f" ({calendar.zone})" if calendar.zone else "")
 
-    def to_dict(self) -> dict[str, Any]:
-        """The keywords with which `put` would define it, leaving out defaults."""
-        call = Call.from_text(self.stored.definition.call)._asdict()
-        optional = {**call, "group": self.group, "paused": self.paused}
+    def to_dict(self, markers: bool = False) -> dict[str, Any]:
+        """The keywords with which `put` would define it, leaving out defaults.
+
+        With `markers`, datetimes and the like in its arguments stay in kombu's JSON form, which `put` also takes.
+        """
+        text = self.stored.definition.call
+        call = Call(*json.loads(text)) if markers else Call.from_text(text)
+        optional = {**call._asdict(), "group": self.group, "paused": self.paused}
         return {
             "name": self.name,
             "task": self.task,
@@ -142,9 +146,8 @@ class Schedule:
         """All that is known of it, as plain JSON values. `definition` is None if its row was spoiled."""
         definition = None
         if not self.stored.spoilage():
-            # Read without kombu, so that its markers for datetimes and the like stay as they are stored.
-            call = Call(*json.loads(self.stored.definition.call, parse_constant=str))._asdict()
-            definition = {key: call.get(key, value) for key, value in self.to_dict().items()}
+            # JSON has no NaN, and a browser would refuse the whole text.
+            definition = json.loads(json.dumps(self.to_dict(markers=True)), parse_constant=str)
         firings = [at.isoformat() for at in self.upcoming(max(upcoming, 1))]
         return {
             "name": self.name,

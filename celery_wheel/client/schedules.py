@@ -1,31 +1,39 @@
 """`wheel.schedules`: schedules made and managed while everything runs."""
 
 import builtins
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from sqlalchemy import Connection
 
-from celery_wheel.client.applying import Application, Progressed, refuse_if_in_code
+from celery_wheel.client.applying import PAUSED, Application, Progressed, refuse_if_in_code
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import Drafter
+from celery_wheel.client.drafting import Drafter, check_group
 from celery_wheel.client.page import Page, check_limit
 from celery_wheel.client.run import Run
 from celery_wheel.client.schedule import Changes, Schedule
-from celery_wheel.core.definition import CODE_GROUP
 from celery_wheel.core.errors import InvalidError, NotFoundError, suggest
 from celery_wheel.core.identity import partition_of
 from celery_wheel.core.instants import to_datetime, to_us
 from celery_wheel.core.occurrences import backfill_runs, runs_by_hand
+from celery_wheel.core.runs import Sendable
 from celery_wheel.core.schedules import SCHEDULE_STATES, Draft, ScheduleState, StoredSchedule
 from celery_wheel.core.text import check_name, clip
 from celery_wheel.store import endings, firing, schedules
+from celery_wheel.store.bulk import CHUNK
 from celery_wheel.store.database import Database
-from celery_wheel.store.schedules import ScheduleFilter
+from celery_wheel.store.schedules import RacedError, ScheduleFilter
 
+T = TypeVar("T")
 Fields = Mapping[str, Any]
+# A list of definitions or, as in beat_schedule, a mapping from each name to the rest.
+Definitions = Iterable[Fields] | Mapping[str, Fields]
+
+_RACE_TRIES = 10
 
 
 class Schedules:
@@ -40,7 +48,7 @@ class Schedules:
         return (changes.created or changes.unchanged or changes.updated[0][1:])[0]
 
     def put_many(
-        self, definitions: Iterable[Fields], *, dry_run: bool = False, progressed: Progressed | None = None
+        self, definitions: Definitions, *, dry_run: bool = False, progressed: Progressed | None = None
     ) -> Changes:
         """Each is a mapping of the arguments of `put`. If any is refused, nothing changes."""
         return self.apply(self._drafts(definitions), dry_run=dry_run, progressed=progressed)
@@ -48,27 +56,31 @@ class Schedules:
     def sync(
         self,
         group: str,
-        definitions: Iterable[Fields],
+        definitions: Definitions,
         *,
+        adopt: bool = False,
         dry_run: bool = False,
         progressed: Progressed | None = None,
     ) -> Changes:
-        """Make a group equal to these definitions: its other schedules are deleted."""
-        if check_name(group, "group") == CODE_GROUP:
-            raise InvalidError(f"The group {CODE_GROUP!r} is kept for entries defined in code.", "group")
+        """Make a group equal to these definitions: its other schedules are deleted.
+
+        A name that another group holds is refused, unless `adopt` is set.
+        """
+        check_group(group)
         drafts = self._drafts(definitions)
         if stray := next((draft for draft in drafts if draft.group not in (None, group)), None):
             raise InvalidError(
                 f"Schedule {stray.definition.name!r} names the group {stray.group!r}, not {group!r}.", "group"
             )
         drafts = [draft._replace(group=group) for draft in drafts]
-        return self.apply(drafts, prune=group, dry_run=dry_run, progressed=progressed)
+        return self.apply(drafts, prune=group, adopt=adopt, dry_run=dry_run, progressed=progressed)
 
     def apply(
         self,
         drafts: Sequence[Draft],
         *,
         prune: str | None = None,
+        adopt: bool = False,
         dry_run: bool = False,
         progressed: Progressed | None = None,
     ) -> Changes:
@@ -79,20 +91,26 @@ class Schedules:
         store.now_us()
 
         def share(connection: Connection, database: Database) -> Changes:
-            application = Application(connection, database, dry_run)
+            application = Application(connection, database, dry_run, adopt)
             application.put(shares.get(database, ()), progressed)
             if prune is not None:
                 application.prune(prune, names)
             return application.changes
 
-        parts = store.transact(store.databases if prune is not None else shares, share)
-        return Changes(*([one for part in parts for one in vars(part)[kind]] for kind in vars(Changes())))
+        def attempt() -> Changes:
+            parts = store.transact(store.databases if prune is not None else shares, share)
+            return Changes(*([one for part in parts for one in vars(part)[kind]] for kind in vars(Changes())))
+
+        for _ in range(_RACE_TRIES - 1):
+            with suppress(RacedError):
+                return attempt()
+        return attempt()
 
     def get(self, name: str) -> Schedule:
         """Raises `NotFoundError`, as every method here does for a name that is not stored."""
         database = self._database_of(name)
         found = database.execute(lambda connection: schedules.load(connection, database, [name]))
-        return self._one(name, found)
+        return Schedule(self._one(name, found), database.clock.now_us())
 
     def list(
         self,
@@ -124,13 +142,18 @@ class Schedules:
         now_us = store.clock.now_us()
         return Page.of([Schedule(one, now_us) for one in found], most, lambda schedule: schedule.name)
 
+    def scan(self, **filters: Any) -> Iterator[Schedule]:
+        """Like `list`, but reads a page at a time as it is iterated."""
+        page = self.list(limit=CHUNK, **filters)
+        yield from page
+        while page.next:
+            yield from (page := self.list(limit=CHUNK, after=page.next, **filters))
+
     def pause(self, name: str, note: str = "") -> Schedule:
         """Also cancels what a backfill has not yet sent. The pause outlives edits and deploys."""
         if not isinstance(note, str):
             raise InvalidError(f"note must be text, not {note!r}.", "note")
-        return self._change(
-            name, lambda one, now_us: one.pause(clip(note), now_us), "Its schedule was paused."
-        )
+        return self._change(name, lambda one, now_us: one.pause(clip(note), now_us), PAUSED)
 
     def resume(self, name: str) -> Schedule:
         """What fell due during the pause is counted as skipped."""
@@ -142,43 +165,43 @@ class Schedules:
         return self._change(name, lambda one, now_us: one.follow(at_us, now_us))
 
     def delete(self, name: str) -> None:
-        database = self._database_of(name)
+        def delete(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> None:
+            refuse_if_in_code(stored)
+            Application(connection, database).delete([stored])
 
-        def delete(connection: Connection) -> builtins.list[StoredSchedule]:
-            found = schedules.lock(connection, database, [name])
-            for one in found:
-                refuse_if_in_code(one)
-            Application(connection, database).delete(found)
-            return found
-
-        self._one(name, database.transact(delete))
+        self._holding(name, delete)
 
     def trigger(self, name: str) -> Run:
         """Run it now, paused or not, without moving its next occurrence. With shards, returns the first."""
-        definition, database = self._readable(name).definition, self._database_of(name)
-        now_us = database.now_us()
-        new = runs_by_hand(definition, now_us, origin=str(uuid4()))
-        database.transact(
-            lambda connection: firing.add_waiting(connection, database, [(new, now_us)], now_us)
-        )
-        return Run(new[0].id, new[0].id, definition.task, "waiting", to_datetime(now_us), name)
+
+        def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> Sendable:
+            new = runs_by_hand(_readable(stored).definition, now_us, origin=str(uuid4()))
+            firing.add_waiting(connection, database, [(new, now_us)], now_us)
+            return new[0]
+
+        run = self._holding(name, add)
+        return Run(run.id, run.id, run.task, "waiting", to_datetime(run.due_us), name)
 
     def backfill(self, name: str, start: datetime, end: datetime) -> int:
         """Send the past occurrences from `start` to `end` inclusive, oldest first and paced.
 
         One that is still in the history is not sent again. Returns the number of runs added.
         """
-        stored, database = self._readable(name), self._database_of(name)
-        now_us = database.now_us()
-        paced = backfill_runs(
-            stored, to_us(start, "start"), to_us(end, "end"), now_us, self._context.store.id
-        )
-        return database.transact(lambda connection: firing.add_waiting(connection, database, paced, now_us))
+        start_us, end_us, store_id = to_us(start, "start"), to_us(end, "end"), self._context.store.id
 
-    def _drafts(self, definitions: Iterable[Fields]) -> builtins.list[Draft]:
+        def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> int:
+            paced = backfill_runs(_readable(stored), start_us, end_us, now_us, store_id)
+            schedules.forget_withdrawn(connection, [run.id for runs, _ in paced for run in runs])
+            return firing.add_waiting(connection, database, paced, now_us)
+
+        return self._holding(name, add)
+
+    def _drafts(self, definitions: Definitions) -> builtins.list[Draft]:
         if isinstance(definitions, Mapping):
-            # As in beat_schedule: from each name to the rest.
-            definitions = [{"name": name, **fields} for name, fields in definitions.items()]
+            definitions = [
+                {**fields, "name": name} if isinstance(fields, Mapping) else fields
+                for name, fields in definitions.items()
+            ]
         self._context.store  # noqa: B018 - without one, that is the error to report
         return [*map(Drafter(self._context).draft, definitions)]
 
@@ -188,32 +211,42 @@ class Schedules:
         changed: Callable[[StoredSchedule, int], StoredSchedule],
         withdrawal: str | None = None,
     ) -> Schedule:
-        database = self._database_of(name)
-        now_us = database.now_us()
-
-        def change(connection: Connection) -> builtins.list[StoredSchedule]:
+        def change(
+            connection: Connection, database: Database, stored: StoredSchedule, now_us: int
+        ) -> Schedule:
+            if (new := changed(stored, now_us)) is not stored:
+                schedules.save(connection, database, [new], now_us)
             if withdrawal:
                 endings.withdraw(connection, database, [name], now_us, withdrawal)
-            return schedules.change(connection, database, [name], lambda one: changed(one, now_us), now_us)
+            return Schedule(new, now_us)
 
-        return self._one(name, database.transact(change))
+        return self._holding(name, change)
 
-    def _readable(self, name: str) -> StoredSchedule:
-        stored = self.get(name).stored
-        if problem := stored.spoilage():
-            raise InvalidError(f"Schedule {name!r}: {problem}", "name")
-        return stored
+    def _holding(self, name: str, work: Callable[[Connection, Database, StoredSchedule, int], T]) -> T:
+        """Work on one schedule in a transaction, while nothing else can change or fire it."""
+        database = self._database_of(name)
+        database.now_us()
+
+        def held(connection: Connection) -> builtins.list[T]:
+            found = schedules.lock(connection, database, [name])
+            return [work(connection, database, stored, database.clock.now_us()) for stored in found]
+
+        return self._one(name, database.transact(held))
 
     def _database_of(self, name: str) -> Database:
         return self._context.store.of_name(check_name(name))
 
-    def _one(self, name: str, found: Sequence[StoredSchedule]) -> Schedule:
+    def _one(self, name: str, found: Sequence[T]) -> T:
         if found:
-            return Schedule(found[0], self._context.clock.now_us())
-        neighbours = (
-            schedule.name for schedule in self.list(after=name[: len(name) // 3] or None, limit=500)
-        )
-        raise NotFoundError(f"There is no schedule {name!r}.{suggest(name, neighbours)}")
+            return found[0]
+        near = self._context.store.gather(partial(schedules.names_around, name=name))
+        raise NotFoundError(f"There is no schedule {name!r}.{suggest(name, near)}")
+
+
+def _readable(stored: StoredSchedule) -> StoredSchedule:
+    if problem := stored.spoilage():
+        raise InvalidError(f"Schedule {stored.definition.name!r}: {problem}", "name")
+    return stored
 
 
 def _distinct_names(drafts: Iterable[Draft]) -> set[str]:

@@ -13,6 +13,8 @@ from celery_wheel.core.errors import InvalidError
 # The group of the entries that are defined in code. Nothing else may use it.
 CODE_GROUP = "beat_schedule"
 LARGEST_CALL_BYTES = 1_000_000
+DEEPEST_NESTING = 100
+_NOTHING: tuple[object, ...] = (None, (), [], {}, "")
 _encode = kombu_json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -23,7 +25,8 @@ class Call(NamedTuple):
 
     @classmethod
     def of(cls, args: object = None, kwargs: object = None, options: object = None) -> "Call":
-        if args and (isinstance(args, str | bytes) or not isinstance(args, Sequence)):
+        is_list = type(args) is list or (isinstance(args, Sequence) and not isinstance(args, str | bytes))
+        if not is_list and args not in _NOTHING:
             raise InvalidError(
                 f"args must be a list, not {args!r}. For one argument, write [{args!r}].", "args"
             )
@@ -35,19 +38,7 @@ class Call(NamedTuple):
 
     def to_text(self) -> str:
         """JSON, with kombu's markers for datetimes, decimals, UUIDs and bytes."""
-        texts = []
-        for field, value in zip(self._fields, self, strict=True):
-            try:
-                texts.append(_encode(value) if value else repr(value))
-            except (TypeError, ValueError, RecursionError) as error:
-                raise InvalidError(f"{field} cannot be stored as JSON: {error}.", field) from None
-            if len(texts[-1]) > LARGEST_CALL_BYTES:
-                raise InvalidError(
-                    f"{field} take {len(texts[-1]):,} bytes, and the limit is {LARGEST_CALL_BYTES:,}. "
-                    "Pass an id, and let the task load the data.",
-                    field,
-                )
-        return f"[{','.join(texts)}]"
+        return f"[{_to_json(self.args, 'args')},{_to_json(self.kwargs, 'kwargs')},{_to_json(self.options, 'options')}]"
 
 
 class Definition(NamedTuple):
@@ -71,8 +62,38 @@ def read_calendar(text: str) -> Calendar:
     return to_calendar(json.loads(text), "UTC")
 
 
-def _keywords(value: object, field: str) -> dict[str, Any]:
+def _to_json(value: list[Any] | dict[str, Any], field: str) -> str:
     if not value:
+        return repr(value)
+    try:
+        text: str = _encode(value)
+        if '"__type__"' in text:
+            # A marker that kombu cannot read back would stop the schedule from firing.
+            kombu_json.loads(text)
+    except (TypeError, ValueError, ArithmeticError, AttributeError, RecursionError) as error:
+        raise InvalidError(f"{field} cannot be stored as JSON: {error}.", field) from None
+    if len(text) > LARGEST_CALL_BYTES:
+        raise InvalidError(
+            f"{field} take {len(text):,} bytes, and the limit is {LARGEST_CALL_BYTES:,}. "
+            "Pass an id, and let the task load the data.",
+            field,
+        )
+    if len(text) > 2 * DEEPEST_NESTING and _is_too_deep(value):
+        raise InvalidError(f"{field} are nested more than {DEEPEST_NESTING} deep.", field)
+    return text
+
+
+def _is_too_deep(value: object) -> bool:
+    level: list[Any] = [value]
+    for _ in range(DEEPEST_NESTING):
+        inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        if not (level := [item for item in inner if isinstance(item, dict | list | tuple)]):
+            return False
+    return True
+
+
+def _keywords(value: object, field: str) -> dict[str, Any]:
+    if value in _NOTHING:
         return {}
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise InvalidError(f"{field} must be a mapping from names to values, not {value!r}.", field)

@@ -25,7 +25,10 @@ def to_us(instant: object, field: str = "at") -> int:
 
 def read_instant(value: object, field: str = "the value") -> datetime:
     """An aware datetime, or ISO 8601 text with an offset, as a datetime in UTC."""
-    return to_datetime(to_us(_parse(value, field) if isinstance(value, str) else value, field))
+    try:
+        return to_datetime(to_us(_parse(value, field) if isinstance(value, str) else value, field))
+    except OverflowError:
+        raise InvalidError(f"{field} lies outside the years 1 to 9999.", field) from None
 
 
 def read_local_instant(value: str | datetime, zone: tzinfo, field: str) -> datetime:

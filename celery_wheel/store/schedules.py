@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, func, select, update
+from sqlalchemy.exc import IntegrityError
 
 from celery_wheel.core.definition import Definition
+from celery_wheel.core.errors import StoreError
 from celery_wheel.core.identity import partition_of
 from celery_wheel.core.schedules import ScheduleState, StoredSchedule
 from celery_wheel.core.text import clip
 from celery_wheel.core.timetable import Progress
 from celery_wheel.store.bulk import Query, chunks, insert_many, update_many, using
 from celery_wheel.store.database import Database
-from celery_wheel.store.schema import schedules
+from celery_wheel.store.schema import runs, schedules
 
 _REST = StoredSchedule._fields[2:]
 _READ = (*Definition._fields, *Progress._fields, *_REST)
@@ -30,6 +32,10 @@ _LOCKED = _BY_NAME.with_for_update()
 _DUE = _BY_NAME.where(schedules.c.look_us <= bindparam("until_us")).with_for_update(skip_locked=True)
 
 
+class RacedError(StoreError):
+    """Another transaction created the same schedule first. Begin again."""
+
+
 @dataclass(frozen=True)
 class ScheduleFilter:
     state: ScheduleState | None = None
@@ -41,6 +47,17 @@ class ScheduleFilter:
 
 def load(connection: Connection, database: Database, names: Sequence[str]) -> list[StoredSchedule]:
     return _by_name(connection, _BY_NAME, names, namespace=database.namespace)
+
+
+def load_sorted(connection: Connection, database: Database, names: Sequence[str]) -> list[StoredSchedule]:
+    """Like `load`, but one probe answers for many sorted names if their whole range is empty, as in an import."""
+    if len(names) > 100:
+        within = select(schedules.c.name).where(
+            database.holds(schedules), schedules.c.name.between(names[0], names[-1])
+        )
+        if connection.scalar(using(within, schedules).limit(1)) is None:
+            return []
+    return load(connection, database, names)
 
 
 def lock(connection: Connection, database: Database, names: Sequence[str]) -> list[StoredSchedule]:
@@ -79,6 +96,17 @@ def names_in(connection: Connection, database: Database, group: str, live_only: 
     return list(connection.scalars(query.where(schedules.c.live) if live_only else query))
 
 
+def names_around(connection: Connection, database: Database, name: str) -> list[str]:
+    """Where a misspelt name's original is likely to be."""
+    column = schedules.c.name
+    query = using(select(column), schedules).where(database.holds(schedules)).limit(40)
+    before, after = (
+        query.where(column < name).order_by(column.desc()),
+        query.where(column > name).order_by(column),
+    )
+    return [*connection.scalars(before), *connection.scalars(after)]
+
+
 def count(connection: Connection, database: Database, state: ScheduleState, limit: int) -> int:
     """Stops counting at the limit, so that the cost does not follow what is stored."""
     some = select(schedules.c.state).where(database.holds(schedules), schedules.c.state == state).limit(limit)
@@ -86,7 +114,11 @@ def count(connection: Connection, database: Database, state: ScheduleState, limi
 
 
 def insert(connection: Connection, database: Database, new: Sequence[StoredSchedule], now_us: int) -> None:
-    insert_many(connection, schedules, ("namespace", "name", *_WRITTEN), _rows(database, new, now_us))
+    rows = _rows(database, new, now_us)
+    try:
+        insert_many(connection, schedules, ("namespace", "name", *_WRITTEN), rows, strict=True)
+    except IntegrityError:
+        raise RacedError("Others are creating schedules of the same names. Try again.") from None
 
 
 def save(connection: Connection, database: Database, locked: Sequence[StoredSchedule], now_us: int) -> None:
@@ -129,6 +161,17 @@ def look_again(connection: Connection, database: Database, names: Sequence[str],
 def remove(connection: Connection, database: Database, names: Sequence[str]) -> None:
     for some in chunks(names, 500):
         connection.execute(delete(schedules).where(database.holds(schedules), schedules.c.name.in_(some)))
+
+
+def forget_withdrawn(connection: Connection, ids: Sequence[str]) -> None:
+    """Of these runs, remove those that were cancelled unsent, so that they can be added again."""
+    unsent = delete(runs).where(
+        runs.c.state == "cancelled", runs.c.sent_us.is_(None), runs.c.started_us.is_(None)
+    )
+    for some in chunks(ids, 500):
+        found = using(select(runs.c.id), runs).where(runs.c.id.in_(some), runs.c.state == "cancelled")
+        if cancelled := list(connection.scalars(found)):
+            connection.execute(unsent.where(runs.c.id.in_(cancelled)))
 
 
 def _by_name(
