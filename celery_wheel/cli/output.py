@@ -6,10 +6,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta, timezone, tzinfo
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from celery_wheel.core.calendars.zones import checked_zone, load_zone
 from celery_wheel.core.durations import duration_us, format_duration
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import SECOND_US, read_local_instant
@@ -28,6 +30,11 @@ _STYLES = {
 }
 
 
+def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Several of click's options as one decorator, for commands to share."""
+    return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
 def current_wheel() -> "Wheel":
     """The `Wheel` of the app that `celery -A` named."""
     from celery_wheel.client.wheel import Wheel
@@ -40,6 +47,10 @@ class Time(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
     name = "time"
 
+    def __init__(self, zone: str | None = None, ahead: bool = False) -> None:
+        """Text without an offset is in `zone`, or else in the app's. With `ahead`, "2h" means "+2h"."""
+        self._zone, self._ahead = zone, ahead
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
         text, now = str(value).strip(), datetime.now(timezone.utc)
         if text == "now":
@@ -48,9 +59,12 @@ class Time(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(f"{text} has no unit. Write a duration such as 2h, or a date such as 2030-01-31.")
         with suppress(InvalidError):
             length = timedelta(microseconds=duration_us(text.removeprefix("+").removesuffix("ago")))
-            return now + length if text.startswith("+") else now - length
+            is_ahead = text.startswith("+") or (self._ahead and not text.endswith("ago"))
+            return now + length if is_ahead else now - length
         try:
-            return read_local_instant(text, _zone(), "it")
+            return read_local_instant(
+                text, load_zone(checked_zone(self._zone)) if self._zone else _zone(), "the time"
+            )
         except InvalidError as error:
             self.fail(str(error))
 

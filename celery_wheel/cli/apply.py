@@ -1,0 +1,143 @@
+"""`celery wheel apply`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+
+from celery_wheel.cli.output import (
+    as_text,
+    current_wheel,
+    json_option,
+    options,
+    print_json,
+    print_line,
+    progress,
+)
+from celery_wheel.client.schedule import Changes, Schedule
+from celery_wheel.contrib import files
+from celery_wheel.core.errors import ConflictError, InvalidError
+from celery_wheel.process.collector import collector_paused
+
+format_option = click.option(
+    "--format",
+    type=click.Choice(files.FORMATS),
+    help="The default is what the file's name ends in, or for - YAML.",
+)
+
+
+file_options = options(
+    click.argument("file", type=click.File("rb")),
+    click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing."),
+    click.option("--adopt", is_flag=True, help="Take over schedules of these names from other groups."),
+    format_option,
+    json_option,
+)
+
+
+@click.command()
+@file_options
+@click.option(
+    "--prune", is_flag=True, help="Also delete the schedules of the file's group that are not in it."
+)
+@click.option(
+    "--group", help="The group of the file's schedules. The default is the one it names, or its path."
+)
+def apply(**given: Any) -> None:
+    """Create and update the schedules of a YAML, TOML or JSON file, all or none. FILE may be - for stdin."""
+    apply_file(**given)
+
+
+@collector_paused()
+def apply_file(
+    file: BinaryIO,
+    *,
+    group: str | None,
+    prune: bool,
+    dry_run: bool,
+    adopt: bool,
+    format: files.Format | None,
+    as_json: bool,
+) -> None:
+    wheel = current_wheel()
+    wheel.context.store  # noqa: B018 - without one, that is the error to report
+    name = getattr(file, "name", "<stdin>")
+    is_piped = name == "<stdin>"
+    data = file.read(files.LARGEST_FILE_BYTES + 1)
+    format = format or ("yaml" if is_piped else files.format_of(name))
+    default_group = None if is_piped else _group_of(Path(name))
+    try:
+        with progress(f"Reading {name}"):
+            contents = files.read_file(wheel.context, data, name, format, group, default_group)
+    except files.FileError as error:
+        raise click.ClickException("\n".join(map(as_text, error.lines))) from None
+    if prune and contents.group is None:
+        raise InvalidError(f"{name} forms no group, so there is none to prune. Name one with its key group.")
+    try:
+        with progress("Comparing" if dry_run else "Storing", len(contents.schedules)) as progressed:
+            changes = wheel.schedules.apply(
+                contents.schedules,
+                prune=contents.group if prune else None,
+                adopt=adopt,
+                dry_run=dry_run,
+                progressed=progressed,
+            )
+    except ConflictError as error:
+        raise ConflictError(f"{name}: {error}") from None
+    if as_json:
+        print_json({"group": contents.group, "dry_run": dry_run, **_changes_json(changes)})
+    else:
+        _print_changes(changes, dry_run)
+
+
+def _group_of(path: Path) -> str:
+    """Its path from where the app is imported, which is the same in each checkout and from any working directory."""
+    app_name = click.get_current_context().find_root().params.get("app")
+    module = sys.modules.get(str(app_name).replace(":", ".").partition(".")[0])
+    home = next(iter(getattr(module, "__path__", ())), getattr(module, "__file__", None))
+    root = (Path(home).parent if home else Path.cwd()).resolve()
+    # The file's own link is not followed: in a Kubernetes volume its target changes with each edit.
+    path = path.parent.resolve() / path.name
+    return f"file:{(path.relative_to(root) if path.is_relative_to(root) else path).as_posix()}"
+
+
+def _changes_json(changes: Changes) -> dict[str, Any]:
+    return {
+        "created": [schedule.name for schedule in changes.created],
+        "updated": [new.name for _, new in changes.updated],
+        "deleted": [schedule.name for schedule in changes.deleted],
+        "unchanged": [schedule.name for schedule in changes.unchanged],
+        "differences": {
+            new.name: {key: {"old": was, "new": now} for key, was, now in _differences(old, new)}
+            for old, new in changes.updated
+        },
+    }
+
+
+def _print_changes(changes: Changes, dry_run: bool) -> None:
+    """A dry run lists every change. Otherwise a long list would only hide the last line."""
+    most = None if dry_run else 50
+    for schedule in changes.created[:most]:
+        print_line(f"+ {schedule.name}: {schedule.task}, {schedule.describe()}", "green")
+    for old, new in changes.updated[:most]:
+        print_line(f"~ {new.name}", "yellow")
+        for key, was, now in _differences(old, new):
+            print_line(f"    {key}: {_shown(was)} -> {_shown(now)}")
+    for schedule in changes.deleted[:most]:
+        print_line(f"- {schedule.name}", "red")
+    counts = ", ".join(f"{len(some):,} {kind}" for kind, some in vars(changes).items())
+    print_line(f"Dry run, so nothing was changed. There would be {counts}." if dry_run else f"{counts}.")
+
+
+def _differences(old: Schedule, new: Schedule) -> Iterator[tuple[str, Any, Any]]:
+    was, now = {} if old.stored.spoilage() else files.file_entry(old), files.file_entry(new)
+    for key in was | now:
+        if _shown(was.get(key)) != _shown(now.get(key)):
+            yield key, was.get(key), now.get(key)
+
+
+def _shown(value: object) -> str:
+    return "(unset)" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,246 @@
+"""`celery wheel schedules`."""
+
+import json
+import sys
+from datetime import datetime
+from typing import Any, get_args
+
+import click
+
+from celery_wheel.cli import output
+from celery_wheel.cli.apply import apply_file, file_options
+from celery_wheel.cli.output import Time, current_wheel, json_option, print_json, print_line, show_count
+from celery_wheel.client.drafting import Drafter
+from celery_wheel.client.schedule import Schedule
+from celery_wheel.contrib.files.entries import keywords_of
+from celery_wheel.core.calendars import surprises
+from celery_wheel.core.policy import Policy
+from celery_wheel.core.schedules import SCHEDULE_STATES
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"this is not JSON: {error}.") from None
+
+
+def _priority(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+def _choice(keyword: str) -> Any:
+    return click.Choice(get_args(Policy.model_fields[keyword].annotation))
+
+
+filter_options = output.options(
+    click.option("--state", type=click.Choice(SCHEDULE_STATES), help="Only those in this state."),
+    click.option("--group", help="Only those of this group."),
+    click.option("--task", help="Only those that send this task."),
+    click.option("--prefix", help="Only names that begin with this."),
+    click.option("--contains", help="Only names that hold this, in any case."),
+)
+calendar_options = output.options(
+    click.option("--cron", metavar="LINE", help="A Unix cron line, such as '0 9 * * mon-fri'."),
+    click.option("--crontab", metavar="LINE", help="A line that is read as Celery's crontab."),
+    click.option("--every", metavar="DURATION", help="An interval, such as 1h30m."),
+    click.option("--once", metavar="TIME", help="One time, such as 2030-01-31T09:00Z or +2h."),
+    click.option("--solar", type=_json, metavar="JSON", help="An object with event, lat and lon."),
+    click.option("--tz", metavar="ZONE", help="The zone of lines and times. The default is the app's."),
+    click.option("--relative", is_flag=True, help="Round an interval down, as Celery does."),
+    click.option("--after-finish", is_flag=True, help="Count an interval from the end of each run."),
+)
+count_option = click.option(
+    "--count", "-n", type=click.IntRange(0, 100_000), default=5, help="How many firings to show."
+)
+
+
+@click.group()
+def schedules() -> None:
+    """List, define and control schedules."""
+
+
+@schedules.command("list")
+@filter_options
+@click.option("--after", metavar="NAME", help="Go on after this name.")
+@click.option(
+    "--limit", type=click.IntRange(min=1), help="The most to list. The default is all, or 100 on a terminal."
+)
+@json_option
+def list_(as_json: bool, after: str | None, limit: int | None, **filters: Any) -> None:
+    """List schedules, in the order of their names."""
+    if limit is None and not as_json and sys.stdout.isatty():
+        limit = 100
+    page = current_wheel().schedules.list(after=after, limit=limit, **filters)
+    if as_json:
+        print_json([schedule.to_json(upcoming=1) for schedule in page])
+    elif page:
+        rows = ((one.name, one.task, one.describe(), one.state, one.next_run_at, one.fired) for one in page)
+        output.print_table(("Name", "Task", "When", "State", "Next", "Fired"), rows)
+    else:
+        print_line("No schedules.", err=True)
+    if page.next:
+        print_line(f"There are more. Raise --limit, or go on with --after {page.next!r}.", err=True)
+
+
+@schedules.command()
+@click.argument("name")
+@count_option
+@json_option
+def show(name: str, count: int, as_json: bool) -> None:
+    """Show a schedule's definition, its state and its next firings."""
+    schedule = current_wheel().schedules.get(name)
+    known = schedule.to_json(count)
+    if as_json:
+        print_json(known)
+        return
+    keywords = {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for key, value in (known["definition"] or {}).items()
+        if key not in ("name", "task", "schedule", "group", "paused")
+    }
+    output.print_fields(
+        {
+            "name": name,
+            "task": schedule.task,
+            "when": schedule.describe(),
+            **keywords,
+            "group": "(defined in code)" if schedule.in_code else schedule.group,
+            "state": schedule.state,
+            "note": schedule.note,
+            "error": schedule.error or schedule.stored.spoilage(),
+            "next": schedule.upcoming(count),
+            "last": schedule.last_run_at,
+            "so far": f"{schedule.fired:,} fired, {schedule.missed:,} missed, {schedule.skipped:,} skipped",
+            "changed": schedule.changed_at,
+        }
+    )
+
+
+@schedules.command()
+@click.argument("name")
+@click.argument("task")
+@calendar_options
+@click.option("--args", type=_json, metavar="JSON", help="A list of the task's arguments.")
+@click.option("--kwargs", type=_json, metavar="JSON", help="An object of its keyword arguments.")
+@click.option("--options", type=_json, metavar="JSON", help="An object of options for apply_async.")
+@click.option("--priority", type=_priority, metavar="LEVEL", help="critical, high, normal, low or a number.")
+@click.option("--missed", type=_choice("missed"), help="How many overdue occurrences to send.")
+@click.option("--deadline", metavar="DURATION", help="Send no occurrence later than this.")
+@click.option("--overlap", type=_choice("overlap"), help="What to do while the previous run is unfinished.")
+@click.option("--jitter", metavar="DURATION", help="Delay each occurrence by up to this.")
+@click.option("--start-at", metavar="TIME", help="Fire nothing before this.")
+@click.option("--end-at", metavar="TIME", help="Fire nothing after this.")
+@click.option("--max-runs", type=int, help="Finish after so many occurrences.")
+@click.option("--retries", type=int, help="Retry a failed or lost run so many times.")
+@click.option("--backoff", metavar="DURATION", help="The wait before the first retry.")
+@click.option("--timeout", metavar="DURATION", help="Stop a run that takes longer.")
+@click.option("--shards", type=int, help="Send so many runs for each occurrence.")
+@click.option("--pause-after-failures", type=int, help="Pause after so many failed runs in a row.")
+@click.option("--description", help="Shown beside it.")
+@click.option("--group", help="The group that it belongs to.")
+@click.option("--external", is_flag=True, help="The task lives in another app.")
+@click.option("--paused", is_flag=True, help="Also pause it.")
+@json_option
+def put(name: str, as_json: bool, **given: Any) -> None:
+    """Create a schedule, or replace the whole of its definition."""
+    schedule = current_wheel().schedules.put(name, **_keywords(given))
+    _report(schedule, "Stored", as_json)
+    for surprise in surprises(schedule.calendar):
+        print_line(f"Note: {surprise}", err=True)
+
+
+@schedules.command()
+@calendar_options
+@click.option("--after", type=Time(), help="Begin from this time, not now.")
+@count_option
+@json_option
+def preview(after: datetime | None, count: int, as_json: bool, **given: Any) -> None:
+    """Put a calendar in words, with its next firings. It needs no database."""
+    wheel = current_wheel()
+    calendar = Drafter(wheel.context).calendar(_keywords(given)["schedule"])
+    upcoming, notes = wheel.upcoming(calendar, after, count), list(surprises(calendar))
+    if as_json:
+        print_json({"when": calendar.describe(), "tz": calendar.zone, "upcoming": upcoming, "notes": notes})
+    else:
+        output.print_fields(
+            {"when": calendar.describe(), "tz": calendar.zone, "next": upcoming, "note": notes}
+        )
+
+
+@schedules.command()
+@click.argument("name")
+@click.option("--note", default="", help="Why, for whoever finds it paused.")
+@json_option
+def pause(name: str, note: str, as_json: bool) -> None:
+    """Stop a schedule from firing. The pause outlives edits and deploys."""
+    _report(current_wheel().schedules.pause(name, note), "Paused", as_json)
+
+
+@schedules.command()
+@click.argument("name")
+@json_option
+def resume(name: str, as_json: bool) -> None:
+    """Let a schedule fire again. What fell due during the pause is skipped."""
+    _report(current_wheel().schedules.resume(name), "Resumed", as_json)
+
+
+@schedules.command()
+@click.argument("name")
+@json_option
+def trigger(name: str, as_json: bool) -> None:
+    """Run a schedule now, without moving its next occurrence."""
+    run = current_wheel().schedules.trigger(name)
+    _say(run.to_json() if as_json else f"Triggered {name!r} as run {run.id}.")
+
+
+@schedules.command()
+@click.argument("name")
+@click.option(
+    "--start", "--from", type=Time(), required=True, help="As 2030-01-31T09:00, or 2d for two days ago."
+)
+@click.option("--end", "--to", type=Time(), default="now", help="The default is now.")
+@json_option
+def backfill(name: str, start: datetime, end: datetime, as_json: bool) -> None:
+    """Send a schedule's past occurrences in a range, but none that is still in the history."""
+    added = current_wheel().schedules.backfill(name, start, end)
+    _say({"name": name, "added": added} if as_json else f"Added {show_count(added, 'run')} of {name!r}.")
+
+
+@schedules.command()
+@click.argument("name")
+@json_option
+def delete(name: str, as_json: bool) -> None:
+    """Delete a schedule, and cancel the runs that it has yet to send."""
+    current_wheel().schedules.delete(name)
+    _say({"name": name, "deleted": True} if as_json else f"Deleted {name!r}.")
+
+
+@schedules.command()
+@click.argument("group")
+@file_options
+def sync(**options: Any) -> None:
+    """Make GROUP equal to the schedules in FILE: its others are deleted."""
+    apply_file(prune=True, **options)
+
+
+def _keywords(given: dict[str, Any]) -> dict[str, Any]:
+    entry = {key: value for key, value in given.items() if value is not None and value is not False}
+    for key in entry.keys() & {"once", "start_at", "end_at"}:
+        entry[key] = Time(given["tz"], ahead=True).convert(entry[key], None, None)
+    if "once" in entry:
+        entry.pop("tz", None)
+    return keywords_of(entry)
+
+
+def _report(schedule: Schedule, done: str, as_json: bool) -> None:
+    at = schedule.next_run_at
+    outlook = f"It next fires at {output.show_time(at)}" if at else f"It is {schedule.state}"
+    _say(schedule.to_json() if as_json else f"{done} {schedule.name!r}: {schedule.describe()}. {outlook}.")
+
+
+def _say(answer: str | dict[str, Any]) -> None:
+    if isinstance(answer, str):
+        print_line(answer)
+    else:
+        print_json(answer)

@@ -1,0 +1,53 @@
+"""From a schedule as people write it in a file to the keywords of `put`."""
+
+from collections.abc import Mapping
+from datetime import date, datetime, time
+from typing import Any
+
+from celery_wheel.client.drafting import KEYWORDS
+from celery_wheel.core.calendars import SPEC_KEYS
+from celery_wheel.core.calendars.zones import checked_zone, load_zone
+from celery_wheel.core.errors import InvalidError, suggest
+from celery_wheel.core.instants import read_local_instant
+
+_CALENDAR_KEYS = SPEC_KEYS - {"custom"}
+_KEYS = KEYWORDS | _CALENDAR_KEYS
+
+
+def keywords_of(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The calendar's keys stand beside the others, and a time without an offset is in the entry's `tz`."""
+    keywords: dict[str, Any] = {}
+    flat: dict[str, Any] = {}
+    for key, value in entry.items():
+        if key not in _KEYS:
+            raise InvalidError(f"there is no keyword {key!r}.{suggest(key.lower(), _KEYS)}", key)
+        if value is not None:
+            (flat if key in _CALENDAR_KEYS else keywords)[key] = value
+    spec = _with_nested(flat, keywords["schedule"]) if "schedule" in keywords else flat
+    for key in ("start_at", "end_at"):
+        if key in keywords:
+            keywords[key] = _instant(keywords[key], spec.get("tz"), key)
+    if "every" in spec and not spec.get("relative") and ("start_at" in keywords or "end_at" in keywords):
+        # The zone has served for those, and means nothing to the interval itself.
+        spec.pop("tz", None)
+    keywords["schedule"] = spec
+    return keywords
+
+
+def _with_nested(flat: dict[str, Any], schedule: Any) -> dict[str, Any]:
+    if isinstance(schedule, str) and ("*" in schedule or schedule.startswith("@")):
+        raise InvalidError(f"schedule is {schedule!r}. A cron line goes under the key cron.", "schedule")
+    nested = schedule if isinstance(schedule, dict) else {"every": schedule}
+    for key in flat.keys() & nested.keys():
+        raise InvalidError(f"{key} is given both in schedule and beside it. Remove one.", key)
+    return nested | flat
+
+
+def _instant(value: object, zone: object, field: str) -> object:
+    if isinstance(value, datetime) or (isinstance(value, str) and ":" in value):
+        return value if zone is None else read_local_instant(value, load_zone(checked_zone(zone)), field)
+    # A date alone could mean the start of that day or its end.
+    shown = value.isoformat() if isinstance(value, date | time) else value
+    raise InvalidError(
+        f"{field} is {shown!r}, but must be a date and time such as '2030-01-31T09:00:00Z'.", field
+    )
