@@ -106,15 +106,13 @@ class Intake(bootsteps.StartStopStep):  # type: ignore[misc]
         # A solo pool runs tasks on this thread, and so could give nothing back during a long one.
         pace = Pace() if isinstance(self._consumer.pool, solo.TaskPool) else self._pace
         ahead = lookahead(member.pool, count, member.load, pace, now_s)
-        throttled = (
-            sum(len(bucket.contents) for bucket in self._buckets.values()) >= _RATE_LIMITED_PER_SLOT * count
-        )
-        self._gate.admit(0 if throttled else wanted(self._free(), ahead, len(held)))
+        rate_limited = sum(len(bucket.contents) for bucket in self._buckets.values())
+        is_throttled = rate_limited >= _RATE_LIMITED_PER_SLOT * count
+        self._gate.admit(0 if is_throttled else wanted(self._free(), ahead, len(held)))
 
     def _free(self) -> int:
-        return usable_slots(slots(self._consumer.controller), self._member.load) - len(
-            state.reserved_requests
-        )
+        usable = usable_slots(slots(self._consumer.controller), self._member.load)
+        return usable - len(state.reserved_requests)
 
     def _give_back(self, gate: Gate) -> None:
         gate.admit(0)
