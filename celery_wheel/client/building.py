@@ -1,12 +1,39 @@
-"""Turns a finished message into a row."""
+"""Has Celery build one task's message, and turns that into a row."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from celery_wheel.broker.message import Message
+from celery_wheel.broker.recorder import Recorder
 from celery_wheel.broker.routing import name_of_priority
 from celery_wheel.client.context import Context
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.priority import rank_of
 from celery_wheel.core.text import check_name, fit_name
 from celery_wheel.store.delays import LARGEST_MESSAGE_BYTES, NewRun
+
+T = TypeVar("T")
+
+
+class Builder(threading.local):
+    """Each thread gets a recorder of its own."""
+
+    def __init__(self, app: Any, follow_results: bool) -> None:
+        self._recorder = Recorder(app, follow_results)
+
+    def build(self, send: Callable[..., T], *args: Any, **options: Any) -> tuple[Message, T]:
+        """The message that `send` would publish, and what it returns."""
+        with self._recorder.record(held=True) as messages:
+            returned = send(*args, **options | {"producer": self._recorder.producer})
+        tasks = [message for message in messages if message.is_task]
+        if len(tasks) != 1:
+            raise InvalidError(
+                f"The task's apply_async sent {len(tasks)} messages through the producer that it was given, "
+                "and a delay holds exactly one. Pass `producer` on in the override.",
+                "signature",
+            )
+        return tasks[0], returned
 
 
 def run_of(context: Context, message: Message, id: str, due_us: int) -> NewRun:

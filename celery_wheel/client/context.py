@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 from celery import Celery
 
 from celery_wheel.broker.routing import install_routing
+from celery_wheel.client.interception import intercept_sending, make_revoking_last
 from celery_wheel.core.errors import ConfigError
 from celery_wheel.process.clock import Clock
 from celery_wheel.settings import Settings, read_settings
 
 if TYPE_CHECKING:
+    from celery_wheel.client.diversion import Diversion
     from celery_wheel.store.store import Store
 
 _lock = threading.RLock()
@@ -27,7 +29,8 @@ class Context:
         # From `@wheel.periodic`: each task, and its entry with or without a name.
         self.periodic: list[tuple[Any, dict[str, Any]]] = []
         self._store: Store | None = None
-        self._is_on = False
+        self._is_on = self._intercepts = False
+        make_revoking_last()
 
     @classmethod
     def of(cls, app: Celery) -> "Context":
@@ -64,29 +67,28 @@ class Context:
         default = URL.create("sqlite", database=str(default_file(schedule_filename)))
         return [url.get_secret_value() for url in self.settings.url] or [default.render_as_string()]
 
+    @cached_property
+    def diversion(self) -> "Diversion":
+        from celery_wheel.client.diversion import Diversion
+
+        return Diversion(self)
+
     def switch_on(self) -> None:
         """Change how the app sends tasks, if `wheel_url` is set."""
+        if self._is_on:
+            return
         with _lock:
             if not self._is_on and self.settings.url:
                 install_routing(self.app, self.settings)
+                self.switch_on_at_first_send()
             self._is_on = True
 
     def switch_on_at_first_send(self) -> None:
         """By then the app's configuration is complete, which it seldom is where `Wheel(app)` is written."""
-        app = self.app
-        if self._is_on or "send_task" in vars(app):
-            return
-
-        def send_task(*args: Any, **options: Any) -> Any:
-            with _lock:
-                self.settings  # noqa: B018 - a wrong setting must fail every send, not only the first
-                if vars(app).get("send_task") is send_task:
-                    del app.send_task
-                self.switch_on()
-            return app.send_task(*args, **options)
-
-        vars(send_task)["wheel_transparent"] = True
-        app.send_task = send_task
+        with _lock:
+            if not self._intercepts:
+                self._intercepts = True
+                intercept_sending(self)
 
 
 def default_file(schedule_filename: str) -> Path:

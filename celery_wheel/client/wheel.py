@@ -1,6 +1,6 @@
 """`Wheel`, the one API."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,11 +11,14 @@ from celery.local import Proxy
 from celery_wheel.client.context import Context
 from celery_wheel.client.drafting import Drafter, check_keywords, policy_of
 from celery_wheel.core.calendars import Custom, upcoming
+from celery_wheel.core.durations import Duration
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import to_datetime, to_us
 
 if TYPE_CHECKING:
+    from celery_wheel.client.delays import Delays
     from celery_wheel.client.overview import Overview
+    from celery_wheel.client.run import Run
     from celery_wheel.client.runs import Runs
     from celery_wheel.client.schedules import Schedules
 
@@ -49,6 +52,52 @@ class Wheel:
         from celery_wheel.client.overview import Overview
 
         return Overview(self.context)
+
+    @cached_property
+    def _delays(self) -> "Delays":
+        from celery_wheel.client.delays import Delays
+
+        return Delays(self.context)
+
+    def delay(
+        self,
+        signature: Any,
+        *,
+        after: Duration | None = None,
+        at: datetime | None = None,
+        key: str | None = None,
+        replace: bool = False,
+        connection: Any = None,
+        **policy: Any,
+    ) -> "Run":
+        """Store a signature, or a task with no arguments, to be sent later: by default, now.
+
+        If a waiting run has the `key`, that one is returned, and `replace` gives it this call and time. `policy`
+        is `priority`, `retries`, `backoff` and `timeout`. With a SQLAlchemy `connection` or session, the delay
+        commits or rolls back with that transaction.
+        """
+        fields = {"signature": signature, "after": after, "at": at, "key": key, **policy}
+        return self._delays.add(fields, replace, connection)
+
+    def delay_many(
+        self, items: Iterable[Any], *, replace: bool = False, connection: Any = None, **defaults: Any
+    ) -> int:
+        """Each item is a signature, or a mapping of `signature` and its own keywords of `delay`.
+
+        Either all are stored or none is. Returns how many runs were added.
+        """
+        return self._delays.add_many(items, defaults, replace, connection)
+
+    def cancel(
+        self, id: str | None = None, *, key: str | None = None, force: bool = False, connection: Any = None
+    ) -> bool:
+        """By a run's id, its task's id or its key. True if it will never be sent.
+
+        `force` also takes a run that is in the broker or running. Its task is stopped where the pool allows.
+        """
+        from celery_wheel.client.cancelling import cancel
+
+        return cancel(self.context, id, key, force, connection)
 
     def periodic(self, schedule: Any, **keywords: Any) -> Callable[[Any], Any]:
         """Define an entry in code, on a function or a task. Its name is the task's unless `name` is given."""

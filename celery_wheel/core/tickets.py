@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from celery_wheel.core.identity import partition_of_run
+from celery_wheel.core.identity import partition_of, partition_of_run, run_id
 from celery_wheel.core.runs import PART_HEADER, RETRY_HEADER, RUN_HEADER, RunState, sources_of
 
 CLAIMABLE = sources_of("running")
@@ -44,6 +44,11 @@ def ticket_of(headers: Mapping[str, Any], task_id: object, retries: object) -> T
         attempt, _, bearer = rest.partition(":")
         return _checked(id, attempt, "retry") if bearer == f"{retries}:{task_id}" else None
     return None
+
+
+def diverted_id(task_id: str, retries: object, eta_us: int) -> str:
+    """The run that a worker makes of a message with an ETA, the same however often the broker delivers it."""
+    return run_id(eta_us, partition_of(task_id), f"{task_id}:{retries}")
 
 
 def _checked(id: str, attempt: str, kind: Literal["run", "part", "retry"]) -> Ticket | None:

@@ -110,7 +110,7 @@ def _insert(dialect: Dialect, table: Table, columns: tuple[str, ...]) -> str:
 def _on_conflict(dialect: Dialect, table: Table, updated: tuple[str, ...]) -> str:
     quote = dialect.identifier_preparer.quote_identifier
     names = list(map(quote, updated))
-    if dialect.name == "mysql":
+    if dialect.name in ("mysql", "mariadb"):
         changes = ", ".join(f"{name} = VALUES({name})" for name in names)
         return f"ON DUPLICATE KEY UPDATE {changes or 'namespace = namespace'}"
     if not names:

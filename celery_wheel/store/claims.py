@@ -13,6 +13,8 @@ from celery_wheel.store.database import Database
 from celery_wheel.store.delays import NEW_COLUMNS, NewRun
 from celery_wheel.store.schema import runs, spent
 
+CANCELLED = "is cancelled"
+
 _BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
 _READ = using(select(runs.c.id, runs.c.state, runs.c.attempt, runs.c.worker), runs).where(*_BY_ID)
 _TAKE = (

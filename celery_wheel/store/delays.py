@@ -1,6 +1,14 @@
-"""Storing delayed runs."""
+"""Storing delayed runs, and finding them by key. It also works on a caller's own connection."""
 
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, bindparam, select, true, update
+
+from celery_wheel.core.runs import RunState
+from celery_wheel.store.bulk import chunks, insert_many, using
+from celery_wheel.store.database import Database
+from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
 
 LARGEST_MESSAGE_BYTES = 1_000_000
 
@@ -25,3 +33,67 @@ class NewRun(NamedTuple):
 
 
 NEW_COLUMNS = (*NewRun._fields, "namespace", "state", "created_us", "pending", "look_us")
+_REPLACED = ("rank", "due_us", "task", "queue", "message", "call", "policy")
+_HOLDERS = using(select(*SMALL_RUN_COLUMNS), runs, "key").where(
+    runs.c.key.in_(bindparam("keys")), runs.c.namespace == bindparam("space"), runs.c.pending == true()
+)
+_LOCKED_HOLDERS = _HOLDERS.with_for_update()
+_MOVE = update(runs).where(runs.c.id == bindparam("moved"))
+
+
+def put(
+    connection: Connection, database: Database, new: Sequence[NewRun], replace: bool = False
+) -> dict[str, Row[Any]]:
+    """Returns the pending run that holds each key, as it was before any move. `replace` needs a transaction."""
+    keyed, found = {one.key: one for one in new if one.key is not None}, dict[str, Row[Any]]()
+    _insert(connection, database, new)
+    while missing := [key for key in keyed if key not in found]:
+        found |= holders(connection, database, missing, lock=True)
+        if freed := [keyed[key] for key in missing if key not in found]:
+            # A node has just taken the holder for sending. That was this very run, or else its key is now free.
+            stored = select(*SMALL_RUN_COLUMNS).where(runs.c.id.in_([one.id for one in freed]))
+            found |= {row.key: row for row in connection.execute(stored)}
+            _insert(connection, database, [one for one in freed if one.key not in found])
+    if replace and (
+        moves := [_move(row.id, keyed[key]) for key, row in found.items() if row.id != keyed[key].id]
+    ):
+        connection.execute(_MOVE, moves)
+    return found
+
+
+def holders(
+    connection: Connection, database: Database, keys: Sequence[str], lock: bool = False
+) -> dict[str, Row[Any]]:
+    query = _LOCKED_HOLDERS if lock else _HOLDERS
+    return {
+        row.key: row
+        for some in chunks(keys)
+        for row in connection.execute(query, {"keys": some, "space": database.namespace})
+    }
+
+
+def named(
+    connection: Connection, database: Database, ids: Sequence[str], states: Collection[RunState]
+) -> list[Row[Any]]:
+    """The runs that have one of these as their id or their task's id."""
+    query = select(*SMALL_RUN_COLUMNS).where(database.holds(runs), runs.c.state.in_(states))
+    found = {
+        row.id: row
+        for column, index in ((runs.c.id, "PRIMARY"), (runs.c.task_id, "task_id"))
+        # MySQL refuses to compare other text with the ASCII of an id.
+        for some in chunks([id for id in ids if id.isascii() or column is runs.c.task_id])
+        for row in connection.execute(using(query, runs, index).where(column.in_(some)))
+    }
+    return list(found.values())
+
+
+def _insert(connection: Connection, database: Database, new: Sequence[NewRun]) -> None:
+    shared = (database.namespace, "waiting", database.clock.now_us())
+    rows = [(*one, *shared, one.key is not None or None, one.due_us) for one in new]
+    insert_many(connection, runs, NEW_COLUMNS, rows)
+
+
+def _move(id: str, new: NewRun) -> dict[str, object]:
+    task_id = new.task_id or (new.id if new.message else None)
+    changes = {name: getattr(new, name) for name in _REPLACED}
+    return {"moved": id, "look_us": new.due_us, "task_id": None if task_id == id else task_id, **changes}

@@ -14,12 +14,13 @@ from celery_wheel.core.text import clip
 from celery_wheel.store import schedules, schema
 from celery_wheel.store.bulk import chunks, update_many, using
 from celery_wheel.store.database import Database
-from celery_wheel.store.schema import runs
+from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
 
 _BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
-_SMALL = [column for column in runs.c if column.name not in ("call", "message", "retry_message")]
 _CAN_BE_SENT = or_(runs.c.call.is_not(None), runs.c.message.is_not(None)).label("can_be_sent")
-_LOCK = using(select(*_SMALL, _CAN_BE_SENT), runs).where(*_BY_ID).order_by(runs.c.id).with_for_update()
+_LOCK = (
+    using(select(*SMALL_RUN_COLUMNS, _CAN_BE_SENT), runs).where(*_BY_ID).order_by(runs.c.id).with_for_update()
+)
 
 # Matching a little too much only sends a run the long way.
 _HEEDS_SUCCESS = or_(

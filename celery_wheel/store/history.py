@@ -9,10 +9,8 @@ from sqlalchemy import Connection, Row, func, or_, select, union_all, update
 from celery_wheel.core.runs import RUN_STATES, UNFINISHED, RunState
 from celery_wheel.store.bulk import Query, chunks, using
 from celery_wheel.store.database import Database
-from celery_wheel.store.schema import runs
+from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
 
-# A call or a message may be large, and no list shows it.
-_SHOWN = [column for column in runs.c if column.name not in ("call", "message")]
 _CAN_BE_SENT = or_(runs.c.call.is_not(None), runs.c.message.is_not(None))
 
 
@@ -33,13 +31,13 @@ class RunFilter:
 
 
 def by_id(connection: Connection, database: Database, ids: Sequence[str]) -> list[Row[Any]]:
-    query = using(select(*_SHOWN), runs).where(database.holds(runs))
+    query = using(select(*SMALL_RUN_COLUMNS), runs).where(database.holds(runs))
     return [row for some in chunks(ids) for row in connection.execute(query.where(runs.c.id.in_(some)))]
 
 
 def by_task_id(connection: Connection, database: Database, task_id: str) -> list[Row[Any]]:
     """The latest, of runs whose task id is not their own id."""
-    query: Query = select(*_SHOWN).where(database.holds(runs), runs.c.task_id == task_id)
+    query: Query = select(*SMALL_RUN_COLUMNS).where(database.holds(runs), runs.c.task_id == task_id)
     return list(connection.execute(query.order_by(runs.c.due_us.desc()).limit(1)))
 
 
@@ -53,7 +51,7 @@ def page(
 ) -> list[Row[Any]]:
     """At least the first `limit` by due time, in no order."""
     due_us, id = runs.c.due_us, runs.c.id
-    query = _matching(select(*_SHOWN), database, where)
+    query = _matching(select(*SMALL_RUN_COLUMNS), database, where)
     if after is not None and newest_first:
         query = query.where(due_us <= after.due_us, or_(due_us < after.due_us, id < after.id))
     elif after is not None:

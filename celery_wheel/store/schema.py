@@ -193,6 +193,8 @@ runs = _table(
     Index("celery_wheel_runs_task_id", "task_id"),
     keyed_by_namespace=False,
 )
+# A call or a message may be large, and only sending needs it.
+SMALL_RUN_COLUMNS = [column for column in runs.c if column.name not in ("call", "message", "retry_message")]
 
 # The ids of pruned parts. A part with no row is taken for a new one, so its id must outlast its history.
 spent = _table(

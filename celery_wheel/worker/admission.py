@@ -15,9 +15,11 @@ from celery.concurrency import solo
 from celery.worker import state
 
 from celery_wheel.broker.delivery import reaches_many
+from celery_wheel.core.instants import to_us
 from celery_wheel.core.runs import RESULT_HEADER
-from celery_wheel.core.tickets import ticket_of
+from celery_wheel.core.tickets import Ticket, diverted_id, ticket_of
 from celery_wheel.process.service import Service
+from celery_wheel.store.claims import CANCELLED
 from celery_wheel.worker import requests
 from celery_wheel.worker.pools import slots
 from celery_wheel.worker.requests import Tracked
@@ -89,9 +91,7 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _on_arrival(self, request: Any) -> None:
         self._latest = None
-        if ticket := ticket_of(
-            request.message.headers or {}, request.id, request.request_dict.get("retries")
-        ):
+        if ticket := _ticket_of(request):
             source = request.delivery_info
             if self._reaches_many(source["exchange"], source["routing_key"]):
                 self._tracker.report_unclaimed(ticket, "untracked", None)
@@ -152,7 +152,11 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
             tracker.received.discard(tracked.ticket.id)
             if tracked in self._parked:
                 self._unpark(tracked)
-            if refusal:
+            if refusal == CANCELLED and request.id in state.revoked:
+                # Celery then tells of it in its own ways, and fails a chord that waits for it.
+                request.wheel = None
+                self._process(request)
+            elif refusal:
                 logger.warning("%s is not run, because its run %s.", request.humaninfo(), refusal)
                 held = tracker.claimed.copy().values()
                 requests.discard(request, next((t.request for t in held if t.request.id == request.id), None))
@@ -213,3 +217,12 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
         finally:
             if self._line:
                 self._advance_soon()
+
+
+def _ticket_of(request: Any) -> Ticket | None:
+    headers, retries = request.message.headers or {}, request.request_dict.get("retries")
+    ticket = ticket_of(headers, request.id, retries)
+    if ticket is None and request.eta and request.delivery_info["redelivered"] and "eta" in headers:
+        # A worker may have stored it, and died before it could acknowledge.
+        return Ticket(diverted_id(str(request.id), retries, to_us(request.eta)), 0, "part")
+    return ticket

@@ -13,6 +13,7 @@ from celery_wheel.core.tickets import ticket_of
 from celery_wheel.core.workers import STATS_KEY
 from celery_wheel.worker import pools
 from celery_wheel.worker.admission import Admission
+from celery_wheel.worker.detour import Detour, Keeper
 from celery_wheel.worker.heartbeat import Heartbeat
 from celery_wheel.worker.tracker import Tracker
 from celery_wheel.worker.warden import Warden
@@ -23,8 +24,9 @@ def install(worker: Any) -> None:
     context = Context.of(worker.app)
     pools.install(worker, context.settings)
     worker.wheel_tracker = Tracker(context, worker.hostname)
+    worker.wheel_keeper = Keeper(context)
     worker.app.steps["worker"].add(Services)
-    worker.app.steps["consumer"].add(Admission)
+    worker.app.steps["consumer"].update((Admission, Detour))
     signals.task_unknown.connect(_on_unknown_task, weak=False)
 
 
@@ -36,7 +38,7 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
         databases = self._tracker.context.store.databases
         self._heartbeats = [Heartbeat(worker, self._tracker, database) for database in databases]
         wardens = [Warden(worker, self._tracker, database) for database in databases]
-        self._services = [*self._heartbeats, *self._tracker.clerks, *wardens]
+        self._services = [*self._heartbeats, *self._tracker.clerks, *wardens, worker.wheel_keeper]
         # Steps stop before the pool does, and these must outlast its last task.
         worker.blueprint.on_stopped = partial(self._leave, worker.blueprint.on_stopped)
 
