@@ -11,7 +11,10 @@ from celery_wheel.scheduler.ledger import Ledger
 from celery_wheel.scheduler.ownership import Ownership
 from celery_wheel.scheduler.poller import Poller
 from celery_wheel.scheduler.preparer import Preparer
+from celery_wheel.scheduler.pruner import Pruner
 from celery_wheel.scheduler.registrar import Registrar
+from celery_wheel.scheduler.searcher import Searcher
+from celery_wheel.scheduler.sweeper import Sweeper
 from celery_wheel.store.database import Database
 
 if TYPE_CHECKING:
@@ -40,6 +43,10 @@ class Lane:
         self.preparer = Preparer(store, database, self.ownership, node.composer)
         self.poller = Poller(node.scheduler, database, entries, self.ownership, self.committer.wake)
         self.janitor = Janitor(database, self.ownership)
+        self.pruner = Pruner(database, self.ownership, settings)
+        searcher = Searcher(app, database, lambda: store.id)
+        self.sweeper = Sweeper(app, database, self.ownership, searcher, settings.heartbeat_interval)
+        self._tidying = [self.janitor, self.pruner, *([self.sweeper] if shared else [])]
 
     @property
     def essential(self) -> list[Service]:
@@ -49,7 +56,7 @@ class Lane:
     @property
     def producing(self) -> list[Service]:
         """These stop first, so that the ledger can close its accounts."""
-        return [self.committer, self.ownership, self.registrar, self.preparer, self.poller, self.janitor]
+        return [self.committer, self.ownership, self.registrar, self.preparer, self.poller, *self._tidying]
 
     @property
     def services(self) -> list[Service]:
@@ -60,5 +67,5 @@ class Lane:
         self.ownership.wake()
 
     def _stir(self) -> None:
-        for service in (self.committer, self.registrar, self.preparer, self.poller):
+        for service in (self.committer, self.registrar, self.preparer, self.poller, self.sweeper):
             service.wake()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from celery_wheel import signals
+from celery_wheel.client.alerts import announce
 from celery_wheel.core.instants import SECOND_US, to_datetime
 from celery_wheel.core.priority import RANKS
 from celery_wheel.core.runs import Sendable
@@ -106,7 +107,9 @@ class Ledger(Service):
             self._announce(self._missed.popleft())
         now_us = self._database.clock.now_us()
         if unsent := [self._unsent[index] for index in range(min(len(self._unsent), 200))]:
-            self._database.transact(lambda connection: self._record_unsent(connection, unsent, now_us))
+            announce(
+                self._database.transact(lambda connection: self._record_unsent(connection, unsent, now_us))
+            )
             for _ in unsent:
                 self._log_unsent(self._unsent.popleft())
             self.close(one.firing for one in unsent)
@@ -144,11 +147,14 @@ class Ledger(Service):
             outcome = {"state": "sent"} if tracked else {"state": "untracked", "finished_us": now_us}
             firing.record(connection, sorted(ids), attempt, sent_us=now_us, queue=queue, **outcome)
 
-    def _record_unsent(self, connection: Connection, unsent: list[Unsent], now_us: int) -> None:
+    def _record_unsent(
+        self, connection: Connection, unsent: list[Unsent], now_us: int
+    ) -> list[endings.Ended]:
         errors: dict[str, str | None] = {
             one.run.schedule: error for one, error, _ in unsent if one.run.schedule
         }
         schedules.flag(connection, self._database, errors, now_us)
+        ended = []
         for one, error, may_pass in unsent:
             run, age_us = one.run, now_us - one.run.due_us
             if may_pass:
@@ -157,7 +163,10 @@ class Ledger(Service):
                     connection, [run.id], run.attempt, state="waiting", look_us=again_us, error=error
                 )
             else:
-                endings.end_runs(connection, self._database, [run.id], "failed", now_us, error, ["sending"])
+                ended += endings.end_runs(
+                    connection, self._database, [run.id], "failed", now_us, error, ["sending"]
+                )
+        return ended
 
     def _log_unsent(self, unsent: Unsent) -> None:
         run = unsent.firing.run

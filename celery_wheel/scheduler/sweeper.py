@@ -1,0 +1,82 @@
+"""Settles the runs of workers that have died."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection
+
+from celery_wheel.broker.queues import asking
+from celery_wheel.broker.witness import roll_call
+from celery_wheel.client.alerts import announce
+from celery_wheel.core.endings import Ending
+from celery_wheel.core.errors import BrokerError
+from celery_wheel.core.instants import SECOND_US
+from celery_wheel.core.workers import MISSES
+from celery_wheel.process.service import Service
+from celery_wheel.scheduler.ownership import Ownership
+from celery_wheel.scheduler.searcher import Searcher
+from celery_wheel.store import endings, sweeping, workers
+from celery_wheel.store.database import Database
+
+logger = logging.getLogger(__name__)
+
+
+class Sweeper(Service):
+    """Of all nodes, the one that owns a database's first partition does this."""
+
+    def __init__(
+        self, app: Any, database: Database, ownership: Ownership, searcher: Searcher, interval_s: float
+    ) -> None:
+        super().__init__()
+        self._app, self._database, self._ownership, self._searcher = app, database, ownership, searcher
+        self._interval_s, self._patience_us = interval_s, round(MISSES * interval_s * SECOND_US)
+        self._steady_since_us = 0
+        self._expected_by_us: int | None = None
+
+    def step(self) -> float:
+        database, clock = self._database, self._database.clock
+        expected_by_us, self._expected_by_us = self._expected_by_us, None
+        if database.position not in self._ownership.held.epochs:
+            return min(self._interval_s, 1)
+        now_us = clock.now_us()
+        survey = database.execute(
+            lambda connection: sweeping.survey(connection, database, now_us, self._patience_us)
+        )
+        # Silence means death only if the database was there to be told.
+        if expected_by_us is None or clock.local_us() > expected_by_us:
+            self._steady_since_us = clock.local_us()
+        is_steady = clock.local_us() - self._steady_since_us >= self._patience_us
+        if (survey.has_silent_workers or survey.has_orphans) and is_steady:
+            self._bury()
+        # The dispatcher tells of the broker's failures.
+        with suppress(BrokerError), asking(self._app) as connection:
+            self._searcher.search(connection, survey)
+        self._expected_by_us = clock.local_us() + round(
+            (self._interval_s + max(self._interval_s, 1)) * SECOND_US
+        )
+        return self._interval_s
+
+    def _bury(self) -> None:
+        database, now_us = self._database, self._database.clock.now_us()
+        answering: set[str | None] = set()
+        # One that is cut off only from the database still runs its tasks.
+        with suppress(BrokerError), asking(self._app) as broker:
+            answering.update(roll_call(self._app, broker).values())
+
+        def bury(connection: Connection) -> tuple[set[str], list[endings.Ended]]:
+            lost = [
+                Ending(id, "abandoned", now_us, f"Its worker {worker} died.", attempt, worker, ["running"])
+                for id, attempt, worker in sweeping.orphans(connection, database, now_us, self._patience_us)
+                if worker not in answering
+            ]
+            dead = {id for id in sweeping.silent_workers(connection, database, now_us) if id not in answering}
+            if dead:
+                workers.remove(connection, database, dead)
+                workers.note_mishap(connection, database, now_us)
+            return dead, endings.end(connection, database, lost, now_us)
+
+        dead, ended = database.transact(bury)
+        for worker in sorted(dead):
+            logger.warning("The worker %s has missed %d heartbeats, and counts as dead.", worker, MISSES)
+        announce(ended)

@@ -1,0 +1,147 @@
+"""Countdowns, retries and `wheel.delay`, with real nodes and workers."""
+
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from celery import chain, chord, group
+
+from tests.support import drain, wait_for
+from tests.support.fleet import Fleet
+
+
+@pytest.fixture
+def fleet(project, closing, mariadb_url, redis_url):
+    options = {"visibility_timeout": 1}
+    return closing(
+        Fleet(project, mariadb_url, redis_url, result_backend=redis_url, broker_transport_options=options)
+    )
+
+
+def held_by_workers(fleet):
+    inspect = fleet.plain.control.inspect(timeout=60, limit=1)
+    return [
+        task
+        for answer in (inspect.scheduled(), inspect.reserved())
+        for tasks in answer.values()
+        for task in tasks
+    ]
+
+
+def test_a_countdown_past_the_visibility_timeout_stays_out_of_the_broker_and_runs_once(
+    fleet, project, redis_url
+):
+    project.beat().wait_for_log("owns 256")
+    waiting = fleet.app.send_task("echo", ["tomorrow"], countdown=86_400)
+    assert fleet.wheel.runs.get(waiting.id).state == "waiting"
+    assert drain(redis_url) == []
+    for worker in [project.worker(wait=False), project.worker(wait=False)]:
+        worker.wait_for_log(" ready.")
+
+    eta = datetime.now(timezone.utc) + timedelta(seconds=3)
+    options = {"eta": eta, "headers": {"traceparent": "00-abc"}, "link": fleet.app.signature("echo")}
+    results = [app.send_task("echo", [app.main], **options) for app in (fleet.app, fleet.plain)]
+
+    assert [result.get(timeout=60) for result in results] == ["proj", "plain"]
+    entries = project.wait_for_journal("echo", 4)
+    for result in results:
+        (entry,) = [entry for entry in entries if entry["task_id"] == result.id]
+        assert datetime.fromisoformat(entry["eta"]) == eta
+        assert entry["at"] >= eta.timestamp()
+        assert entry["headers"]["traceparent"] == "00-abc"
+        assert datetime.fromisoformat(entry["headers"]["wheel_due_at"]) == eta
+        fleet.wait(result.id, "succeeded")
+    assert sorted(fleet.echoed()) == ["plain", "plain", "proj", "proj"]
+
+
+def test_a_long_retry_on_rabbitmq_waits_in_the_store_with_its_id_priority_and_headers(
+    project, closing, postgresql_url, rabbitmq_url
+):
+    fleet = closing(Fleet(project, postgresql_url, rabbitmq_url, task_queue_max_priority=9))
+    worker = fleet.start()
+
+    result = fleet.plain.send_task("retry", [2], priority=7, headers={"tenant": "a"})
+    fleet.wait(result.id, "waiting")
+    assert held_by_workers(fleet) == []
+
+    fleet.wait(result.id, "succeeded")
+    entries = project.journal("retry")
+    assert [entry["retries"] for entry in entries] == [0, 1]
+    assert {(one["task_id"], one["priority"], one["headers"]["tenant"]) for one in entries} == {
+        (result.id, 7, "a")
+    }
+    assert entries[1]["at"] - entries[0]["at"] >= 2
+    assert "Connection to broker lost" not in worker.log
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(70_000, marks=pytest.mark.soak)])
+def test_tasks_due_tomorrow_hold_up_none_that_is_due_now_and_no_worker_holds_them(fleet, count):
+    fleet.start()
+    for number in range(count):
+        (fleet.app if number % 2 else fleet.plain).send_task(
+            "echo", [number], countdown=86_400, ignore_result=True
+        )
+
+    assert fleet.plain.send_task("echo", ["now"]).get(timeout=120) == "now"
+
+    wait_for(lambda: len(fleet.wheel.runs.list(state="waiting", limit=300)) == 300)
+    assert held_by_workers(fleet) == []
+    assert fleet.echoed() == ["now"]
+
+
+def test_a_revocation_outlives_a_restart_of_everything(fleet, project):
+    node = project.beat().wait_for_log("owns 256")
+    node.kill()
+    revoked = fleet.app.send_task("echo", ["revoked"], countdown=1)
+    revoked.revoke()
+    worker = project.worker()
+    by_stranger = fleet.plain.send_task("echo", ["revoked by a plain producer"], countdown=3600)
+    fleet.wait(by_stranger.id, "waiting")
+    by_stranger.revoke()
+    fleet.wait(by_stranger.id, "cancelled")
+    worker.kill()
+
+    later = fleet.app.send_task("echo", ["later"], countdown=1)
+    fleet.start()
+
+    assert later.get(timeout=60) == "later"
+    assert fleet.echoed() == ["later"]
+    assert [fleet.plain.AsyncResult(one.id).state for one in (revoked, by_stranger)] == ["REVOKED"] * 2
+    assert fleet.wheel.runs.get(revoked.id).state == "cancelled"
+
+
+def test_with_no_scheduler_a_countdown_takes_celerys_own_way_with_one_warning(fleet, project, caplog):
+    worker = project.worker()
+
+    results = [fleet.app.send_task("echo", [number], countdown=1.5) for number in range(3)]
+
+    assert [result.get(timeout=60) for result in results] == [0, 1, 2]
+    assert list(fleet.wheel.runs.list()) == []
+    assert (
+        caplog.text.count("No scheduler has been alive")
+        == worker.log.count("No scheduler has been alive")
+        == 1
+    )
+
+
+def test_canvases_run_whole_when_delayed_either_way(fleet):
+    fleet.start("--concurrency=2")
+
+    def echo(*args):
+        return fleet.app.signature("echo", args)
+
+    chained = chain(echo("a"), echo().set(countdown=0.6)).apply_async(countdown=0.6)
+    joined = chord(
+        [echo(1).set(countdown=0.6), echo(2).set(countdown=0.6)], echo(), app=fleet.app
+    ).apply_async()
+    assert (chained.get(timeout=60), joined.get(timeout=60)) == ("a", [1, 2])
+    assert len(fleet.wheel.runs.list()) == 4
+
+    fleet.wheel.delay(chord([echo(3), echo(4)], echo(), app=fleet.app), after=0.2)
+    fleet.wheel.delay(group([echo(5), echo(6)], app=fleet.app), after=0.2)
+    fleet.wheel.delay(chain(echo("b"), echo()), after=0.2)
+    dropped = fleet.wheel.delay(group([echo(7), echo(8)], app=fleet.app), after=60, key="whole")
+    assert fleet.wheel.cancel(key="whole")
+
+    wait_for(lambda: len(fleet.echoed()) == 12)
+    assert sorted(map(str, fleet.echoed()[5:])) == ["3", "4", "5", "6", "[3, 4]", "b", "b"]
+    assert fleet.wheel.runs.get(dropped.id).state == "cancelled"
