@@ -18,14 +18,16 @@ def in_redbeat(app, entries):
         RedBeatSchedulerEntry(**entry, app=app).save()
 
 
-def in_django(app, entries):
+def in_django(app, entries, by_save=False):
     import json
 
     from django.core.management import call_command
+    from django.db import connection
     from django.utils.timezone import now
     from django_celery_beat.models import CrontabSchedule, PeriodicTask
 
-    call_command("migrate", verbosity=0)
+    if PeriodicTask._meta.db_table not in connection.introspection.table_names():
+        call_command("migrate", verbosity=0)
     rows = {}
 
     def row(schedule):
@@ -46,7 +48,16 @@ def in_django(app, entries):
         )
         for entry in entries
     ]
-    PeriodicTask.objects.bulk_create(tasks, batch_size=1000)
+    if by_save:
+        for task in tasks:
+            task.save()
+    else:
+        PeriodicTask.objects.bulk_create(tasks, batch_size=1000)
+
+
+def in_django_by_save(app, entries):
+    """The documented way. `bulk_create` neither validates an entry nor tells a running scheduler of it."""
+    in_django(app, entries, by_save=True)
 
 
 def set_up_django(database):
