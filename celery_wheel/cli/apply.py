@@ -128,6 +128,8 @@ def _print_changes(changes: Changes, dry_run: bool) -> None:
             print_line(f"    {key}: {_shown(was)} -> {_shown(now)}")
     for schedule in changes.deleted[:most]:
         print_line(f"- {schedule.name}", "red")
+    if most and max(len(changes.created), len(changes.updated), len(changes.deleted)) > most:
+        print_line(f"Only the first {most} of each kind are listed.")
     counts = ", ".join(f"{len(some):,} {kind}" for kind, some in vars(changes).items())
     print_line(f"Dry run, so nothing was changed. There would be {counts}." if dry_run else f"{counts}.")
 

@@ -25,10 +25,6 @@ def _json(text: str) -> Any:
         raise ValueError(f"this is not JSON: {error}.") from None
 
 
-def _priority(text: str) -> str | int:
-    return int(text) if text.isdecimal() else text
-
-
 def _choice(keyword: str) -> Any:
     return click.Choice(get_args(Policy.model_fields[keyword].annotation))
 
@@ -124,7 +120,7 @@ def show(name: str, count: int, as_json: bool) -> None:
 @click.option("--args", type=_json, metavar="JSON", help="A list of the task's arguments.")
 @click.option("--kwargs", type=_json, metavar="JSON", help="An object of its keyword arguments.")
 @click.option("--options", type=_json, metavar="JSON", help="An object of options for apply_async.")
-@click.option("--priority", type=_priority, metavar="LEVEL", help="critical, high, normal, low or a number.")
+@click.option("--priority", metavar="LEVEL", help="critical, high, normal, low or a number.")
 @click.option("--missed", type=_choice("missed"), help="How many overdue occurrences to send.")
 @click.option("--deadline", metavar="DURATION", help="Send no occurrence later than this.")
 @click.option("--overlap", type=_choice("overlap"), help="What to do while the previous run is unfinished.")
@@ -202,7 +198,7 @@ def trigger(name: str, as_json: bool) -> None:
 @click.option("--end", "--to", type=Time(), default="now", help="The default is now.")
 @json_option
 def backfill(name: str, start: datetime, end: datetime, as_json: bool) -> None:
-    """Send a schedule's past occurrences in a range, but none that is still in the history."""
+    """Send a schedule's past occurrences. Any that is still in the history is not sent again."""
     added = current_wheel().schedules.backfill(name, start, end)
     _say({"name": name, "added": added} if as_json else f"Added {show_count(added, 'run')} of {name!r}.")
 
@@ -220,7 +216,7 @@ def delete(name: str, as_json: bool) -> None:
 @click.argument("group")
 @file_options
 def sync(**options: Any) -> None:
-    """Make GROUP equal to the schedules in FILE: its others are deleted."""
+    """Make GROUP equal to the schedules in FILE. Its others are deleted."""
     apply_file(prune=True, **options)
 
 

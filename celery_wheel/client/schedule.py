@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from celery_wheel.core.calendars import Calendar
@@ -121,10 +122,9 @@ class Schedule:
     def describe(self) -> str:
         """Its calendar in plain words."""
         try:
-            calendar = self.calendar
+            return _in_words(self.calendar)
         except SPOILED:
             return "Unreadable"
-        return calendar.describe() + (f" ({calendar.zone})" if calendar.zone else "")
 
     def to_dict(self, markers: bool = False) -> dict[str, Any]:
         """The keywords with which `put` would define it, leaving out defaults.
@@ -139,7 +139,7 @@ class Schedule:
             "task": self.task,
             "schedule": self.calendar.to_spec(),
             **{keyword: value for keyword, value in optional.items() if value},
-            **self.policy.model_dump(mode="json", exclude_defaults=True),
+            **json.loads(self.stored.definition.policy),
         }
 
     def to_json(self, upcoming: int = 5) -> dict[str, Any]:
@@ -171,6 +171,11 @@ class Schedule:
 
     def __repr__(self) -> str:
         return f"<Schedule {self.name!r}: {self.task}, {self.describe()}, {self.state}>"
+
+
+@lru_cache(maxsize=4096)
+def _in_words(calendar: Calendar) -> str:
+    return calendar.describe() + (f" ({calendar.zone})" if calendar.zone else "")
 
 
 @dataclass(frozen=True)

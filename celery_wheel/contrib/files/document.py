@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import tomli
 
-from celery_wheel.contrib.files.problems import Place, Problem, UnreadableError, at
+from celery_wheel.contrib.files.problems import Place, Problem, UnreadableError, at, syntax_problem
 from celery_wheel.core.errors import ConfigError, InvalidError
 
 Format = Literal["yaml", "toml", "json"]
@@ -38,12 +38,7 @@ def parse(data: bytes, format: Format, lines: dict[Place, int] | None = None) ->
             "This is not UTF-8. Save the file as UTF-8.", line=data.count(b"\n", 0, error.start) + 1
         )
     except (json.JSONDecodeError, tomli.TOMLDecodeError) as error:
-        cause = error.msg
-        if cause.startswith("Cannot overwrite"):
-            cause = f"{text.split(chr(10))[error.lineno - 1].strip()!r} gives a key a second time"
-        problem = Problem(
-            f"This is not valid {format.upper()}, at column {error.colno}: {cause}.", (), error.lineno
-        )
+        problem = syntax_problem(format, text, error.lineno, error.colno, error.msg)
     except RecursionError:
         problem = Problem("The file is nested too deeply.")
     except ValueError as error:

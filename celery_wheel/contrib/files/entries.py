@@ -1,5 +1,6 @@
 """From a schedule as people write it in a file to the keywords of `put`."""
 
+import re
 from collections.abc import Mapping
 from datetime import date, datetime, time
 from typing import Any
@@ -12,6 +13,8 @@ from celery_wheel.core.instants import read_local_instant
 
 _CALENDAR_KEYS = SPEC_KEYS - {"custom"}
 _KEYS = KEYWORDS | _CALENDAR_KEYS
+_COUNT_KEYS = frozenset(("max_runs", "retries", "shards", "pause_after_failures", "priority"))
+_WHOLE = re.compile(r"([0-9]{1,18})(\.0)?")
 
 
 def keywords_of(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,6 +33,10 @@ def keywords_of(entry: Mapping[str, Any]) -> dict[str, Any]:
     if "every" in spec and not spec.get("relative") and ("start_at" in keywords or "end_at" in keywords):
         # The zone has served for those, and means nothing to the interval itself.
         spec.pop("tz", None)
+    for key in _COUNT_KEYS.intersection(keywords):
+        # Templates write numbers in quotes, and some programs write every number with a point.
+        if whole := _WHOLE.fullmatch(str(keywords[key])):
+            keywords[key] = int(whole[1])
     keywords["schedule"] = spec
     return keywords
 

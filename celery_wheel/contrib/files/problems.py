@@ -48,6 +48,26 @@ def at(place: Place, message: str, line: int | None = None) -> Problem:
     return Problem(f"{subject or 'The file'} {message}", place, line)
 
 
+def syntax_problem(format: str, text: str, line: int, column: int, cause: str) -> Problem:
+    """Adds the likely mistake, where a parser's own words would hide it. `line` and `column` count from 1."""
+    lines = text.split("\n")
+    before, here = "".join(lines[max(line - 3, 0) : line - 1]), "".join(lines[line - 1 : line])
+    before, rest = before + here[: column - 1], here[column - 1 :]
+    hints = (
+        ("\xa0" in before + rest, "There is a no-break space here or just above. Type a plain space."),
+        (rest.startswith(("\u201c", "\u2018")), "Use straight quotes."),
+        (rest.startswith("```"), "Remove the Markdown fence."),
+        (format == "yaml" and "\t" in here, "Indent with spaces, not tabs."),
+        (format == "yaml" and "*" in before[-1:] + rest[:1], "Put a value that begins with * in quotes."),
+        (format == "yaml" and rest.startswith("@"), "Put a value that begins with @ in quotes."),
+        (format == "json" and rest.startswith(("/", "#")), "JSON has no comments."),
+        (format == "json" and before.rstrip().endswith(",") and rest[:1] in "]}", "Remove the last comma."),
+        (cause.startswith("Cannot overwrite"), f"{here.partition('=')[0].strip()} is given twice."),
+    )
+    hint = next((f" {hint}" for applies, hint in hints if applies), "")
+    return Problem(f"This is not valid {format.upper()}, at column {column}: {cause}.{hint}", (), line)
+
+
 def _shortened(message: str) -> str:
     """A message may quote a value of any size. Its end holds the mend."""
     half = _LONGEST_MESSAGE // 2

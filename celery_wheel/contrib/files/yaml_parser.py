@@ -10,7 +10,14 @@ import yaml
 from yaml import CBaseLoader
 
 from celery_wheel.contrib.files.document import TWICE
-from celery_wheel.contrib.files.problems import MOST_PROBLEMS, Place, Problem, UnreadableError, at
+from celery_wheel.contrib.files.problems import (
+    MOST_PROBLEMS,
+    Place,
+    Problem,
+    UnreadableError,
+    at,
+    syntax_problem,
+)
 from celery_wheel.contrib.files.yaml_scalars import UnclearError, read_plain
 from celery_wheel.core.definition import DEEPEST_NESTING
 
@@ -30,21 +37,12 @@ def parse_yaml(text: str, lines: dict[Place, int] | None) -> Any:
     try:
         return _Builder(text, lines).document()
     except yaml.MarkedYAMLError as error:
-        problem = _syntax_problem(error, text)
+        mark: Any = error.problem_mark
+        problem = syntax_problem("yaml", text, mark.line + 1, mark.column + 1, str(error.problem))
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
         problem = Problem("This is not valid YAML: it holds a control character.", (), line)
     raise UnreadableError(problem)
-
-
-def _syntax_problem(error: Any, text: str) -> Problem:
-    line, column, hint = error.problem_mark.line, error.problem_mark.column, ""
-    written = "".join(text.splitlines()[line : line + 1])
-    if "alias" in (error.context or "") or written[column:].startswith("@"):
-        hint = " Put a value that begins with * or @ in quotes."
-    elif "\t" in written:
-        hint = " Indent with spaces, not tabs."
-    return Problem(f"This is not valid YAML, at column {column + 1}: {error.problem}.{hint}", (), line + 1)
 
 
 def _line(event: Any) -> int:

@@ -67,10 +67,10 @@ class Crontab(LineCalendar):
     def describe(self) -> str:
         minute, hour, of_month, month, of_week = self.line.split()
         if "*" in (of_month, of_week):
-            return lines.parse_cron(self.line).explain()
+            return lines.explain(self.line)
         # cronsim would read two day fields as either one, so each is put in words alone.
-        dates = lines.parse_cron(f"{minute} {hour} {of_month} {month} *").explain()
-        weekdays = lines.parse_cron(f"* * * * {of_week}").explain().removeprefix("Every minute ")
+        dates = lines.explain(f"{minute} {hour} {of_month} {month} *")
+        weekdays = lines.explain(f"* * * * {of_week}").removeprefix("Every minute ")
         return f"{dates}, but only {weekdays}"
 
     def to_celery(self, app: Any) -> Any:
@@ -96,7 +96,7 @@ class Cron(LineCalendar):
         return lines.tidy_cron(line)
 
     def describe(self) -> str:
-        return lines.parse_cron(self.line).explain()
+        return lines.explain(self.line)
 
     def to_celery(self, app: Any) -> Any:
         pattern = self.rule().pattern

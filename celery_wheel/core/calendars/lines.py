@@ -58,6 +58,14 @@ def tidy_cron(line: str) -> str:
     return _NICKNAMES.get(line) or re.sub(r"(?<![a-z])lw?\b", lambda last: last[0].upper(), line)
 
 
+def explain(line: str) -> str:
+    text = parse_cron(line).explain()
+    # cronsim ends every ordinal above ten in "th".
+    for right in ("21st", "22nd", "23rd", "31st"):
+        text = text.replace(f"{right[:2]}th", right)
+    return text
+
+
 def parse_cron(line: str) -> CronSim:
     try:
         return CronSim(line, datetime(2000, 1, 1, tzinfo=timezone.utc))

@@ -74,6 +74,7 @@ def test_a_preview_needs_no_database_and_points_out_surprises(command, make_whee
     options = ["--cron", "0 0 31 * *", "--tz", "UTC", "--after", "2030-02-01", "-n", "2", "--json"]
     preview = json.loads(command("schedules", "preview", *options, app=make_wheel(None).app).stdout)
     assert preview["upcoming"] == ["2030-03-31T00:00:00+00:00", "2030-05-31T00:00:00+00:00"]
+    assert preview["when"] == "At 00:00 on the 31st day of every month"
     assert len(preview["notes"]) == 1
 
 

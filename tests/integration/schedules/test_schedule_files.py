@@ -96,7 +96,7 @@ x-daily: &daily {task: shop.report, cron: "@daily", retries: 1}
 schedules:
   007:
     <<: *daily
-    retries: 2
+    retries: "2"
     description: 1.10
     paused: yes
     args: [12:30, 2030-01-31, 1.5, -3, ~, true, "no", !!str 010]
@@ -119,7 +119,7 @@ schedules:
 
 BOMB = "x-0: &a0 [lol]\n" + "".join(f"x-{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
 REFUSED = [
-    ("yaml", one("cron: */5 * * * *"), "s.yaml:4: This is not valid YAML", "begins with * or @ in quotes"),
+    ("yaml", one("cron: */5 * * * *"), "s.yaml:4: This is not valid YAML", "begins with * in quotes"),
     ("yaml", one("cron: * * * * *"), "s.yaml:4", "in quotes"),
     ("yaml", one("cron: @daily"), "s.yaml:4", "in quotes"),
     ("yaml", one("cron: 0 0 30 2 *"), "s.yaml:4: Schedule 'a'", "cron"),
@@ -176,9 +176,11 @@ REFUSED = [
     ("json", '{\n"schedules": {,}}', "s.json:2: This is not valid JSON", ""),
     ("json", "[" * 100_000, "nested too deeply", ""),
     ("toml", "[schedules.a]\n[schedules.a]", "s.toml:2", "twice"),
-    ("toml", "[schedules.a]\nevery = 1\nevery = 2\n", "s.toml:3", "'every = 2' gives a key a second time"),
+    ("toml", "[schedules.a]\nevery = 1\nevery = 2\n", "s.toml:3", "every is given twice"),
     ("toml", '[schedules.a]\ntask = "shop.report"\nonce = 2040-01-01', "Schedule 'a'", "date and time"),
     ("toml", "a = " + "[" * 100_000, "nested too deeply", ""),
+    ("toml", "group =\xa0'g'", "s.toml:1", "no-break space"),
+    ("json", '{"schedules": {},\n}', "s.json:", "comma"),
     ("ini", "", "give --format", ""),
 ]
 
