@@ -145,9 +145,9 @@ class Database:
 
 @contextmanager
 def transaction(connection: Connection) -> Iterator[None]:
-    # SQLite has no row locks, so a transaction takes its one write lock at the start.
-    connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.dialect.name == "sqlite" else "BEGIN")
     try:
+        # SQLite has no row locks, so a transaction takes its one write lock at the start.
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.dialect.name == "sqlite" else "BEGIN")
         yield
         connection.exec_driver_sql("COMMIT")
     except BaseException:
