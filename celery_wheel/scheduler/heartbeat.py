@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from sqlalchemy import Connection
 
-from celery_wheel.core.errors import ConfigError
 from celery_wheel.core.instants import SECOND_US
 from celery_wheel.core.nodes import StoredNode, authority_of
 from celery_wheel.process.service import Service
@@ -90,13 +89,6 @@ class Heartbeat(Service):
             self._sampled_us = sample.at_us
 
     def _claim_namespace(self, connection: Connection) -> None:
-        database, name = self._database, self._app_name
-        owner = nodes.lock_namespace(connection, database)
-        if owner is None:
-            nodes.update_namespace(connection, database, app=name)
-        elif name not in (None, owner):
-            raise ConfigError(
-                f"The namespace {database.namespace!r} in {database.label} belongs to the app {owner!r}, and "
-                f"this app is {name!r}. Give each app its own wheel_namespace. If the app was only renamed, "
-                "run `celery wheel migrate --adopt`."
-            )
+        nodes.lock_namespace(connection, self._database)
+        if nodes.check_app(connection, self._database, self._app_name) is None:
+            nodes.update_namespace(connection, self._database, app=self._app_name)

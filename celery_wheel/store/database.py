@@ -69,6 +69,11 @@ class Database:
         return table.c.namespace == self.namespace
 
     @contextmanager
+    def connect_as_it_is(self) -> Iterator[Connection]:
+        with self.translated_errors(), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
     def connect(self) -> Iterator[Connection]:
         """Each statement commits by itself. The first use brings the tables up to date."""
         with self.translated_errors(), self.engine.connect() as connection:
@@ -125,6 +130,10 @@ class Database:
         database_us = connection.scalars(select(DatabaseNow())).one()
         self.observe_clock(database_us, asked_us)
         return database_us
+
+    def skew_us(self, connection: Connection) -> int:
+        """How far this host's clock is ahead of the database's."""
+        return self.clock.host_us() - connection.scalars(select(DatabaseNow())).one()
 
     def observe_clock(self, database_us: int, asked_us: int) -> None:
         # The first database keeps the cluster's time. The others stand in only while it is silent.

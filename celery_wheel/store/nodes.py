@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select, update
 
+from celery_wheel.core.errors import ConfigError
 from celery_wheel.core.nodes import NodeStatus, Sample, StoredNode
 from celery_wheel.store.bulk import insert_many
 from celery_wheel.store.database import Database
@@ -81,6 +82,22 @@ def forget(connection: Connection, database: Database, before_us: int) -> None:
 def add_sample(connection: Connection, database: Database, node_id: str, sample: Sample) -> None:
     values = {"namespace": database.namespace, "node": node_id, **asdict(sample)}
     insert_many(connection, samples, tuple(values), [tuple(values.values())])
+
+
+def has_namespace(connection: Connection, database: Database) -> bool:
+    return connection.execute(select(namespaces.c.app).where(database.holds(namespaces))).first() is not None
+
+
+def check_app(connection: Connection, database: Database, name: str | None) -> str | None:
+    """Returns the name of the app that the namespace belongs to, and refuses an app of another name."""
+    owner: str | None = connection.scalar(select(namespaces.c.app).where(database.holds(namespaces)))
+    if owner is not None and name not in (None, "__main__", owner):
+        raise ConfigError(
+            f"The namespace {database.namespace!r} in {database.label} belongs to the app {owner!r}, and "
+            f"this app is {name!r}. Give each app its own wheel_namespace. If the app was only renamed, "
+            "run `celery wheel migrate --adopt`."
+        )
+    return owner
 
 
 def lock_namespace(connection: Connection, database: Database) -> str | None:

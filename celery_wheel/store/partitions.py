@@ -14,7 +14,7 @@ _LOCK: Query = (
     .order_by(partitions.c.partition)
     .with_for_update()
 )
-# PostgreSQL's own timeout does not end a session that fell silent halfway through sending a batch.
+# PostgreSQL's own timeout does not end a session that fell silent halfway through sending a statement.
 _END_SILENT_OWNERS = text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid) "
     f"WHERE relation = '{partitions.name}'::regclass AND mode = 'RowShareLock' "

@@ -37,7 +37,9 @@ def test_mix_ups_are_refused_and_the_first_node_goes_on(
     assert PASSWORD not in first.log
 
 
-def test_a_blocked_node_fails_its_liveness_probe_and_stops_answering_ping(project, sqlite_url, redis_url, closing):
+def test_a_blocked_node_fails_its_liveness_probe_and_stops_answering_ping(
+    project, sqlite_url, redis_url, closing
+):
     source = """
         from celery.beat import BeatLazyFunc
 
@@ -48,7 +50,9 @@ def test_a_blocked_node_fails_its_liveness_probe_and_stops_answering_ping(projec
         app.conf.beat_schedule = {"a": {"task": "a", "schedule": 0.2, "args": [BeatLazyFunc(wait_while_blocked)]}}
     """
     links = closing(Links([sqlite_url], redis_url))
-    project.write(source, **links.settings, beat_enable_remote_control=True, beat_remote_control_max_tick_age=1.5)
+    project.write(
+        source, **links.settings, beat_enable_remote_control=True, beat_remote_control_max_tick_age=1.5
+    )
     project.beat()
     with Celery(broker=redis_url, set_as_current=False) as app:
 

@@ -51,7 +51,9 @@ def plain(database_url):
 
 def add(database, *names, period_s=60, rank=2):
     """Each is first due `period_s` after the start of 1970."""
-    definitions = [Definition(name, "t", f'{{"every":{period_s}}}', "{}", "[[],{},{}]", rank) for name in names]
+    definitions = [
+        Definition(name, "t", f'{{"every":{period_s}}}', "{}", "[[],{},{}]", rank) for name in names
+    ]
     new = [StoredSchedule.create(Draft(definition), 0) for definition in definitions]
     database.transact(lambda connection: schedules.insert(connection, database, new, 0))
     return new
@@ -134,14 +136,18 @@ def test_advancing_a_schedule_leaves_its_definition_alone(database):
     (before,) = add(database, "a")
     progress = Progress(7, 6, 5, 4, 3)
 
-    database.transact(lambda connection: firing.advance(connection, database, [firing.Advance("a", progress, "active", 7)]))
+    database.transact(
+        lambda connection: firing.advance(connection, database, [firing.Advance("a", progress, "active", 7)])
+    )
 
     with database.connect() as connection:
         assert schedules.load(connection, database, ["a"]) == [before._replace(progress=progress)]
 
 
 def test_taking_a_partition_fences_its_former_owner(database):
-    first = database.transact(lambda connection: partitions.take(connection, database, range(PARTITIONS), "first"))
+    first = database.transact(
+        lambda connection: partitions.take(connection, database, range(PARTITIONS), "first")
+    )
     database.transact(lambda connection: partitions.take(connection, database, [3, 200], "second"))
 
     assert database.transact(lambda connection: partitions.fence(connection, database, first)) == {3, 200}
@@ -183,7 +189,12 @@ def test_a_transaction_that_fails_leaves_nothing_behind(database):
 
 @pytest.mark.parametrize(
     "url",
-    ["mysql://u:hunter2@127.0.0.1:1/d", "postgres://u@127.0.0.1:1/d?password=hunter2", "mysql://u:x@hunter2@h/d", "u:hunter2"],
+    [
+        "mysql://u:hunter2@127.0.0.1:1/d",
+        "postgres://u@127.0.0.1:1/d?password=hunter2",
+        "mysql://u:x@hunter2@h/d",
+        "u:hunter2",
+    ],
 )
 def test_an_error_never_shows_the_password(url):
     with pytest.raises((StoreError, ConfigError)) as raised:

@@ -176,7 +176,9 @@ class Story:
         for arrival in self.world.arrivals:
             sent[arrival.args[0]].add(arrival.due_us)
         # A run that the broker refused may still be waiting out its backoff.
-        for name, due_us in self.world.query("SELECT schedule, due_us FROM celery_wheel_runs WHERE state = 'waiting' AND error LIKE '%full.'"):
+        for name, due_us in self.world.query(
+            "SELECT schedule, due_us FROM celery_wheel_runs WHERE state = 'waiting' AND error LIKE '%full.'"
+        ):
             sent[name].add(due_us)
         for name, first_us in {**_STEADY, "kept": _FIRST_US}.items():
             expected = set(range(first_us, now_us - 50_000, _PERIOD_US))
@@ -213,7 +215,9 @@ class Story:
         ):
             yield f"never recorded: {stuck}"
         last = max(world.running, key=lambda host: host.node.lanes[0].heartbeat.written.started_us)
-        in_code = world.query("SELECT name FROM celery_wheel_schedules WHERE \"group\" IS NOT NULL AND state = 'active'")
+        in_code = world.query(
+            "SELECT name FROM celery_wheel_schedules WHERE \"group\" IS NOT NULL AND state = 'active'"
+        )
         if {name for (name,) in in_code} != last.entries.keys():
             yield f"the stored entries are {in_code}, not those of {last.name}"
 

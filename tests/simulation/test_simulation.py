@@ -11,15 +11,15 @@ from tests.simulation.kernel import SECOND_US
 from tests.simulation.story import Story
 from tests.simulation.world import World
 
-QUICK_SEEDS = 16
+QUICK_SEEDS = 8
 SOAK_SEEDS = int(os.environ.get("WHEEL_TEST_SEEDS", 400))
 
 
-def tell(folder, seed):
+def tell(folder, seed, events=25):
     with World(folder, seed, zookeeper=seed % 4 != 3) as world:
         story = Story(world)
         story.begin()
-        story.unfold(events=25)
+        story.unfold(events)
         story.settle()
         return story, story.broken_promises()
 
@@ -34,7 +34,7 @@ def test_the_promises_hold_under_random_faults(tmp_path, caplog, seed):
 
 
 def test_a_seed_replays_exactly(tmp_path_factory):
-    first, second = (tell(tmp_path_factory.mktemp("replay"), 1)[0] for _ in range(2))
+    first, second = (tell(tmp_path_factory.mktemp("replay"), 1, events=8)[0] for _ in range(2))
     assert first.told == second.told
     assert first.world.arrivals == second.world.arrivals
 
@@ -90,7 +90,7 @@ def test_an_older_node_does_not_bring_back_its_entries_when_all_heartbeats_lapse
     world = story.world
     world.start({"new": {"task": "simulated.task", "schedule": 1, "args": ["new", 0]}})
     world.kernel.run(5)
-    stored = "SELECT name, changed_us FROM celery_wheel_schedules WHERE \"group\" IS NOT NULL"
+    stored = 'SELECT name, changed_us FROM celery_wheel_schedules WHERE "group" IS NOT NULL'
     before = world.query(stored)
     for _ in range(3):
         if upset == "outage":

@@ -16,7 +16,11 @@ class Links:
 
     def __init__(self, database_urls, broker_url, zookeeper=None):
         hosts, slash, chroot = (zookeeper or "").partition("/")
-        targets = {"sql": database_urls, "broker": [broker_url], "zookeeper": hosts.split(",") if hosts else []}
+        targets = {
+            "sql": database_urls,
+            "broker": [broker_url],
+            "zookeeper": hosts.split(",") if hosts else [],
+        }
         # A SQLite file has no link.
         self.to = {kind: [Proxy(one) for one in some if HOST in one] for kind, some in targets.items()}
         self.port = free_port()

@@ -191,14 +191,18 @@ def test_raising_max_runs_revives_a_finished_schedule():
     assert revised.due_us == at("06:00")
 
 
-@pytest.mark.parametrize("spent", [Progress(last_us=at("12:00"), fired=1), Progress(skipped=1), Progress(missed=1)])
+@pytest.mark.parametrize(
+    "spent", [Progress(last_us=at("12:00"), fired=1), Progress(skipped=1), Progress(missed=1)]
+)
 def test_an_edit_does_not_revive_a_one_off(spent):
     old, new = timetable(once(when("12:00"))), timetable(once(when("12:00")), priority="low")
     assert new.revise(old, spent, at("13:00")).due_us is None
 
 
 def test_a_one_off_whose_time_has_passed_is_late_and_not_void():
-    assert Owner(timetable(once(when("12:00"))), at("12:00:01")).run(at("12:00:01"), at("13:00")).dues == [at("12:00")]
+    assert Owner(timetable(once(when("12:00"))), at("12:00:01")).run(at("12:00:01"), at("13:00")).dues == [
+        at("12:00")
+    ]
 
 
 def test_a_30_day_interval_that_last_ran_29_days_ago_fires_in_one_day():
@@ -230,7 +234,10 @@ def test_every_occurrence_is_fired_missed_or_skipped_exactly_once(period_s, poli
         occurrences, progress, _ = table.plan("s", progress, Previous(is_busy), now_us, now_us + LEAD_US)
         assert all(one.due_us <= one.fire_us <= now_us + LEAD_US for one in occurrences)
         fired += [one.due_us for one in occurrences]
-        assert progress.fired + progress.missed + progress.skipped == (progress.due_us - began_us) // period_us - 1
+        assert (
+            progress.fired + progress.missed + progress.skipped
+            == (progress.due_us - began_us) // period_us - 1
+        )
 
     assert fired == sorted(set(fired))
     assert len(fired) == progress.fired

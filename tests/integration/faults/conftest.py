@@ -19,10 +19,18 @@ ENTRIES = {
 
 
 class Host(Links):
+    node = None
+
     def start(self, entries=ENTRIES, scheduler=WheelScheduler, **settings):
         self.app = Celery("faults", set_as_current=False)
         self.app.conf.update(
-            {**self.settings, "beat_schedule": entries, "wheel_session_timeout": 2, "result_expires": None, **settings}
+            {
+                **self.settings,
+                "beat_schedule": entries,
+                "wheel_session_timeout": 2,
+                "result_expires": None,
+                **settings,
+            }
         )
         self.node = scheduler(self.app).node
         self.node.start()
@@ -30,7 +38,8 @@ class Host(Links):
 
     def __exit__(self, *_):
         self.heal()
-        self.node.stop()
+        if self.node:
+            self.node.stop()
         super().__exit__()
 
     @property
@@ -53,7 +62,9 @@ class Host(Links):
 def host(closing, caplog):
     """Makes a `Host`. Whatever befalls it, no password may reach the log."""
     caplog.set_level(logging.INFO)
-    yield lambda database_url, broker_url, zookeeper=None: closing(Host([database_url], broker_url, zookeeper))
+    yield lambda database_url, broker_url, zookeeper=None: closing(
+        Host([database_url], broker_url, zookeeper)
+    )
     formatter = logging.Formatter()
     assert not [line for line in map(formatter.format, caplog.get_records("call")) if PASSWORD in line]
 

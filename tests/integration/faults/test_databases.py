@@ -36,9 +36,14 @@ def certificate(tmp_path_factory):
     """Self-signed, for 127.0.0.1. Returns the paths of it, of its key and of a stranger's."""
     folder = tmp_path_factory.mktemp("tls")
     for name in ("server", "stranger"):
-        command = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem"
+        command = (
+            f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem"
+        )
         subprocess.run(
-            [*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=folder, check=True, capture_output=True
+            [*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"],
+            cwd=folder,
+            check=True,
+            capture_output=True,
         )
     return [str(folder / name) for name in ("server.pem", "server.key", "stranger.pem")]
 
@@ -76,7 +81,9 @@ def test_a_client_that_has_idled_past_mariadbs_wait_timeout_carries_on(own_maria
     with client.context.store.databases[0].connect() as connection:
         connection.exec_driver_sql("SET SESSION wait_timeout = DEFAULT")
     name = url.rpartition("/")[2]
-    wait_for(lambda: not own_mariadb.execute(f"SELECT 1 FROM information_schema.processlist WHERE db = '{name}'"))
+    wait_for(
+        lambda: not own_mariadb.execute(f"SELECT 1 FROM information_schema.processlist WHERE db = '{name}'")
+    )
     assert client.schedules.get("a").name == "a"
 
 
@@ -103,7 +110,9 @@ def test_a_deadlocked_transaction_is_run_again(wheel, server_url):
     assert database.execute(lambda c: partitions.owners(c, database)) == {1: ("node", 2), 2: ("node", 2)}
 
 
-def test_a_commit_that_succeeds_and_reports_an_error_is_still_sent(host, server_url, redis_url, watch, unbroken):
+def test_a_commit_that_succeeds_and_reports_an_error_is_still_sent(
+    host, server_url, redis_url, watch, unbroken
+):
     watcher = watch(redis_url)
     only = host(server_url, redis_url).start().wait_until_it_owns()
     unbroken(watcher)
@@ -111,7 +120,11 @@ def test_a_commit_that_succeeds_and_reports_an_error_is_still_sent(host, server_
 
     @event.listens_for(only.database.engine, "do_execute")
     def lose_the_reply(cursor, statement, *_):
-        if statement == "COMMIT" and threading.current_thread().name == "wheel-committer" and not lost.is_set():
+        if (
+            statement == "COMMIT"
+            and threading.current_thread().name == "wheel-committer"
+            and not lost.is_set()
+        ):
             cursor.execute(statement)
             lost.set()
             only.cut("sql")
@@ -121,7 +134,7 @@ def test_a_commit_that_succeeds_and_reports_an_error_is_still_sent(host, server_
     unbroken(watcher)
 
 
-@pytest.mark.parametrize("moment", ["between statements", "halfway through a batch"])
+@pytest.mark.parametrize("moment", ["between statements", "halfway through a statement"])
 def test_a_node_frozen_inside_a_transaction_does_not_block_its_successor(
     host, server_url, redis_url, zookeeper_hosts, watch, unbroken, moment
 ):
@@ -134,18 +147,19 @@ def test_a_node_frozen_inside_a_transaction_does_not_block_its_successor(
         frozen.set()
         thawed.wait()
 
-    def slowly(rows):
-        yield from rows
-        freeze()
-
-    @event.listens_for(first.database.engine, "do_executemany")
-    def stall(cursor, statement, rows, _):
-        if threading.current_thread().name == "wheel-committer" and not frozen.is_set():
-            if moment == "between statements":
+    @event.listens_for(first.database.engine, "after_cursor_execute")
+    def stall(connection, cursor, statement, *_):
+        if not statement.startswith("INSERT INTO celery_wheel_runs") or frozen.is_set():
+            return
+        if moment == "between statements":
+            freeze()
+        elif connection.dialect.name == "postgresql":
+            with cursor.connection.pipeline():
+                cursor.connection.execute("SELECT 1").fetchall()  # The server now waits for the Sync message.
                 freeze()
-            cursor.executemany(statement, rows if frozen.is_set() else slowly(rows))
-            return True
-        return None
+        else:
+            cursor.connection._sock.sendall(b"\xff\x00\x00\x00\x03SELECT")  # The start of 255 bytes.
+            freeze()
 
     try:
         assert frozen.wait(60)
@@ -231,7 +245,9 @@ def test_engine_options_reach_the_engine(wheel, mariadb_url):
     assert isinstance(client.context.store.databases[0].engine.pool, NullPool)
 
 
-@pytest.mark.parametrize("options", [{"pool_sise": 3}, {"connect_args": {"passwort": PASSWORD}}, {"connect_args": 1}])
+@pytest.mark.parametrize(
+    "options", [{"pool_sise": 3}, {"connect_args": {"passwort": PASSWORD}}, {"connect_args": 1}]
+)
 def test_a_wrong_engine_option_is_refused_by_name(wheel, mariadb_url, options):
     with pytest.raises(ConfigError, match="wheel_engine_options") as caught:
         wheel(mariadb_url, wheel_engine_options=options).schedules.list()

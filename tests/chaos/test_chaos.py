@@ -1,0 +1,62 @@
+"""Three nodes, three ZooKeeper servers, MariaDB, a broker and workers, under random faults."""
+
+import os
+import random
+
+import pytest
+
+from tests.chaos.rig import Rig
+from tests.chaos.trial import SESSION_TIMEOUT_S, broken_promises, trial
+from tests.chaos.workloads import Fence, Occurrences, tally_of
+from tests.support import Ensemble, mysql_family
+
+LONG = pytest.param(200, 1.5, marks=[pytest.mark.soak, pytest.mark.timeout(1200)], id="long")
+
+
+@pytest.mark.parametrize(("faults", "gap_s"), [pytest.param(10, 0.8, id="short"), LONG])
+def test_nothing_is_lost_early_or_started_twice(project, broker_url, closing, faults, gap_s):
+    usual_seed = random.randrange(10**6) if faults > 10 else broker_url.startswith("redis")
+    seed = int(os.environ.get("WHEEL_TEST_SEED", usual_seed))
+    print(f"WHEEL_TEST_SEED={seed}")
+    databases, ensemble = [closing(mysql_family()())], closing(Ensemble())
+    tallies = trial(project, databases, broker_url, ensemble, faults=faults, seed=seed, gap_s=gap_s)
+    print(tallies)
+    assert not broken_promises(tallies)
+    assert tallies["Occurrences"]["expected"] > 24
+
+
+def test_the_checker_catches_a_build_without_the_fence(project, mariadb_server, redis_url, zookeeper_server):
+    source = """
+        from celery_wheel.store import partitions
+
+        partitions.fence = lambda *_: set()
+    """
+    servers = [mariadb_server], redis_url, zookeeper_server
+    with Rig(project, *servers, source, wheel_session_timeout=SESSION_TIMEOUT_S) as rig:
+        fence = Fence()
+        for workload in (Occurrences(60), fence):
+            workload.begin(rig)
+        nodes = rig.add_nodes(2)
+        for node in nodes * 5:
+            rig.wait_until_shared()
+            node.links.cut("zookeeper")
+            rig.wait_until_shared([other for other in nodes if other is not node])
+            rig.watcher.wait(len(rig.watcher.messages) + 80)
+            if fence.tally()["committed by a former owner"]:
+                return
+            node.links.heal()
+    pytest.fail("No commit by a former owner was seen.")
+
+
+def test_the_checker_counts_each_kind_of_fault():
+    expected = {("a", 1), ("a", 2), ("a", 3), ("a", 4)}
+    seen = [
+        (("a", 1), "x", 0.9),
+        (("a", 2), "y", 2),
+        (("a", 2), "z", 2),
+        (("a", 3), "w", 3),
+        (("a", 3.5), "v", 4),
+    ]
+    assert tally_of(expected, seen, "again") == {
+        "expected": 4, "lost": 1, "invented": 1, "early": 1, "under two ids": 1, "again": 1,
+    }  # fmt: skip

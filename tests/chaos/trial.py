@@ -1,0 +1,41 @@
+"""One chaos run, from starting the processes to the verdict."""
+
+from contextlib import suppress
+
+from tests.chaos.nemesis import Nemesis
+from tests.chaos.rig import Rig
+from tests.chaos.workloads import HARMLESS, Fence, Occurrences, Starts
+from tests.support import PASSWORD, wait_for
+
+SESSION_TIMEOUT_S = 2
+
+
+def trial(project, databases, broker_url, ensemble, *, faults, seed, gap_s=1.5, workloads=None):
+    """Returns the tally of each workload by its name."""
+    workloads = workloads or [Occurrences(), Starts(6), Fence()]
+    source = "".join(workload.source for workload in workloads)
+    settings = {"wheel_session_timeout": SESSION_TIMEOUT_S, "wheel_heartbeat_interval": 1}
+    with Rig(project, databases, broker_url, ensemble, source, **settings) as rig:
+        rig.add_nodes(3)
+        rig.add_workers(2 if source else 0)
+        for workload in workloads:
+            workload.begin(rig)
+        rig.wait_until_shared()
+        Nemesis(rig, seed).strike(faults, gap_s, 2.5 * SESSION_TIMEOUT_S)
+        # Every node must recover by itself.
+        wait_for(lambda: all(node.links.is_ready() for node in rig.nodes), 120)
+        for workload in workloads:
+            workload.end()
+        with suppress(AssertionError):
+            wait_for(lambda: not any(workload.tally()["lost"] for workload in workloads), 90, interval=0.5)
+        assert not [process.log_path for process in project.processes if PASSWORD in process.log]
+        return {type(workload).__name__: workload.tally() for workload in workloads}
+
+
+def broken_promises(tallies):
+    return {
+        f"{name}: {what}": count
+        for name, tally in tallies.items()
+        for what, count in tally.items()
+        if count and what not in HARMLESS
+    }
