@@ -24,6 +24,7 @@ from celery_wheel.store.engine import (
     parse_url,
     session_statements,
 )
+from celery_wheel.store.forking import between_forks
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ class Database:
     @contextmanager
     def connect(self) -> Iterator[Connection]:
         """Each statement commits by itself. The first use brings the tables up to date."""
-        with self.translated_errors(), self.engine.connect() as connection:
+        with self.translated_errors(), between_forks(self._engine), self.engine.connect() as connection:
             if not self._prepared:
                 with self._preparing:
                     if not self._prepared:
