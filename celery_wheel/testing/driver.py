@@ -16,9 +16,8 @@ from celery_wheel.scheduler.commit import Commit, Terms
 from celery_wheel.scheduler.firing import Firing
 from celery_wheel.scheduler.ledger import Ledger
 from celery_wheel.scheduler.node import Node
-from celery_wheel.store import due, schedules
+from celery_wheel.store import due, schedules, schema
 from celery_wheel.store.bulk import CHUNK
-from celery_wheel.store.schema import runs
 from celery_wheel.testing.sandbox import StoppedClock
 
 _COMMITTED_AHEAD = 400
@@ -88,7 +87,7 @@ class Driver:
                         connection, database, table, due.Scope(), now_us, range(CHUNK)
                     )
                 ]
-                for table in (schedules.schedules, runs)
+                for table in (schema.schedules, schema.runs)
             )
             commits = []
             for stored in schedules.load(connection, database, names):

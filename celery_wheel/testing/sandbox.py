@@ -18,6 +18,7 @@ from sqlalchemy import URL, event
 
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.recorder import Recorder
+from celery_wheel.client.cancelling import try_to_revoke
 from celery_wheel.client.context import Context
 from celery_wheel.core.instants import to_datetime
 from celery_wheel.process.clock import Clock
@@ -57,8 +58,10 @@ def sandbox(
     store = Store([url], settings, clock)
     spare_the_disk(store)
 
-    def broadcast(command: str, arguments: dict[str, Any] | None = None, **_: object) -> None:
-        ids = arguments["task_id"] if arguments and command == "revoke" else []
+    def broadcast(command: str, arguments: Any = None, *_: object, **__: object) -> None:
+        ids = arguments["task_id"] if command in ("revoke", "terminate") else []
+        if ids:
+            try_to_revoke(context, ids)
         for task_id in [ids] if isinstance(ids, str) else ids:
             revoked(task_id)
 

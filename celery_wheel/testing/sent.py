@@ -33,15 +33,16 @@ class SentTask:
         payload = serialization.loads(body, kind, message.content_encoding, accept=[kind])
         args, kwargs = payload[:2] if "task" in headers else (payload["args"], payload["kwargs"])
         return cls(
-            *(str(message.task_name), to_datetime(at_us).astimezone(app.timezone), list(args), kwargs),
-            *(
-                headers.get(SCHEDULE_HEADER),
-                message.queue,
-                message.priority,
-                str(message.task_id),
-                headers,
-                app,
-            ),
+            task=str(message.task_name),
+            at=to_datetime(at_us).astimezone(app.timezone),
+            args=list(args),
+            kwargs=kwargs,
+            schedule=headers.get(SCHEDULE_HEADER),
+            queue=message.queue,
+            priority=message.priority,
+            id=str(message.task_id),
+            headers=headers,
+            app=app,
         )
 
     def run(self) -> Any:

@@ -132,6 +132,34 @@ def test_tasks_sent_directly_are_caught_and_can_be_revoked(app, closing):
     assert ([one.args for one in sent], times(sent, "%M:%S")) == ([[3]], ["00:02"])
 
 
+def test_delays_and_countdowns_are_sent_when_due_unless_withdrawn(app, wheel, closing):
+    timeline, note = closing(Timeline(app, "2031-01-06 00:00")), app.tasks["note"]
+    for key in ("kept", "paid", "moved"):
+        wheel.delay(note.s(key), after="20m", key=key)
+    wheel.delay(chain(note.s("chain"), note.s()), after="25m")
+    assert timeline.advance("19m") == []
+    assert wheel.cancel(key="paid")
+    wheel.delay(note.s("moved"), after="20m", key="moved", replace=True)
+    note.apply_async(["countdown"], countdown=660)
+    note.apply_async(["revoked"], countdown=660).revoke()
+    assert wheel.cancel(note.apply_async(["cancelled"], countdown=660).id)
+
+    sent = timeline.advance(days=365)
+
+    assert [one.args for one in sent] == [["kept"], ["chain"], ["countdown"], ["moved"]]
+    assert times(sent) == ["00:20", "00:25", "00:30", "00:39"]
+    assert not wheel.cancel(key="kept")
+
+
+def test_an_app_without_wheel_url_is_plain_again_afterwards(app, wheel):
+    app.conf.update(wheel_url=None, broker_url="memory://", result_backend=None, task_default_queue="plain")
+    with Timeline(app):
+        app.tasks["note"].apply_async(countdown=60)
+        assert len(wheel.runs.list()) == 1
+    app.tasks["note"].apply_async(countdown=60)
+    assert app.control.purge() == 1
+
+
 def test_a_sent_task_can_be_run_and_knows_its_due_time(app, wheel, closing):
     timeline = closing(Timeline(app))
     wheel.schedules.put("s", "note", 60)
