@@ -1,5 +1,7 @@
 """The `wheel_*` settings of a Celery app, read and checked in one place."""
 
+import os
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, SecretStr, field_validator, model_validator
@@ -40,7 +42,7 @@ class Settings(Model):
     def _one_or_many(cls, url: object) -> object:
         return [url] if url and isinstance(url, str) else url or ()
 
-    @field_validator("zookeeper", "node_address", mode="before")
+    @field_validator("django_database", "zookeeper", "node_address", mode="before")
     @classmethod
     def _blank_is_unset(cls, value: object) -> object:
         return value or None
@@ -73,7 +75,40 @@ def read_settings(app: "Celery") -> Settings:
                 known = (spell(prefix + field) for field in Settings.model_fields)
                 raise ConfigError(f"{key} is not a setting of celery_wheel.{suggest(key, known)}")
             values[name] = source[key]
+    if alias := values.get("django_database"):
+        values |= _from_django(alias, values)
     try:
         return validate(Settings, values, prefix="wheel_")
     except InvalidError as error:
         raise ConfigError(str(error)) from None
+
+
+def _from_django(alias: object, values: dict[str, Any]) -> dict[str, Any]:
+    if values.get("url"):
+        raise ConfigError("wheel_url and wheel_django_database are both set. Remove one.")
+    url, arguments = django_database(alias, "wheel_django_database")
+    options = values.get("engine_options") or {}
+    return {
+        "url": url,
+        "engine_options": {**options, "connect_args": {**arguments, **options.get("connect_args", {})}},
+    }
+
+
+def django_database(alias: object, setting: str) -> tuple[str, dict[str, Any]]:
+    """The URL and the driver's arguments for an alias in Django's `DATABASES`."""
+    from celery_wheel.core.django_databases import translate
+
+    if not uses_django():
+        raise ConfigError(f"{setting} needs Django's settings. Set DJANGO_SETTINGS_MODULE.")
+    from django.db import connections
+
+    if not isinstance(alias, str) or alias not in connections:
+        raise ConfigError(
+            f"{setting} is {alias!r}, which is not in DATABASES.{suggest(str(alias), connections)}"
+        )
+    return translate(alias, connections[alias].vendor, connections[alias].settings_dict)
+
+
+def uses_django() -> bool:
+    conf = sys.modules.get("django.conf")
+    return bool(conf and (conf.settings.configured or os.environ.get(conf.ENVIRONMENT_VARIABLE)))

@@ -20,6 +20,7 @@ from celery_wheel.core.zookeeper import split_ensemble
 from celery_wheel.scheduler.beat_file import last_runs
 from celery_wheel.scheduler.entries import Entries
 from celery_wheel.scheduler.node import Node
+from celery_wheel.settings import uses_django
 from celery_wheel.store.engine import label_of, parse_url
 from celery_wheel.store.store import Store
 
@@ -154,7 +155,11 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
 
     def user_code(self) -> AbstractContextManager[object]:
         """Surrounds each call into an app's own code on one of the node's threads."""
-        return nullcontext()
+        if not uses_django():
+            return nullcontext()
+        from celery_wheel.scheduler.django_connections import as_in_a_request
+
+        return as_in_a_request()
 
     def _make_node(self) -> Node:
         settings, app = self._settings, self.app

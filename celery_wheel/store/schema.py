@@ -149,6 +149,16 @@ schedules = _table(
     Index("celery_wheel_schedules_task", "task", "namespace", "name"),
 )
 
+# What `celery wheel import` last took over, by which a repeat tells a change here from one at the source.
+imports = _table(
+    "imports",
+    Column("name", NAME, primary_key=True),
+    _required("partition", SmallInteger),
+    _required("source", word(32)),
+    _required("digest", word(32)),
+    _required("paused", Boolean),
+)
+
 runs = _table(
     "runs",
     Column("id", ID, primary_key=True),

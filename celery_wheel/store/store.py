@@ -30,8 +30,13 @@ class Store:
         self, urls: Sequence[str], settings: Settings, clock: Clock, patience_s: float = CLIENT_PATIENCE_S
     ) -> None:
         self.clock = clock
+        kind: Callable[..., Database] = Database
+        if settings.django_database:
+            from celery_wheel.store.django_database import DjangoDatabase
+
+            kind = DjangoDatabase
         self.databases = [
-            Database(url, settings, clock, position, patience_s, self._prepare)
+            kind(url, settings, clock, position, patience_s, self._prepare)
             for position, url in enumerate(urls)
         ]
         self._id: str | None = None

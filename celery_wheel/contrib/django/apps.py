@@ -1,0 +1,50 @@
+"""The Django app."""
+
+from typing import Any
+
+from django.apps import AppConfig
+from django.core import checks
+from django.db.models.signals import post_migrate
+
+from celery_wheel.client.wheel import Wheel
+from celery_wheel.contrib.django import celery_apps
+from celery_wheel.contrib.django.checks import check_settings
+from celery_wheel.process.clock import Clock
+from celery_wheel.settings import Settings, read_settings
+
+
+class WheelConfig(AppConfig):  # type: ignore[misc]
+    name = "celery_wheel"
+    verbose_name = "Celery wheel"
+
+    def ready(self) -> None:
+        celery_apps.for_each(Wheel)
+        checks.register(check_settings, "celery_wheel")
+        post_migrate.connect(_prepare_tables)
+
+
+def _prepare_tables(app_config: Any, using: str, **details: object) -> None:
+    """After `migrate`, and after the flush that ends a `TransactionTestCase`."""
+    from django.apps import apps
+
+    # The signal comes once for each app that has models, and this one has none.
+    if app_config is not next(one for one in apps.get_app_configs() if one.models_module):
+        return
+    for app in celery_apps.existing():
+        # Read afresh, since the test runner changes the database's name.
+        settings = read_settings(app)
+        if settings.django_database == using:
+            _prepare(settings, was_flushed="plan" not in details)
+
+
+def _prepare(settings: Settings, was_flushed: bool) -> None:
+    from celery_wheel.store import schema
+    from celery_wheel.store.django_database import is_under_test
+    from celery_wheel.store.store import Store
+
+    store = Store([settings.url[0].get_secret_value()], settings, Clock())
+    with store.databases[0].connect() as connection:
+        if was_flushed and is_under_test():
+            for table in set(schema.metadata.sorted_tables) - {schema.namespaces, schema.partitions}:
+                connection.execute(table.delete())
+    store.close()

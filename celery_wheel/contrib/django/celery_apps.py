@@ -1,0 +1,20 @@
+"""The process's Celery apps, found as `shared_task` finds them.
+
+Asking for `current_app` instead would make a default app, which other threads would then use for the real one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from celery import _state
+
+
+def existing() -> list[Any]:
+    return list(_state._get_active_apps())
+
+
+def for_each(function: Callable[[Any], object]) -> None:
+    """Call it with each app there is, and with each later one when that is finalized."""
+    _state.connect_on_app_finalize(function)
+    for app in existing():
+        function(app)

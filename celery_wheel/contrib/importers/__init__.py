@@ -1,0 +1,1 @@
+"""Taking over from django-celery-beat and RedBeat. Their data is only ever read."""

@@ -1,0 +1,142 @@
+"""RedBeat's keys."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime, timedelta, timezone
+from functools import partial
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+from celery.schedules import crontab
+from dateutil import rrule
+
+from celery_wheel.contrib.importers.importing import UNREADABLE, Foreign, unreadable
+from celery_wheel.core.adoption import Past
+from celery_wheel.core.calendars import once
+from celery_wheel.core.errors import ConfigError, InvalidError, StoreError
+from celery_wheel.core.instants import optional_us
+from celery_wheel.store.bulk import chunks
+
+_PERIODS_S = {
+    rrule.WEEKLY: 604_800,
+    rrule.DAILY: 86_400,
+    rrule.HOURLY: 3600,
+    rrule.MINUTELY: 60,
+    rrule.SECONDLY: 1,
+}
+_TIMEOUT_S = 30
+
+
+class Keys(NamedTuple):
+    entries: list[Foreign]
+    # A RedBeat process holds its lock, or was killed a short while ago.
+    is_locked: bool
+
+
+def read(app: Any, url: str | None = None, prefix: str | None = None) -> Keys:
+    """What is not given comes from the app's `redbeat_*` settings."""
+    client = _client(app, url)
+    from redis import RedisError
+
+    prefix = (_setting(app, "redbeat_key_prefix") or "redbeat:") if prefix is None else prefix
+    lock = _setting(app, "redbeat_lock_key") or ":lock"
+    entries = []
+    try:
+        statics = client.smembers(f"{prefix}:statics")
+        for some in chunks(client.zrange(f"{prefix}:schedule", 0, -1, withscores=True)):
+            with client.pipeline(transaction=False) as pipeline:
+                for key, _ in some:
+                    pipeline.hmget(key, "definition", "meta")
+                hashes = pipeline.execute()
+            for (key, score), (definition, meta) in zip(some, hashes, strict=True):
+                name = key.removeprefix(prefix)
+                obsolete = (
+                    "It has left the code." if name in statics else "It is over." if score < 0 else None
+                )
+                # RedBeat too drops a key whose hash is gone.
+                if definition:
+                    entries.append(_entry(name, definition, meta, obsolete))
+        return Keys(entries, bool(client.exists(prefix + lock.removeprefix(prefix))))
+    except RedisError as error:
+        raise StoreError(f"RedBeat's keys cannot be read: {error}") from None
+    finally:
+        client.close()
+
+
+def _client(app: Any, url: str | None) -> Any:
+    try:
+        if url is not None:
+            from redis import Redis
+
+            return Redis.from_url(url, decode_responses=True, socket_timeout=_TIMEOUT_S)
+        # RedBeat knows best what its settings for Sentinel, Cluster and TLS mean.
+        from redbeat.schedulers import get_redis
+
+        if not (_setting(app, "redbeat_redis_url") or app.conf.broker_url):
+            raise ConfigError("redbeat_redis_url is not set. Set it, or give --url.")
+        return get_redis(app)
+    except ImportError as error:
+        raise ConfigError(
+            f"The package {error.name} is missing. Install celery-redbeat, or celery-wheel[redis] and give --url."
+        ) from None
+    except ValueError:
+        # The library's message may repeat a part of the password.
+        raise ConfigError(f"{'--url' if url else 'redbeat_redis_url'} is not a Redis URL.") from None
+
+
+def _setting(app: Any, name: str) -> Any:
+    return app.conf.first(name, name.upper())
+
+
+def _entry(name: str, definition_text: str, meta_text: str | None, obsolete: str | None) -> Foreign:
+    try:
+        definition, meta = (
+            json.loads(text or "{}", object_hook=_revive) for text in (definition_text, meta_text)
+        )
+        last_run_us = optional_us(meta.get("last_run_at"), "last_run_at")
+        paused, run_count = not definition.get("enabled", True), int(meta.get("total_run_count") or 0)
+        past = Past(paused, last_run_us, run_count, is_due=last_run_us is None)
+        return Foreign(name, str(definition["task"]), past, partial(_keywords, definition), obsolete)
+    except UNREADABLE as error:
+        return unreadable(name, error)
+
+
+def _revive(fields: dict[str, Any]) -> object:
+    if fields.get("__type__") != "datetime":
+        return fields
+    del fields["__type__"]
+    zone = fields.pop("timezone", "UTC")
+    return datetime(
+        **fields, tzinfo=ZoneInfo(zone) if isinstance(zone, str) else timezone(timedelta(seconds=zone))
+    )
+
+
+def _keywords(definition: Mapping[str, Any]) -> dict[str, Any]:
+    call = {name: definition.get(name) for name in ("args", "kwargs", "options")}
+    rule = dict(definition["schedule"])
+    match kind := rule.pop("__type__"):
+        case "interval":
+            return {**call, "schedule": rule["every"], "relative": rule["relative"]}
+        case "crontab":
+            return {**call, "schedule": crontab(**rule)}
+        case "rrule":
+            return {**call, **_from_rrule(rule)}
+    raise InvalidError(f"Its schedule is of the unknown kind {kind!r}.")
+
+
+def _from_rrule(rule: Mapping[str, Any]) -> dict[str, Any]:
+    """RedBeat keeps only the offset of a rule's zone, so its days and weeks are of even length."""
+    start = datetime.fromtimestamp(rule["dtstart"], timezone.utc)
+    ends = [datetime.fromtimestamp(rule["until"], timezone.utc)] if rule.get("until") else []
+    narrowing = [name for name, value in rule.items() if name.startswith("by") and value is not None]
+    if rule["count"] == 1 and not narrowing:
+        return {"schedule": once(start), "end_at": min(ends, default=None)}
+    if narrowing or rule["freq"] not in _PERIODS_S:
+        what = ", ".join(narrowing) or f"the frequency {rrule.FREQNAMES[rule['freq']]}"
+        raise InvalidError(
+            f"Its rrule has {what}. Make a schedule of this name with cron(...), and import again for its last run."
+        )
+    period = timedelta(seconds=_PERIODS_S[rule["freq"]] * rule["interval"])
+    if rule["count"]:
+        ends.append(start + period * (rule["count"] - 1))
+    return {"schedule": period, "start_at": start, "end_at": min(ends, default=None)}
