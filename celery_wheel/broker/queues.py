@@ -9,6 +9,7 @@ from celery import Celery
 from kombu import Connection, Queue
 from kombu.exceptions import ChannelError, OperationalError
 
+from celery_wheel.broker.link import TIMEOUT_S
 from celery_wheel.core.errors import BrokerError
 from celery_wheel.core.pools import DEFAULT_POOL, Pool, pool_queues
 from celery_wheel.core.priority import PRIORITY_NAMES, PriorityName
@@ -19,6 +20,7 @@ MAX_PRIORITY = 9
 _AMQP_NUMBERS = (9, 7, 4, 0)
 _REDIS_STEPS = (0, 3, 6, 9)
 _NOT_FOUND = "404"
+_TIMEOUTS = {"redis": ("socket_timeout", "socket_connect_timeout"), "amqp": ("read_timeout", "write_timeout")}
 
 
 @dataclass(frozen=True)
@@ -101,8 +103,10 @@ def queue_states(app: Celery, settings: Settings) -> list[QueueState]:
 
 @contextmanager
 def asking(app: Celery) -> Iterator[Connection]:
-    """A connection for a question that a person waits on, so it is tried once."""
-    with app.connection_for_write() as connection:
+    """A connection for a question that a person waits on, so it is tried once and not for long."""
+    driver = app.connection_for_write().get_transport_cls().driver_type
+    timeouts = dict.fromkeys(_TIMEOUTS.get(driver, ()), TIMEOUT_S)
+    with app.connection_for_write(transport_options=timeouts) as connection:
         try:
             yield connection.ensure_connection(max_retries=0)
         except (OperationalError, *connection.connection_errors, *connection.channel_errors) as error:

@@ -1,6 +1,7 @@
 """`celery wheel check`."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -45,7 +46,7 @@ def _entries_of(app: Any) -> list[Definition | WheelError]:
     scheduler, refusals = scheduler_class_of(app)(app, lazy=True), {}
     # A node stops at the first bad entry, so each is also tried alone.
     written = app.conf.beat_schedule if isinstance(app.conf.beat_schedule, dict) else {}
-    steps = [partial(scheduler.update_from_dict, {name: fields}) for name, fields in written.items()]
+    steps: list[Callable[[], None]] = [partial(scheduler.update_from_dict, {name: fields}) for name, fields in written.items()]
     for step in (*steps, scheduler.setup_schedule):
         try:
             step()

@@ -27,6 +27,8 @@ def evict_frozen(connection: Connection, database: Database) -> None:
     """Free the partitions that a frozen node has locked. MySQL does so by itself."""
     if connection.dialect.name == "postgresql":
         connection.execute(_END_SILENT_OWNERS, {"patience_s": database.patience_s})
+        # One that has only just frozen is ended at the next try.
+        connection.exec_driver_sql(f"SET LOCAL lock_timeout = {round(database.patience_s * 1000)}")
 
 
 def lock(connection: Connection, database: Database, some: Collection[int]) -> dict[int, int]:

@@ -13,6 +13,12 @@ def kill(victim):
     victim.start()
 
 
+def kill_worker(rig, worker):
+    worker.process.freeze()
+    rig.killed_s[worker.process.pid] = time.time()
+    yield from kill(worker)
+
+
 def stop(node):
     node.process.signal(signal.SIGTERM)
     yield
@@ -67,7 +73,7 @@ class Nemesis:
         yield "freeze a database", 0.5, [database], freeze(database)
         if rig.workers:
             worker = pick(rig.workers)
-            yield "kill a worker", 2, [worker], kill(worker)
+            yield "kill a worker", 2, [worker], kill_worker(rig, worker)
 
     def strike(self, count, gap_s, longest_s):
         """Start a fault about every `gap_s`. Returns with all of them mended."""

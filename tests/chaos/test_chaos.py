@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from tests.chaos.rig import Rig
+from tests.chaos.rig import WATCHED, Rig
 from tests.chaos.trial import SESSION_TIMEOUT_S, broken_promises, trial
-from tests.chaos.workloads import Fence, Occurrences, tally_of
+from tests.chaos.workloads import Fence, tally_of
 from tests.support import Ensemble, mysql_family
 
 LONG = pytest.param(200, 1.5, marks=[pytest.mark.soak, pytest.mark.timeout(1200)], id="long")
@@ -34,8 +34,9 @@ def test_the_checker_catches_a_build_without_the_fence(project, mariadb_server, 
     servers = [mariadb_server], redis_url, zookeeper_server
     with Rig(project, *servers, source, wheel_session_timeout=SESSION_TIMEOUT_S) as rig:
         fence = Fence()
-        for workload in (Occurrences(60), fence):
-            workload.begin(rig)
+        fence.begin(rig)
+        for number in range(16):
+            rig.wheel.schedules.put(f"often {number}", "a", 0.2, options={"queue": WATCHED}, external=True)
         nodes = rig.add_nodes(2)
         for node in nodes * 5:
             rig.wait_until_shared()

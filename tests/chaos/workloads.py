@@ -3,16 +3,19 @@
 A workload has `source` for the app, `begin` and `end`, and `tally`, which counts what went wrong.
 """
 
+import itertools
 import math
+import random
+import threading
 import time
 from collections import Counter, defaultdict
 from datetime import datetime, timezone
 
-from celery_wheel import cron, every
+from celery_wheel import StoreError, cron, every
 from tests.chaos.rig import WATCHED
 
 # Counts that are reported, and break no promise.
-HARMLESS = {"expected", "repeated copies"}
+HARMLESS = {"expected", "repeated copies", "killed as it began, and reported lost", "ended again after a kill"}
 
 
 class Workload:
@@ -92,27 +95,104 @@ class Fence(Workload):
         return Counter({"committed by a former owner": len(self.rig.unfenced_commits())})
 
 
-class Starts(Occurrences):
-    """Judged by the log that the tasks themselves keep."""
-
-    task, queue = "work", "celery"
-    source = """
-@app.task(name="work")
-def work(number):
-    record("started", number=number, due=work.request.headers["wheel_due_at"])
-    time.sleep(0.02)
+def _task_source(name, **options):
+    return f"""
+@app.task(name={name!r}, bind=True, **{options!r})
+def {name}(task, number):
+    fields = dict(number=number, due=task.request.headers["wheel_due_at"], worker=os.getppid())
+    record("{name} started", **fields)
+    time.sleep(0.05)
+    record("{name} ended", **fields)
 """
 
-    def tally(self):
-        return tally_of(self.expected(), self._starts(), "started twice")
 
-    def _starts(self):
-        starts = [
-            (
-                (entry["number"], datetime.fromisoformat(entry["due"]).timestamp()),
-                entry["task_id"],
-                entry["at"],
-            )
-            for entry in self.rig.project.journal("started")
-        ]
-        return [start for start in starts if start[0][1] < self.ended_s]
+class Logged(Workload):
+    """Judged by the log that the tasks themselves keep."""
+
+    task = None
+
+    def logged(self, event):
+        entries = self.rig.project.journal(f"{self.task} {event}")
+        keyed = [((one["number"], datetime.fromisoformat(one["due"]).timestamp()), one) for one in entries]
+        return [(key, entry) for key, entry in keyed if self.counts(key)]
+
+    def counts(self, key):
+        return key[1] < self.ended_s
+
+    def tally(self):
+        starts, expected = self.logged("started"), self.expected()
+        tally = tally_of(expected, [(key, one["task_id"], one["at"]) for key, one in starts], "started twice")
+        # A worker can be killed between its claim and the task's first line. The run must then say so.
+        lost = self.rig.query(f"SELECT id, due_us FROM celery_wheel_runs WHERE task = '{self.task}' AND state = 'lost'")
+        started = {entry["task_id"] for _, entry in starts}
+        reported = Counter(due_us / 1e6 for id, due_us in lost if id not in started)
+        missing = Counter(due_s for _, due_s in expected - {key for key, _ in starts})
+        tally["killed as it began, and reported lost"] = excused = (reported & missing).total()
+        tally["lost"] -= excused
+        return tally
+
+
+class Starts(Logged, Occurrences):
+    task, queue, source = "plain", "celery", _task_source("plain")
+
+
+class Restarts(Logged, Occurrences):
+    """An `acks_late` task must come to its end, and may start again only after its worker has died."""
+
+    task, queue, source = "late", "celery", _task_source("late", acks_late=True)
+
+    def tally(self):
+        seen = [(key, entry["task_id"], entry["at"]) for key, entry in self.logged("ended")]
+        tally, previous = tally_of(self.expected(), seen, "ended again after a kill"), {}
+        tally["started again while its worker lived"] = 0
+        for key, entry in self.logged("started"):
+            if key in previous and self.rig.killed_s.get(previous[key], math.inf) > entry["at"]:
+                tally["started again while its worker lived"] += 1
+            previous[key] = entry["worker"]
+        return tally
+
+
+class Delays(Logged):
+    """A client stores delays throughout, and cancels some. A call that fails promises nothing either way."""
+
+    task, source = "delayed", _task_source("delayed")
+
+    def begin(self, rig):
+        super().begin(rig)
+        self._accepted, self._cancelled, self._unknown = set(), set(), set()
+        self._ending = threading.Event()
+        self._client = threading.Thread(target=self._store, daemon=True)
+        self._client.start()
+        rig.callback(self._ending.set)
+
+    def end(self):
+        self._ending.set()
+        self._client.join()
+
+    def counts(self, key):
+        return key not in self._unknown
+
+    def expected(self):
+        return self._accepted - self._cancelled - self._unknown
+
+    def tally(self):
+        tally = super().tally()
+        tally["started though cancelled"] = len(self._cancelled & {key for key, _ in self.logged("started")})
+        return tally
+
+    def _store(self):
+        wheel, rng = self.rig.wheel, random.Random(0)
+        for number in itertools.count():
+            key = number, math.ceil(time.time() + rng.uniform(0, 3))
+            try:
+                at = datetime.fromtimestamp(key[1], timezone.utc)
+                run = wheel.delay(wheel.app.signature(self.task, [number]), at=at)
+                self._accepted.add(key)
+                if self._ending.wait(0.3):
+                    return
+                if number % 3 == 0 and wheel.cancel(run.id):
+                    self._cancelled.add(key)
+            except StoreError:
+                self._unknown.add(key)
+                if self._ending.wait(0.3):
+                    return

@@ -51,6 +51,7 @@ class Story:
         self._versions = Counter()
         self._withdrawals, self._pauses = [], defaultdict(list)
         self._mends = []
+        self._delays, self._cancelled = {}, set()
 
     def begin(self):
         for name, first_us in _STEADY.items():
@@ -64,7 +65,7 @@ class Story:
         self.world.kernel.run(1.5)
 
     def unfold(self, events):
-        happenings = [self._break_link] * 4 + [self._edit] * 4
+        happenings = [self._break_link] * 4 + [self._edit] * 3 + [self._delay] * 2
         happenings += [self._crash, self._freeze, self._deploy, self._lose_zookeeper, self._step_a_clock]
         for _ in range(events):
             self.rng.choice(happenings)()
@@ -78,7 +79,7 @@ class Story:
         world.kernel.run((world.latest_us() - world.database_us()) / SECOND_US + 10)
 
     def broken_promises(self):
-        checks = (self._of_ids, self._of_losses, self._of_answers, self._of_the_fence, self._of_recovery)
+        checks = (self._of_ids, self._of_losses, self._of_answers, self._of_delays, self._of_the_fence, self._of_recovery)
         return [problem for check in checks for problem in check()]
 
     def _tell(self, text):
@@ -141,6 +142,16 @@ class Story:
         with suppress(NotFoundError):
             change(name)
 
+    def _delay(self):
+        """One is left alone, and one is cancelled at about its time."""
+        wheel, after_s = self.world.wheel, self.rng.uniform(0, 3)
+        for _ in range(2):
+            name = f"delay {len(self._delays)}"
+            run = self._delays[name] = wheel.delay(wheel.app.signature("simulated.task", [name, 0]), after=after_s)
+        self.world.kernel.run(max(after_s + self.rng.uniform(-0.5, 0.2), 0))
+        if wheel.cancel(run.id):
+            self._cancelled.add(name)
+
     def _withdraw(self, name):
         self._withdrawals.append(Withdrawal(name, self._versions[name], self.world.latest_us() + SECOND_US))
         return self._withdrawals[-1]
@@ -175,10 +186,7 @@ class Story:
         sent, now_us = defaultdict(set), self.world.database_us()
         for arrival in self.world.arrivals:
             sent[arrival.args[0]].add(arrival.due_us)
-        # A run that the broker refused may still be waiting out its backoff.
-        for name, due_us in self.world.query(
-            "SELECT schedule, due_us FROM celery_wheel_runs WHERE state = 'waiting' AND error LIKE '%full.'"
-        ):
+        for name, due_us in self._refused().values():
             sent[name].add(due_us)
         for name, first_us in {**_STEADY, "kept": _FIRST_US}.items():
             expected = set(range(first_us, now_us - 50_000, _PERIOD_US))
@@ -197,6 +205,19 @@ class Story:
             for arrival in self.world.arrivals:
                 if arrival.args == (one.name, one.version) and one.from_us < arrival.due_us <= one.until_us:
                     yield f"sent though withdrawn: {arrival}, {one}"
+
+    def _of_delays(self):
+        sent = {(arrival.args[0], arrival.id) for arrival in self.world.arrivals}
+        for name, run in self._delays.items():
+            if name in self._cancelled and (name, run.task_id) in sent:
+                yield f"sent though cancelled: {name}"
+            if name not in self._cancelled and (name, run.task_id) not in sent and run.id not in self._refused():
+                yield f"lost: {name}"
+
+    def _refused(self):
+        """Runs that the broker refused, and that still wait out their backoff."""
+        waiting = "SELECT id, schedule, due_us FROM celery_wheel_runs WHERE state = 'waiting'"
+        return {id: rest for id, *rest in self.world.query(f"{waiting} AND error LIKE '%full.'")}
 
     def _of_the_fence(self):
         for run, node, owner in self.world.query("SELECT * FROM audit WHERE node IS NOT owner"):

@@ -4,10 +4,12 @@ import threading
 import time
 
 import pytest
+from celery import Celery
 from celery.beat import BeatLazyFunc
 from kazoo.client import KazooClient
 
-from celery_wheel import Wheel
+from celery_wheel import BrokerError, Wheel
+from celery_wheel.broker.queues import asking, queue_depth
 from tests.support import PASSWORD, Redis, ZooKeeper, wait_for
 
 
@@ -79,6 +81,19 @@ def test_what_falls_due_while_the_broker_is_away_arrives_afterwards(
     only.heal()
     unbroken(watcher)
     only.wait_until_it_owns()
+
+
+def test_a_question_to_a_broker_that_freezes_is_given_up(host, sqlite_url, broker_url, monkeypatch):
+    def ask():
+        with asking(Celery(broker=links.settings["broker_url"], set_as_current=False)) as connection:
+            queue_depth(connection, "celery")
+            links.freeze()
+            queue_depth(connection, "celery")
+
+    links = host(sqlite_url, broker_url)
+    monkeypatch.setattr("celery_wheel.broker.queues.TIMEOUT_S", 1)
+    with pytest.raises(BrokerError):
+        ask()
 
 
 def test_a_brokers_password_is_not_in_its_error(host, sqlite_url, closing):
