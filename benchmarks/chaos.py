@@ -6,7 +6,13 @@ from tests.chaos.trial import trial
 from tests.chaos.workloads import HARMLESS
 from tests.support import Ensemble, MariaDB
 
-LABELS = {"Occurrences": "occurrences", "Starts": "tracked tasks", "Restarts": "acks_late tasks", "Delays": "delayed tasks", "Fence": "runs"}
+LABELS = {
+    "Occurrences": "occurrences",
+    "Starts": "tracked tasks",
+    "Restarts": "acks_late tasks",
+    "Delays": "delayed tasks",
+    "Fence": "runs",
+}
 
 
 def run(bench):

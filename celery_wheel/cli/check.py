@@ -46,7 +46,9 @@ def _entries_of(app: Any) -> list[Definition | WheelError]:
     scheduler, refusals = scheduler_class_of(app)(app, lazy=True), {}
     # A node stops at the first bad entry, so each is also tried alone.
     written = app.conf.beat_schedule if isinstance(app.conf.beat_schedule, dict) else {}
-    steps: list[Callable[[], None]] = [partial(scheduler.update_from_dict, {name: fields}) for name, fields in written.items()]
+    steps: list[Callable[[], None]] = [
+        partial(scheduler.update_from_dict, {name: fields}) for name, fields in written.items()
+    ]
     for step in (*steps, scheduler.setup_schedule):
         try:
             step()

@@ -23,6 +23,11 @@ _AUDIT = """
     INSERT INTO audit (run, pid, owner) SELECT NEW.id, @pid, owner FROM celery_wheel_partitions
     WHERE NEW.state = 'sending' AND namespace = NEW.namespace AND `partition` = NEW.`partition`
 """
+# The watcher claims nothing. Its runs would be taken for vanished and sent again, which could also hide a loss.
+_NEVER_CLAIMED = f"""
+    CREATE TRIGGER never_claimed BEFORE UPDATE ON celery_wheel_runs FOR EACH ROW
+    SET NEW.state = IF(NEW.state = 'sent' AND NEW.queue = '{WATCHED}', 'untracked', NEW.state)
+"""
 
 
 class Node:
@@ -65,6 +70,7 @@ class Rig(contextlib.ExitStack):
         self.wheel = Wheel(app)
         self.callback(self.wheel.context.store.close)
         self.wheel.schedules.list()
+        self.query(_NEVER_CLAIMED)
         self.watcher = self.enter_context(Watcher(broker_url, WATCHED))
 
     def add_nodes(self, count):

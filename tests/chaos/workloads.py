@@ -15,7 +15,12 @@ from celery_wheel import StoreError, cron, every
 from tests.chaos.rig import WATCHED
 
 # Counts that are reported, and break no promise.
-HARMLESS = {"expected", "repeated copies", "killed as it began, and reported lost", "ended again after a kill"}
+HARMLESS = {
+    "expected",
+    "repeated copies",
+    "killed as it began, and reported lost",
+    "ended again after a kill",
+}
 
 
 class Workload:
@@ -123,7 +128,9 @@ class Logged(Workload):
         starts, expected = self.logged("started"), self.expected()
         tally = tally_of(expected, [(key, one["task_id"], one["at"]) for key, one in starts], "started twice")
         # A worker can be killed between its claim and the task's first line. The run must then say so.
-        lost = self.rig.query(f"SELECT id, due_us FROM celery_wheel_runs WHERE task = '{self.task}' AND state = 'lost'")
+        lost = self.rig.query(
+            f"SELECT id, due_us FROM celery_wheel_runs WHERE task = '{self.task}' AND state = 'lost'"
+        )
         started = {entry["task_id"] for _, entry in starts}
         reported = Counter(due_us / 1e6 for id, due_us in lost if id not in started)
         missing = Counter(due_s for _, due_s in expected - {key for key, _ in starts})

@@ -79,7 +79,14 @@ class Story:
         world.kernel.run((world.latest_us() - world.database_us()) / SECOND_US + 10)
 
     def broken_promises(self):
-        checks = (self._of_ids, self._of_losses, self._of_answers, self._of_delays, self._of_the_fence, self._of_recovery)
+        checks = (
+            self._of_ids,
+            self._of_losses,
+            self._of_answers,
+            self._of_delays,
+            self._of_the_fence,
+            self._of_recovery,
+        )
         return [problem for check in checks for problem in check()]
 
     def _tell(self, text):
@@ -147,7 +154,9 @@ class Story:
         wheel, after_s = self.world.wheel, self.rng.uniform(0, 3)
         for _ in range(2):
             name = f"delay {len(self._delays)}"
-            run = self._delays[name] = wheel.delay(wheel.app.signature("simulated.task", [name, 0]), after=after_s)
+            run = self._delays[name] = wheel.delay(
+                wheel.app.signature("simulated.task", [name, 0]), after=after_s
+            )
         self.world.kernel.run(max(after_s + self.rng.uniform(-0.5, 0.2), 0))
         if wheel.cancel(run.id):
             self._cancelled.add(name)
@@ -211,7 +220,11 @@ class Story:
         for name, run in self._delays.items():
             if name in self._cancelled and (name, run.task_id) in sent:
                 yield f"sent though cancelled: {name}"
-            if name not in self._cancelled and (name, run.task_id) not in sent and run.id not in self._refused():
+            if (
+                name not in self._cancelled
+                and (name, run.task_id) not in sent
+                and run.id not in self._refused()
+            ):
                 yield f"lost: {name}"
 
     def _refused(self):
