@@ -46,14 +46,14 @@ def put(
 ) -> dict[str, Row[Any]]:
     """Returns the pending run that holds each key, as it was before any move. `replace` needs a transaction."""
     keyed, found = {one.key: one for one in new if one.key is not None}, dict[str, Row[Any]]()
-    _insert(connection, database, new)
+    insert(connection, database, new)
     while missing := [key for key in keyed if key not in found]:
         found |= holders(connection, database, missing, lock=True)
         if freed := [keyed[key] for key in missing if key not in found]:
             # A node has just taken the holder for sending. That was this very run, or else its key is now free.
             stored = select(*SMALL_RUN_COLUMNS).where(runs.c.id.in_([one.id for one in freed]))
             found |= {row.key: row for row in connection.execute(stored)}
-            _insert(connection, database, [one for one in freed if one.key not in found])
+            insert(connection, database, [one for one in freed if one.key not in found])
     if replace and (
         moves := [_move(row.id, keyed[key]) for key, row in found.items() if row.id != keyed[key].id]
     ):
@@ -87,7 +87,7 @@ def named(
     return list(found.values())
 
 
-def _insert(connection: Connection, database: Database, new: Sequence[NewRun]) -> None:
+def insert(connection: Connection, database: Database, new: Sequence[NewRun]) -> None:
     shared = (database.namespace, "waiting", database.clock.now_us())
     rows = [(*one, *shared, one.key is not None or None, one.due_us) for one in new]
     insert_many(connection, runs, NEW_COLUMNS, rows)

@@ -1,10 +1,8 @@
 """Writes a worker's claims and endings to one database, in batches and off the thread that consumes."""
 
-import logging
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import islice
+from typing import Generic, TypeVar
 
 from sqlalchemy import Connection
 
@@ -16,7 +14,7 @@ from celery_wheel.store import claims, endings
 from celery_wheel.store.claims import Claim
 from celery_wheel.store.database import Database
 
-logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # An ending is written at once, unless others were written this recently.
 _BATCH_S = 0.01
@@ -24,8 +22,30 @@ _STALLED_AFTER_S = 1.0
 _MOST_AT_ONCE = 500
 
 
-class Clerk(Service):
-    """While SQL is down it keeps what it has to write, and each write can be repeated."""
+class _Batcher(Service, Generic[T]):
+    """While SQL is down it keeps what it has to write, so each write must be one that can be repeated."""
+
+    def __init__(self, name: str, write: Callable[[list[T]], None], rest_s: float) -> None:
+        super().__init__(name)
+        self.waiting: deque[T] = deque()
+        # It will come round by itself, and takes what has gathered by then.
+        self.is_resting = False
+        self._write, self._rest_s = write, rest_s
+
+    def step(self) -> float | None:
+        self.is_resting = False
+        if not self.waiting:
+            return None
+        self.is_resting = True
+        batch = [self.waiting[index] for index in range(min(len(self.waiting), _MOST_AT_ONCE))]
+        self._write(batch)
+        for _ in batch:
+            self.waiting.popleft()
+        return self._rest_s if self._rest_s or self.waiting else None
+
+
+class Clerk:
+    """Claims have a thread of their own, since a slot stands empty while one is written."""
 
     def __init__(
         self,
@@ -34,39 +54,31 @@ class Clerk(Service):
         on_verdicts: Callable[[Sequence[Claim], dict[Ticket, str]], object],
         on_recorded: Callable[[Sequence[Ending]], object],
     ) -> None:
-        super().__init__()
         self._database, self._worker_id = database, worker_id
         self._on_verdicts, self._on_recorded = on_verdicts, on_recorded
-        self._claims: deque[Claim] = deque()
-        self._endings: deque[Ending] = deque()
-        self._next_batch_s = 0.0
+        self._claims = _Batcher("claiming of runs", self._write_claims, 0)
+        self._endings = _Batcher("reporting of runs", self._write_endings, _BATCH_S)
+        self.services: list[Service] = [self._claims, self._endings]
 
     @property
     def is_stalled(self) -> bool:
-        return self.failure is not None or self.busy_s > _STALLED_AFTER_S
+        return self._claims.failure is not None or self._claims.busy_s > _STALLED_AFTER_S
 
     @property
     def is_done(self) -> bool:
-        return not self._claims and not self._endings
+        return not self._claims.waiting and not self._endings.waiting
 
     def claim(self, claim: Claim) -> None:
         """Call `wake` after the last of a batch."""
-        self._claims.append(claim)
+        self._claims.waiting.append(claim)
+
+    def wake(self) -> None:
+        self._claims.wake()
 
     def end(self, ending: Ending) -> None:
-        self._endings.append(ending)
-        if len(self._endings) == 1:
-            self.wake()
-
-    def step(self) -> float | None:
-        if self._claims:
-            self._write_claims(list(islice(self._claims.copy(), _MOST_AT_ONCE)))
-        if self._endings and time.monotonic() >= self._next_batch_s:
-            self._next_batch_s = time.monotonic() + _BATCH_S
-            self._write_endings(list(islice(self._endings.copy(), _MOST_AT_ONCE)))
-        if self._claims:
-            return 0
-        return max(self._next_batch_s - time.monotonic(), 0) if self._endings else None
+        self._endings.waiting.append(ending)
+        if not self._endings.is_resting:
+            self._endings.wake()
 
     def _write_claims(self, asked: list[Claim]) -> None:
         database, worker_id, refusals = self._database, self._worker_id, {}
@@ -76,8 +88,6 @@ class Clerk(Service):
             refusals = database.transact(
                 lambda connection: claims.settle(connection, database, rest, worker_id)
             )
-        for _ in asked:
-            self._claims.popleft()
         self._on_verdicts(asked, refusals)
 
     def _write_endings(self, reported: list[Ending]) -> None:
@@ -90,7 +100,5 @@ class Clerk(Service):
             lambda connection: endings.end_plain_successes(connection, database, reported)
         ):
             ended = database.transact(end_the_rest)
-        for _ in reported:
-            self._endings.popleft()
         self._on_recorded(reported)
         announce(ended)

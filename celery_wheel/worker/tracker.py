@@ -76,7 +76,7 @@ class Tracker:
         """Write what is left. Returns whether SQL then knows the end of every run."""
         until_s = time.monotonic() + _LAST_WRITES_S
         while time.monotonic() < until_s:
-            is_done = all(clerk.is_done and not clerk.busy_s for clerk in self.clerks)
+            is_done = all(clerk.is_done for clerk in self.clerks)
             unstarted = [tracked for tracked in self.claimed.copy().values() if self._is_unstarted(tracked)]
             if is_done and not unstarted:
                 break

@@ -10,7 +10,7 @@ from tests.support.fleet import Fleet
 
 
 @pytest.fixture
-def fleet(project, closing, mariadb_url, redis_url):
+def fleet(project, mariadb_url, redis_url, closing):
     options = {"visibility_timeout": 1}
     return closing(
         Fleet(project, mariadb_url, redis_url, result_backend=redis_url, broker_transport_options=options)

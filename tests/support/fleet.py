@@ -1,5 +1,7 @@
 """A project with tasks that end in every way, and clients of it in the test's own process."""
 
+import gc
+
 from celery import Celery
 
 from celery_wheel import Wheel
@@ -74,6 +76,7 @@ class Fleet:
         return self
 
     def __exit__(self, *_):
+        gc.collect()  # A result unsubscribes when it is freed, which takes long once Redis has stopped.
         self.wheel.context.store.close()
         self.app.close()
         self.plain.close()

@@ -1,0 +1,278 @@
+"""`wheel.delay`, `cancel`, claims and pruning, on every database."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta, timezone
+from types import SimpleNamespace
+
+import pytest
+from kombu.common import Broadcast
+from sqlalchemy import create_engine, select
+from sqlalchemy.orm import Session
+
+from celery_wheel import InvalidError, StoreError, Wheel
+from celery_wheel.broker.message import Message
+from celery_wheel.core.endings import Ending
+from celery_wheel.core.identity import run_id
+from celery_wheel.core.nodes import NodeStatus, StoredNode
+from celery_wheel.core.tickets import Ticket
+from celery_wheel.scheduler.pruner import Pruner
+from celery_wheel.store import claims, delays, endings, firing, nodes
+from celery_wheel.store.claims import Claim
+from celery_wheel.store.delays import NewRun
+from celery_wheel.store.schema import runs
+from tests.support import drain
+from tests.support.recording import make_app
+
+AT = datetime(2040, 1, 1, tzinfo=timezone.utc)
+
+
+class Client(Wheel):
+    def __init__(self, url, broker_url="memory://", **settings):
+        super().__init__(make_app(broker_url, wheel_url=url, **settings))
+        self.echo = self.app.tasks["echo"]
+        self.database = self.context.store.databases[0]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.context.store.close()
+
+    def message(self, run):
+        query = select(runs.c.message).where(runs.c.id == run.id)
+        return Message.from_bytes(self.database.execute(lambda connection: connection.scalar(query)))
+
+    def in_store(self, work, *args):
+        return self.database.transact(lambda connection: work(connection, self.database, *args))
+
+    def claim(self, ticket, worker="w", part=None):
+        rest = self.in_store(claims.take_free, [Claim(ticket, False, "celery", part)], worker)
+        return not self.in_store(claims.settle, rest, worker)
+
+    def show_a_live_node(self):
+        now_us = self.database.now_us()
+        self.in_store(nodes.heartbeat, StoredNode("node", now_us, now_us, now_us, now_us, 0, NodeStatus()))
+
+
+@pytest.fixture
+def wheel(database_url, closing):
+    return closing(Client(database_url))
+
+
+@pytest.fixture
+def local(sqlite_url, closing):
+    return closing(Client(sqlite_url))
+
+
+def test_a_key_names_one_waiting_run_which_replace_moves(wheel):
+    first = wheel.delay(wheel.echo.s(1), at=AT, key="Order")
+    assert first == wheel.runs.get(first.id) == wheel.delay(wheel.echo.s(2), after=5, key="Order")
+    assert wheel.delay(wheel.echo, at=AT, key="order").id != first.id
+
+    moved = wheel.delay(wheel.echo.s(3), at=AT + timedelta(days=1), key="Order", replace=True)
+
+    assert moved == wheel.runs.get(first.id)
+    assert (moved.task_id, moved.send_at) == (first.task_id, AT + timedelta(days=1))
+    assert (wheel.message(moved).headers["argsrepr"], wheel.message(moved).task_id) == ("(3,)", first.task_id)
+
+
+def test_cancel_is_true_only_for_a_run_that_will_never_be_sent(wheel):
+    keyed = wheel.delay(wheel.echo, at=AT, key="a")
+    named = wheel.delay(wheel.echo.s().set(task_id="mín"), at=AT, key="b")
+    taken = wheel.delay(wheel.echo, key="c")
+    wheel.database.execute(lambda connection: firing.mark_sending(connection, [taken.id], 1))
+
+    assert [wheel.cancel(key="a"), wheel.cancel(keyed.id), wheel.cancel("mín")] == [True] * 3
+    assert [wheel.cancel(key="a"), wheel.cancel(key="c"), wheel.cancel(taken.id), wheel.cancel("x")] == [
+        False
+    ] * 4
+    assert wheel.runs.get(named.id).state == "cancelled"
+    assert {wheel.delay(wheel.echo, key=key).id for key in "ac"}.isdisjoint({keyed.id, taken.id})
+    assert wheel.cancel(taken.id, force=True)
+    assert not wheel.claim(Ticket(taken.id, 0))
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_callers_that_race_for_a_key_get_the_same_run(wheel, replace):
+    with ThreadPoolExecutor(4) as threads:
+        raced = threads.map(
+            lambda n: wheel.delay(wheel.echo.s(n), at=AT, key="k", replace=replace), range(24)
+        )
+        assert len({run.id for run in raced}) == len(wheel.runs.list()) == 1
+
+
+def test_a_delay_commits_or_rolls_back_with_its_callers_transaction(wheel):
+    kept = wheel.delay(wheel.echo, at=AT, key="kept")
+    engine = create_engine(wheel.database.url)
+    with Session(engine) as session:
+        wheel.delay(wheel.echo, at=AT, key="undone", connection=session)
+        wheel.delay_many([wheel.echo.s(1), wheel.echo.s(2)], at=AT, connection=session)
+        assert wheel.cancel(key="kept", connection=session)
+        session.rollback()
+    assert list(wheel.runs.list()) == [kept]
+
+    with engine.begin() as connection:
+        wheel.delay(wheel.echo, at=AT, key="inside", connection=connection)
+        if engine.name != "sqlite":
+            wheel.delay(wheel.echo, at=AT, key="meanwhile")
+        assert not wheel.runs.list(key="inside")
+    assert wheel.runs.list(key="inside")
+    engine.dispose()
+
+
+def test_delay_many_streams_and_stores_all_or_nothing(wheel):
+    def items(last):
+        yield from (wheel.echo.s(number) for number in range(1200))
+        yield from ({"signature": wheel.echo, "at": AT, "key": "twice"} for _ in range(2))
+        yield last
+
+    with pytest.raises(InvalidError, match=r"Item 1202: .*cannot be serialized"):
+        wheel.delay_many(items(wheel.echo.s(object())), after=60)
+    assert not wheel.runs.list()
+
+    assert wheel.delay_many(items(wheel.echo), after=60) == 1202
+    assert [run.due_at for run in wheel.runs.list(key="twice")] == [AT]
+
+
+def test_delays_spread_over_several_databases_and_are_found_again(tmp_path, closing):
+    wheel = closing(Client([f"sqlite:///{tmp_path}/{name}.sqlite3" for name in "ab"]))
+    items = [{"signature": wheel.echo.s().set(task_id=f"task {n}"), "key": f"key {n}"} for n in range(20)]
+
+    assert wheel.delay_many(items, at=AT) == 20
+
+    assert all(wheel.cancel(key=f"key {n}") if n % 2 else wheel.cancel(f"task {n}") for n in range(20))
+    with pytest.raises(InvalidError, match="several databases"):
+        wheel.delay(wheel.echo, connection=object())
+
+
+@pytest.mark.parametrize(
+    ("args", "keywords", "expected"),
+    [
+        ([object()], {}, "cannot be serialized"),
+        (["x" * 1_000_000], {}, "the limit is 1,000,000"),
+        ([], {"at": AT.replace(tzinfo=None)}, "no time zone"),
+        ([], {"at": AT, "after": 1}, "not both"),
+        ([], {"after": -1}, "between zero"),
+        ([], {"key": "k" * 256}, "limit is 255"),
+        ([], {"priority": "hihg"}, "Did you mean 'high'"),
+        ([], {"retrys": 1}, "Did you mean 'retries'"),
+        ([], {"connection": "default"}, "SQLAlchemy Connection or Session"),
+    ],
+)
+def test_bad_input_is_an_error_at_the_call_and_nothing_is_stored(local, args, keywords, expected):
+    with pytest.raises(InvalidError, match=expected):
+        local.delay(local.echo.s(*args), **keywords)
+    assert not local.runs.list()
+
+
+def test_a_call_that_no_worker_could_make_is_refused(local):
+    @local.app.task(shared=False)
+    def one(only):
+        return only
+
+    for signature, expected in [
+        (one.s(1, 2), "do not fit"),
+        (local.app.signature("celery_wheel.http", ["nowhere"]), "no connection 'nowhere'"),
+        (one.s(1).set(countdown=5), "after or at"),
+        ("one", "takes a signature"),
+    ]:
+        with pytest.raises(InvalidError, match=expected):
+            local.delay(signature)
+
+
+def test_the_policy_reaches_the_message_and_expires_counts_from_sending(local):
+    run = local.delay(local.echo.s().set(expires=30), after="1h", priority="high", timeout=2)
+    message = local.message(run)
+    assert (message.priority, message.headers["timelimit"]) == (7, [7, 2])
+    assert message.expires_us / 1e6 == pytest.approx(run.due_at.timestamp() + 30, abs=20)
+
+
+def test_only_a_long_countdown_that_a_run_can_hold_is_diverted(sqlite_url, redis_url, closing):
+    wheel = closing(
+        Client(sqlite_url, redis_url, task_queues=[Broadcast("all")], task_default_queue="celery")
+    )
+    wheel.show_a_live_node()
+
+    stored = wheel.echo.apply_async(countdown=5, task_id="mine")
+    wheel.echo.apply_async(countdown=60, queue="all")
+    kept = [wheel.echo.apply_async(countdown=4), wheel.echo.apply_async(["x" * 1_000_000], countdown=60)]
+
+    assert [run.task_id for run in wheel.runs.list()] == [stored.id] == ["mine"]
+    assert [message.id for message in drain(redis_url)] == [result.id for result in kept]
+
+
+def test_when_the_store_fails_a_countdown_goes_to_the_broker_and_can_start_only_once(
+    mariadb_url, redis_url, proxy, closing, monkeypatch
+):
+    link = proxy(mariadb_url)
+    wheel = closing(Client(link.url, redis_url))
+    wheel.show_a_live_node()
+    put = delays.put
+
+    def put_and_lose_the_answer(*args):
+        put(*args)
+        link.cut()
+        raise StoreError("The answer was lost.")
+
+    monkeypatch.setattr(delays, "put", put_and_lose_the_answer)
+    unsure, plain = wheel.echo.apply_async(countdown=60), wheel.echo.apply_async(countdown=60)
+
+    first, second = drain(redis_url)
+    assert (first.id, first.headers["wheel_part"], second.id) == (unsure.id, unsure.id, plain.id)
+    assert "wheel_part" not in second.headers
+    direct = closing(Client(mariadb_url))
+    assert direct.claim(Ticket(unsure.id, 0, "part"))
+    assert not direct.claim(Ticket(unsure.id, 0), "another")
+
+
+def test_one_worker_wins_a_claim_and_may_ask_again_after_an_unsure_answer(wheel):
+    ticket = Ticket(wheel.delay(wheel.echo).id, 0)
+    with ThreadPoolExecutor(4) as threads:
+        won = [
+            worker
+            for worker, wins in zip("abcd", threads.map(wheel.claim, [ticket] * 4, "abcd"), strict=True)
+            if wins
+        ]
+
+    assert len(won) == 1
+    assert wheel.claim(ticket, won[0])
+    assert (
+        wheel.in_store(endings.end_plain_successes, [Ending(ticket.id, "succeeded", 1, None, 0, won[0])])
+        == []
+    )
+    assert not wheel.claim(ticket, won[0])
+
+
+def test_a_success_clears_a_schedules_failures_in_a_row(wheel):
+    wheel.schedules.put("a", "echo", 3600, pause_after_failures=2)
+
+    def end(outcome):
+        run = wheel.schedules.trigger("a")
+        assert wheel.claim(Ticket(run.id, 0))
+        rest = wheel.in_store(endings.end_plain_successes, [Ending(run.id, outcome, 1, "boom", 0, "w")])
+        return wheel.in_store(endings.end, rest, wheel.database.now_us())
+
+    assert [len(end(outcome)) for outcome in ("succeeded", "failed", "succeeded", "failed")] == [0, 1, 1, 1]
+    assert wheel.schedules.get("a").state == "active"
+    end("lost")
+    assert wheel.schedules.get("a").state == "paused"
+
+
+def test_pruning_spares_a_backlog_and_lets_no_late_copy_run(database_url, closing):
+    wheel = closing(Client(database_url, wheel_history=0))
+    long_ago = datetime(2020, 1, 1, tzinfo=timezone.utc)
+    done, failed, backlog = (Ticket(wheel.delay(wheel.echo, at=long_ago).id, 0) for _ in range(3))
+    part, unseen = (Ticket(run_id(5, 0, seed), 0, "part") for seed in "ab")
+
+    def claim(ticket, worker):
+        row = NewRun(ticket.id, 0, 2, 5, "echo", None, None, None)
+        return wheel.claim(ticket, worker, row if ticket.kind == "part" else None)
+
+    for ticket, outcome in ((done, "succeeded"), (failed, "failed"), (part, "succeeded")):
+        assert claim(ticket, "first")
+        wheel.in_store(endings.end, [Ending(ticket.id, outcome, wheel.database.now_us() - 10**6)], 0)
+    owner = SimpleNamespace(held=SimpleNamespace(epochs={0: 1}))
+    Pruner(wheel.database, owner, wheel.context.settings).step()
+
+    assert {run.id for run in wheel.runs.list()} == {failed.id, backlog.id}
+    assert [claim(ticket, "second") for ticket in (done, part, backlog, unseen)] == [False, False, True, True]
