@@ -112,18 +112,19 @@ def test_settings_alone_route_tasks_to_pools_and_migrate_makes_the_tables(projec
     ).python(
         """
         app.send_task("billing.charge")
-        assert app.amqp.router.route({}, "billing.charge")["queue"].name != "celery"
+        assert app.connection().SimpleQueue("billing").qsize() == 1
         call_command("migrate")
         assert "celery_wheel_runs" in connection.introspection.table_names()
         """
     )
 
 
-def test_system_checks_point_out_mistakes(project, sqlite_url):
+def test_system_checks_point_out_mistakes_and_error_pages_hide_the_url(project, sqlite_url):
     write_django(project, sqlite_url).python(
         """
         from django.core.checks import run_checks
         from django.test import override_settings
+        from django.views.debug import SafeExceptionReporterFilter
 
         def found(**settings):
             with override_settings(**settings):
@@ -142,8 +143,8 @@ def test_system_checks_point_out_mistakes(project, sqlite_url):
         assert "W002" in found(CELERY_WHEEL_URL=url, CELERY_BEAT_SCHEDULER="django")
         assert "W003" in found(CELERY_WHEEL_DJANGO_DATABASE="default")
 
-        app.config_from_object({}, force=True)
         with override_settings(CELERY_WHEEL_URL=url):
+            assert set(SafeExceptionReporterFilter().get_safe_settings()["CELERY_WHEEL_URL"]) == {"*"}
             app.conf = Celery().conf
             assert [one.id for one in run_checks(tags=["celery_wheel"])] == ["celery_wheel.W001"]
         """

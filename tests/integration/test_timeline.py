@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -10,6 +11,7 @@ from celery.schedules import crontab
 
 from celery_wheel import ConfigError, InvalidError, Wheel, WheelScheduler, cron, current_run, every
 from celery_wheel.testing import Timeline
+from tests.support.manual import example
 
 
 @pytest.fixture
@@ -193,6 +195,15 @@ def test_mistakes_are_raised(app, closing):
         timeline.advance_to(datetime.fromisoformat("2040-01-01"))
     with pytest.raises(Exception, match="cannot be serialized"):
         timeline.advance(60)
+
+
+def test_the_manuals_example_passes(app, wheel):
+    names = {"app": app, "wheel": wheel, "cancel_unpaid": app.tasks["note"]}
+    wheel.periodic(cron("0 9 * * mon-fri"), name="morning report")(app.tasks["note"])
+    exec(example("testing.md", "def test_").replace("from shop.celery", "#"), names)
+    for name in ("test_the_report_skips_the_weekend", "test_only_an_unpaid_order_is_cancelled"):
+        with ExitStack() as stack:
+            names[name](lambda *args, **keywords: stack.enter_context(Timeline(*args, **keywords)))
 
 
 def test_the_fixture_is_found_by_pytest_and_imports_nothing_until_used(tmp_path):

@@ -1,16 +1,20 @@
 """The Django app."""
 
+import re
 from typing import Any
 
 from django.apps import AppConfig
 from django.core import checks
 from django.db.models.signals import post_migrate
+from django.views.debug import SafeExceptionReporterFilter
 
 from celery_wheel.client.wheel import Wheel
 from celery_wheel.contrib.django import celery_apps
 from celery_wheel.contrib.django.checks import check_settings
 from celery_wheel.process.clock import Clock
 from celery_wheel.settings import Settings, read_settings
+
+_SECRET = "WHEEL_(URL|ENGINE_OPTIONS|ZOOKEEPER_OPTIONS|CONNECTIONS)"
 
 
 class WheelConfig(AppConfig):  # type: ignore[misc]
@@ -21,6 +25,9 @@ class WheelConfig(AppConfig):  # type: ignore[misc]
         celery_apps.for_each(Wheel)
         checks.register(check_settings, "celery_wheel")
         post_migrate.connect(_prepare_tables)
+        # Django's error pages and mails show every setting, but for those that match this pattern.
+        hidden = SafeExceptionReporterFilter.hidden_settings
+        SafeExceptionReporterFilter.hidden_settings = re.compile(f"{hidden.pattern}|{_SECRET}", hidden.flags)
 
 
 def _prepare_tables(app_config: Any, using: str, **details: object) -> None:

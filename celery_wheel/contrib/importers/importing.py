@@ -1,6 +1,7 @@
 """From another scheduler's entries to the store."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from celery_wheel.core.adoption import Arrival, Past, Verdict, adopt
 from celery_wheel.core.connections import HTTP_TASK
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.identity import partition_of
+from celery_wheel.core.policy import read_policy
 from celery_wheel.core.schedules import Draft, StoredSchedule
 from celery_wheel.core.text import describe_error
 from celery_wheel.scheduler.chosen import scheduler_class_of
@@ -115,7 +117,7 @@ def _drafts_from_code(app: Any) -> dict[str, Draft]:
 def _arrival(app: Any, drafter: Drafter, in_code: dict[str, Draft], entry: Foreign) -> Arrival:
     arrival = Arrival(stored_name_of(entry.name), entry.task, entry.past)
     if draft := in_code.get(arrival.name):
-        return arrival._replace(draft=draft, note="It stays an entry in code.")
+        return arrival._replace(draft=draft, note=f"It stays an entry in code.{_left_behind(entry, draft)}")
     if entry.name == entry.task == "celery.backend_cleanup":
         return arrival._replace(note="It is Celery's own entry, and this app needs none.", is_obsolete=True)
     try:
@@ -133,3 +135,13 @@ def _arrival(app: Any, drafter: Drafter, in_code: dict[str, Draft], entry: Forei
     return arrival._replace(
         draft=draft, note=entry.obsolete or arrival.note, is_obsolete=bool(entry.obsolete)
     )
+
+
+def _left_behind(entry: Foreign, in_code: Draft) -> str:
+    """django-celery-beat's admin can limit the life of an entry from code, which here only the code can."""
+    with suppress(*UNREADABLE):
+        theirs, ours = entry.keywords(), read_policy(in_code.definition.policy)
+        lost = [key for key in ("start_at", "end_at", "max_runs") if theirs.get(key) and not getattr(ours, key)]
+        if lost and not in_code.definition.live:
+            return f" To keep its limits, add {', '.join(f'{key}={theirs[key]}' for key in lost)} there."
+    return ""

@@ -12,6 +12,7 @@ from celery_wheel.contrib.importers import django_celery_beat as tables
 from celery_wheel.contrib.importers.importing import import_entries
 from celery_wheel.testing import Timeline
 from tests.support.django_project import write_django
+from tests.support.manual import example
 
 SETTINGS = {
     "INSTALLED_APPS": ["django_celery_beat", "celery_wheel"],
@@ -123,7 +124,7 @@ def test_the_command_takes_over_from_a_scheduler_that_has_run(request, project, 
     scheduling = f"""
 now = datetime.now(timezone.utc).replace(tzinfo=timezone.utc if {use_tz} else None)
 DatabaseScheduler(app).close()
-PeriodicTask.objects.filter(name="in code").update(last_run_at=now - 3 * HOUR)
+PeriodicTask.objects.filter(name="in code").update(last_run_at=now - 3 * HOUR, expires=now + 9 * HOUR)
 task("ran", interval=two_hours, last_run_at=now - 3 * HOUR)
 task("never ran", interval=two_hours)
 task("clocked", clocked=clocked(now + 2 * HOUR), one_off=True)
@@ -139,6 +140,7 @@ assert PeriodicTask.objects.get(name="ran").total_run_count == 1
     done = project.run("wheel", "import", "django-celery-beat", "--json")
 
     entries = {one["name"]: one for one in json.loads(done.stdout)["entries"]}
+    assert "add end_at=" in entries["in code"]["note"]
     assert entries["clocked done"]["result"] == "skipped"
     assert [name for name, one in entries.items() if "in code" in (one["note"] or "")] == [
         "celery.backend_cleanup",
@@ -147,6 +149,24 @@ assert PeriodicTask.objects.get(name="ran").total_run_count == 1
     for name in ("in code", "ran", "never ran", "clocked"):
         next_s = datetime.fromisoformat(entries[name]["schedule"]["next_run_at"]).timestamp()
         assert began_s - 1 < next_s - 7200 < time.time(), name
+
+
+def test_the_manuals_way_back_carries_last_runs_and_pauses(project, sqlite_url):
+    checks = """
+assert {one.name: (one.enabled, one.last_run_at) for one in PeriodicTask.objects.all()} == {
+    "ran": (True, ran_at), "paused": (False, None)
+}
+"""
+    preparation = """
+from celery_wheel.contrib.django import wheel
+ran_at = datetime.now(timezone.utc) - HOUR
+for name in ("ran", "paused"):
+    task(name, interval=two_hours)
+    wheel.schedules.put(name, "note", 7200, external=True, paused=name == "paused")
+wheel.schedules.note_last_run("ran", ran_at)
+"""
+    write_django(project, sqlite_url, **SETTINGS, CELERY_WHEEL_DJANGO_DATABASE="default")
+    project.python(BEGINNING + preparation + example("switching.md", "import PeriodicTask") + checks)
 
 
 def test_a_wrong_source_is_refused(tmp_path, mariadb_url):

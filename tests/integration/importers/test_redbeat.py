@@ -15,6 +15,7 @@ from celery_wheel import Wheel, WheelScheduler, cron, every
 from celery_wheel.contrib.importers import redbeat
 from celery_wheel.contrib.importers.importing import import_entries
 from celery_wheel.testing import Timeline
+from tests.support.manual import example
 
 NOON = datetime(2031, 1, 6, 12, tzinfo=timezone.utc)
 HOUR = timedelta(hours=1)
@@ -184,6 +185,19 @@ def test_another_schedule_of_the_same_name_is_left_alone(app, timeline, schedule
     save(app, "a", enabled=False)
     assert verdicts(app) == {"a": "failed"}
     assert schedules.get("a") == mine
+
+
+def test_the_manuals_way_back_carries_last_runs_and_pauses(app, timeline, schedules):
+    ran, paused = save(app, "ran"), save(app, "paused")
+    take_over(app)
+    schedules.put("new", "note", 60)
+    schedules.pause("paused")
+    timeline.advance("3h")
+
+    exec(example("switching.md", "import RedBeatSchedulerEntry"), {"app": app, "wheel": Wheel(app)})
+
+    ran, paused = (RedBeatSchedulerEntry.from_key(one.key, app) for one in (ran, paused))
+    assert (ran.last_run_at, ran.enabled, paused.enabled) == (NOON + 3 * HOUR, True, False)
 
 
 def test_the_command_reports_and_warns_of_a_running_redbeat(app, project, redis_url, mariadb_url):
