@@ -16,11 +16,10 @@ from celery_wheel.store.database import Database
 
 T = TypeVar("T")
 
-# By the driver that Django uses. Options keep SQLAlchemy from registering types on a connection that is not ours.
+# By the driver that Django uses. It prefers psycopg to psycopg2, and our own connections need that installed.
 _DIALECTS: dict[str, tuple[str, dict[str, Any]]] = {
     "sqlite3": ("sqlite", {"paramstyle": "format"}),
     "psycopg": ("postgresql+psycopg", {"use_native_hstore": False}),
-    "psycopg2": ("postgresql+psycopg2", {"use_native_hstore": False, "use_native_uuid": False}),
     "MySQLdb": ("mysql+mysqldb", {}),
     "pymysql": ("mysql+pymysql", {}),
 }

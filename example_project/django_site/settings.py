@@ -1,5 +1,6 @@
 from video import settings as video
 
+SECRET_KEY = "nothing here is signed"
 ALLOWED_HOSTS = ["localhost", "127.0.0.1"]
 ROOT_URLCONF = "django_site.views"
 INSTALLED_APPS = ["celery_wheel", "django_site"]

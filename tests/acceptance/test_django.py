@@ -113,6 +113,10 @@ def test_settings_alone_route_tasks_to_pools_and_migrate_makes_the_tables(projec
         """
         app.send_task("billing.charge")
         assert app.connection().SimpleQueue("billing").qsize() == 1
+        later = Celery("made after Django's setup", config_source="django.conf:settings", namespace="CELERY")
+        later.finalize()
+        later.send_task("billing.charge")
+        assert app.connection().SimpleQueue("billing").qsize() == 2
         call_command("migrate")
         assert "celery_wheel_runs" in connection.introspection.table_names()
         """

@@ -38,6 +38,7 @@ def write_django(project, url, source="", **settings):
     settings = {
         "DATABASES": {"default": database_setting(url)},
         "INSTALLED_APPS": ["django.contrib.contenttypes", "celery_wheel"],
+        "SECRET_KEY": "for tests",
         "CELERY_BROKER_URL": "memory://",
         **settings,
     }

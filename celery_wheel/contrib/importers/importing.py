@@ -141,7 +141,9 @@ def _left_behind(entry: Foreign, in_code: Draft) -> str:
     """django-celery-beat's admin can limit the life of an entry from code, which here only the code can."""
     with suppress(*UNREADABLE):
         theirs, ours = entry.keywords(), read_policy(in_code.definition.policy)
-        lost = [key for key in ("start_at", "end_at", "max_runs") if theirs.get(key) and not getattr(ours, key)]
+        lost = [
+            key for key in ("start_at", "end_at", "max_runs") if theirs.get(key) and not getattr(ours, key)
+        ]
         if lost and not in_code.definition.live:
             return f" To keep its limits, add {', '.join(f'{key}={theirs[key]}' for key in lost)} there."
     return ""
