@@ -7,7 +7,7 @@ from typing import Any
 
 from kombu import Connection
 
-from celery_wheel.broker.queues import queue_depth
+from celery_wheel.broker.queues import asking, queue_depth
 from celery_wheel.broker.witness import Marker, queues_of_strangers
 from celery_wheel.core.endings import Ending
 from celery_wheel.core.instants import SECOND_US
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # A run that nobody has claimed by then holds its schedule back no longer.
 _LONGEST_WAIT_US = 86_400 * SECOND_US
+_IDLE_VISIT_US = 60 * SECOND_US
 _MOST_AT_ONCE = 5000
 # Looking takes longer in a backlog, and gets no more than one part in this many of the time.
 _SPARING = 20
@@ -41,14 +42,25 @@ class Searcher:
         # When the queues were looked at, and for each lane the time before which all that was sent had left it.
         self._looked_us = 0
         self._passed_us: dict[Lane, int] = {}
-        self._rest_until_us = 0
+        self._rest_until_us = self._visit_us = 0
 
-    def search(self, broker: Connection, survey: Survey) -> None:
+    def search(self, survey: Survey) -> None:
+        local_us = self._database.clock.local_us()
+        if survey.has_sent_runs or local_us >= self._visit_us:
+            with asking(self._app) as broker:
+                self._visit(broker, survey)
+            self._visit_us = local_us + _IDLE_VISIT_US
+        else:
+            self._passed_us = {}
+
+    def _visit(self, broker: Connection, survey: Survey) -> None:
         database, clock = self._database, self._database.clock
         self._marker = self._marker or Marker(f"_celery_wheel.{self._store_id()}.{database.position}")
-        # The first look of all finds no marker. That is no loss, unless runs are waiting in the broker.
-        if was_lost := self._marker.was_lost(broker) and survey.has_sent_runs:
-            database.execute(lambda connection: workers.note_mishap(connection, database, clock.now_us()))
+        # A store's first look finds no marker, which is no loss. It leaves `mishap_us` above zero.
+        was_lost = self._marker.was_lost(broker) and survey.has_sent_runs and survey.mishap_us > 0
+        if was_lost or not survey.mishap_us:
+            at_us = clock.now_us() if was_lost else 1
+            database.execute(lambda connection: workers.note_mishap(connection, database, at_us))
         self._marker.renew(broker, clock.now_us())
         if was_lost or not survey.has_sent_runs:
             self._passed_us = {}

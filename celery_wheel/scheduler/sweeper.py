@@ -50,8 +50,8 @@ class Sweeper(Service):
         if (survey.has_silent_workers or survey.has_orphans) and is_steady:
             self._bury()
         # The dispatcher tells of the broker's failures.
-        with suppress(BrokerError), asking(self._app) as connection:
-            self._searcher.search(connection, survey)
+        with suppress(BrokerError):
+            self._searcher.search(survey)
         self._expected_by_us = clock.local_us() + round(
             (self._interval_s + max(self._interval_s, 1)) * SECOND_US
         )

@@ -11,6 +11,7 @@ from celery_wheel.core.tickets import CLAIMABLE, Ticket
 from celery_wheel.store.bulk import chunks, insert_many, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.delays import NEW_COLUMNS, NewRun
+from celery_wheel.store.expanded import update_ids
 from celery_wheel.store.schema import runs, spent
 
 CANCELLED = "is cancelled"
@@ -56,7 +57,8 @@ def take_free(
             claim
         )
     for some in alike.values():
-        if connection.execute(_TAKE_IF_FREE, _values(database, some, worker)).rowcount < len(some):
+        ids = [claim.ticket.id for claim in some]
+        if update_ids(connection, _TAKE_IF_FREE, ids, _values(database, some[0], worker)) < len(ids):
             rest += some
     return rest
 
@@ -73,7 +75,7 @@ def settle(
         if (holder := found.get(ticket.id)) is None:
             refusals[ticket] = "has been pruned, or belongs to another wheel_url or wheel_namespace"
         elif ticket.admits(holder.state, holder.attempt):
-            connection.execute(_TAKE, _values(database, [claim], worker))
+            update_ids(connection, _TAKE, [ticket.id], _values(database, claim, worker))
             found[ticket.id] = Holder("running", ticket.attempt, worker)
         elif holder != ("running", ticket.attempt, worker):
             refusals[ticket] = f"is {holder.state}" if holder.attempt == ticket.attempt else "has moved on"
@@ -112,10 +114,9 @@ def hold_retry(connection: Connection, database: Database, ticket: Ticket, retry
         connection.execute(statement.values(look_us=retry.due_us, retry_message=retry.message))
 
 
-def _values(database: Database, alike: Sequence[Claim], worker: str) -> dict[str, Any]:
-    ticket, acks_late, queue, _ = alike[0]
+def _values(database: Database, claim: Claim, worker: str) -> dict[str, Any]:
+    ticket, acks_late, queue, _ = claim
     return {
-        "ids": [claim.ticket.id for claim in alike],
         "space": database.namespace,
         "of_attempt": ticket.attempt,
         "by": worker,

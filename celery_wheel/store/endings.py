@@ -14,6 +14,7 @@ from celery_wheel.core.text import clip
 from celery_wheel.store import schedules, schema
 from celery_wheel.store.bulk import chunks, update_many, using
 from celery_wheel.store.database import Database
+from celery_wheel.store.expanded import update_ids
 from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
 
 _BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
@@ -84,9 +85,7 @@ def end_plain_successes(
     for attempt, some in alike.items():
         values = {"of_attempt": attempt, "by": some[0].worker, "at_us": max(one.at_us for one in some)}
         ids = [one.id for one in some]
-        if connection.execute(_SUCCEED, {"ids": ids, "space": database.namespace, **values}).rowcount < len(
-            ids
-        ):
+        if update_ids(connection, _SUCCEED, ids, {"space": database.namespace, **values}) < len(ids):
             rest += some
     return rest
 

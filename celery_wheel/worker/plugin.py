@@ -31,7 +31,8 @@ def install(worker: Any) -> None:
 
 
 class Services(bootsteps.StartStopStep):  # type: ignore[misc]
-    requires = ("celery.worker.components:Pool",)
+    # Those fork, and a child would inherit any lock that one of our threads held at that moment.
+    requires = ("celery.worker.components:Pool", "celery.worker.components:Beat")
 
     def create(self, worker: Any) -> None:
         self._tracker: Tracker = worker.wheel_tracker

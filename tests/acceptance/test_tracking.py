@@ -1,5 +1,6 @@
 """Real workers claim runs and report how they end, and a real node settles what they cannot."""
 
+import signal
 import time
 from contextlib import suppress
 from itertools import pairwise
@@ -252,3 +253,33 @@ def test_the_policies_that_follow_from_how_runs_end(fleet, project):
     wait_for(lambda: fleet.wheel.runs.list(schedule="replaced", state="cancelled"))
     wait_for(lambda: fleet.began("never") == 2 and live_workers(fleet)[0].status.busy == 1)
     assert len(project.journal("fail")) == 3
+
+
+def test_a_worker_with_its_own_beat_tracks_retries_under_the_first_message_protocol(
+    project, closing, sqlite_url, redis_url
+):
+    fleet = closing(Fleet(project, sqlite_url, redis_url, task_protocol=1))
+    worker = project.worker("--beat", "--scheduler=wheel")
+
+    runs = [fleet.delay("retry", countdown) for countdown in (0, 0.6)]
+
+    assert [fleet.wait(run.id, "succeeded").attempt for run in runs] == [1, 1]
+    assert len(project.journal("retry")) == 4
+    assert worker.stop() == 0
+
+
+def test_a_warm_shutdown_finishes_its_runs_and_a_cold_one_gives_them_up(fleet, project):
+    warm = fleet.start()
+    finished = fleet.delay("held", "finished")
+    wait_for(lambda: fleet.began("finished"))
+    warm.signal(signal.SIGTERM)
+    wait_for(lambda: live_workers(fleet)[0].status.state == "draining")
+    fleet.release("finished")
+    assert warm.wait() == 0
+    assert fleet.wheel.runs.get(finished.id).state == "succeeded"
+
+    cold = project.worker()
+    stopped = fleet.delay("held", "stopped")
+    wait_for(lambda: fleet.began("stopped"))
+    cold.signal(signal.SIGQUIT)
+    assert "shut down" in fleet.wait(stopped.id, "lost").error
