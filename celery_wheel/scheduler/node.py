@@ -85,10 +85,7 @@ class Node:
         self.vitals.wake()
         _wait_until(self._is_relieved, _HANDOVER_S)
         _stop([service for lane in self.lanes for service in lane.producing])
-        if self.dispatcher.reaches_broker:
-            _wait_until(
-                lambda: all(lane.ledger.is_empty or lane.ledger.failure for lane in self.lanes), _DRAIN_S
-            )
+        _wait_until(self._is_drained, _DRAIN_S)
         _stop(self.services)
         if self.presence.cluster:
             self.presence.cluster.stop()
@@ -102,6 +99,10 @@ class Node:
         self.store.close()
         if self._server:
             self._server.stop()
+
+    def _is_drained(self) -> bool:
+        ledgers = (lane.ledger for lane in self.lanes)
+        return not self.dispatcher.reaches_broker or all(one.is_empty or one.failure for one in ledgers)
 
     def _is_relieved(self) -> bool:
         for lane in self.lanes:

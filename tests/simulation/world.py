@@ -47,6 +47,8 @@ class World:
 
     def __enter__(self):
         kernel, rng = self.kernel, self.rng
+        self._stack.callback(random.setstate, random.getstate())
+        random.seed(rng.random())
         for name, stand_in in {
             "process.service.threading": kernel.threading,
             "process.service.time": kernel.time,

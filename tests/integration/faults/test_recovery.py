@@ -104,7 +104,10 @@ def test_a_brokers_password_is_not_in_its_error(host, sqlite_url, closing):
     assert PASSWORD not in only.get("/ready")[1]
 
 
-@pytest.mark.parametrize(("fault", "link"), [("cut", "sql"), ("freeze", "sql"), ("cut", "broker")])
+@pytest.mark.parametrize(
+    ("fault", "link"),
+    [pytest.param("cut", "sql", marks=pytest.mark.soak), ("freeze", "sql"), ("cut", "broker")],
+)
 def test_a_node_that_is_cut_off_gives_up_its_partitions(
     host, mariadb_url, redis_url, zookeeper, watch, unbroken, fault, link
 ):
