@@ -31,7 +31,7 @@ TICK_S = 0.5
 _NEVER_CALLED = ("is_due", "reserve", "populate_heap", "schedules_equal", "adjust", "_when")
 
 
-class StartupError(ConfigError, SystemExit):
+class StartupError(SystemExit, ConfigError):
     """Ends the process with its message alone, and no traceback."""
 
 

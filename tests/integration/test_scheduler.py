@@ -1,0 +1,311 @@
+"""The beat class in this process, on real threads."""
+
+import threading
+import time
+from datetime import datetime, timedelta, timezone
+
+import pytest
+import sqlalchemy as sa
+from celery import Celery, signals
+from celery.beat import BeatLazyFunc, ScheduleEntry
+from celery.schedules import BaseSchedule
+
+from celery_wheel import InvalidError, Wheel, WheelScheduler, cron, once
+from celery_wheel.scheduler import beat, preparer
+from tests.support import wait_for
+
+
+@pytest.fixture
+def app(redis_url, sqlite_url, monkeypatch):
+    monkeypatch.setattr(beat, "_favour_punctuality", lambda: None)
+    app = Celery("scheduler", broker=redis_url, set_as_current=False)
+    app.conf.update(wheel_url=sqlite_url, result_expires=None)
+    yield app
+    app.wheel_context.store.close()
+    app.close()
+
+
+@pytest.fixture
+def wheel(app):
+    return Wheel(app)
+
+
+@pytest.fixture
+def watcher(watch, redis_url):
+    return watch(redis_url)
+
+
+@pytest.fixture
+def start(app, wheel, watcher):
+    started = []
+
+    def start(entries, kind=WheelScheduler):
+        app.conf.beat_schedule = entries
+        started.append(kind(app))
+        started[-1].tick()
+        wait_for(lambda: started[-1].node.lanes[0].registrar.has_registered)
+        return started[-1]
+
+    yield start
+    for scheduler in started:
+        scheduler.close()
+
+
+def entry(task, schedule=0.1, **rest):
+    return {"task": task, "schedule": schedule, **rest}
+
+
+def sent(watcher, task, count=1):
+    def enough():
+        messages = [message for message in watcher.messages if message.task == task]
+        return messages if len(messages) >= count else None
+
+    return wait_for(enough)
+
+
+def soon(seconds):
+    return datetime.now(timezone.utc) + timedelta(seconds=seconds)
+
+
+class Asked(BaseSchedule):
+    def __init__(self, answer):
+        super().__init__()
+        self.answer, self.calls = answer, []
+
+    def is_due(self, last_run_at):
+        self.calls.append((time.time(), last_run_at))
+        return self.answer()
+
+
+def test_a_custom_schedule_is_asked_when_it_says_and_told_its_last_run(start, watcher):
+    schedule = Asked(lambda: (True, 0.3))
+    start({"custom": entry("t", schedule)})
+
+    first = sent(watcher, "t", 3)[0]
+
+    (asked_at, _), (asked_again_at, last_run_at) = schedule.calls[:2]
+    assert asked_again_at - asked_at >= 0.3
+    assert last_run_at.timestamp() == pytest.approx(first.due_at, abs=0.05)
+
+
+def test_a_custom_schedule_that_hangs_or_fails_delays_no_other(start, wheel, watcher):
+    release = threading.Event()
+    hanging = {f"hangs {n}": entry("never", Asked(lambda: (release.wait() and False, 60))) for n in range(3)}
+    start(
+        {
+            **hanging,
+            "fails": entry("never", Asked(lambda: 1 / 0)),
+            "custom": entry("custom", Asked(lambda: (True, 0.05))),
+            "plain": entry("plain"),
+        }
+    )
+
+    sent(watcher, "custom", 3)
+    sent(watcher, "plain", 3)
+
+    assert "ZeroDivisionError" in wait_for(lambda: wheel.schedules.get("fails").error)
+    release.set()
+
+
+def test_an_entry_that_cannot_be_built_is_flagged_and_its_run_can_be_replayed(start, wheel, watcher):
+    values = []
+    start({"broken": entry("broken", once(soon(0)), args=[BeatLazyFunc(values.pop)]), "fine": entry("fine")})
+
+    (run,) = wait_for(lambda: wheel.runs.list(state="failed"))
+    sent(watcher, "fine", 2)
+    assert run.error == wheel.schedules.get("broken").error == "IndexError: pop from empty list"
+
+    values.append("mended")
+    wheel.runs.replay(run.id)
+    assert [(message.id, message.args) for message in sent(watcher, "broken")] == [(run.id, ["mended"])]
+
+
+@pytest.mark.parametrize("column", ["calendar", "policy", '"call"'])
+def test_a_row_spoiled_by_hand_is_flagged_and_its_neighbours_fire(start, wheel, watcher, sqlite_url, column):
+    for name in ("spoiled", "neighbour"):
+        wheel.schedules.put(name, name, 0.1, external=True)
+    with sa.create_engine(sqlite_url, poolclass=sa.NullPool).begin() as connection:
+        connection.exec_driver_sql(
+            f"UPDATE celery_wheel_schedules SET {column} = '{{oops' WHERE name = 'spoiled'"
+        )
+    start({})
+
+    sent(watcher, "neighbour", 3)
+    wait_for(lambda: [one.name for one in wheel.schedules.list(state="flagged")] == ["spoiled"])
+
+    wheel.schedules.put("spoiled", "spoiled", 0.1, external=True)
+    sent(watcher, "spoiled")
+
+
+def test_what_can_be_observed_is_built_no_sooner_than_its_due_time(start, watcher):
+    published = []
+
+    def receiver(headers, **_):
+        published.append((time.time(), datetime.fromisoformat(headers["wheel_due_at"]).timestamp()))
+
+    signals.before_task_publish.connect(receiver, sender="watched")
+    try:
+        start({"lazy": entry("lazy", args=[BeatLazyFunc(time.time)]), "watched": entry("watched")})
+        lazy = sent(watcher, "lazy", 3)
+        sent(watcher, "watched", 3)
+    finally:
+        signals.before_task_publish.disconnect(receiver, sender="watched")
+
+    assert all(message.args[0] >= message.due_at for message in lazy)
+    assert all(built_at >= due_at for built_at, due_at in published)
+
+
+def test_a_prepared_burst_obeys_later_edits_and_expires_from_its_sending(start, wheel, watcher, monkeypatch):
+    monkeypatch.setattr(preparer, "CROWD", 3)
+    monkeypatch.setattr(preparer, "LOOK_EVERY_US", 60_000_000)
+    at = soon(7)
+    wheel.schedules.put_many(
+        {name: entry("t", once(at), args=[name], options={"expires": 30}, external=True) for name in "abcd"}
+    )
+    scheduler = start({})
+    wait_for(lambda: len(scheduler.node.composer.prepared) == 4)
+
+    wheel.schedules.put("a", "t", once(at), args=["edited"], options={"expires": 30}, external=True)
+    wheel.schedules.delete("b")
+    wheel.schedules.pause("c")
+
+    messages = sent(watcher, "t", 2)
+    scheduler.close()
+    assert sorted(message.args[0] for message in watcher.messages) == ["d", "edited"]
+    for message in messages:
+        expires_at = datetime.fromisoformat(message.headers["expires"]).timestamp()
+        assert at.timestamp() + 28 < expires_at <= message.arrived_at + 30
+
+
+def test_a_burst_leaves_in_order_of_priority(start, wheel, watcher, monkeypatch):
+    order = ["critical", "high", "normal", "low"]
+    at = soon(-1)
+    wheel.schedules.put_many(
+        {
+            f"{n} {name}": entry(name, once(at), priority=name, external=True)
+            for n in range(5)
+            for name in reversed(order)
+        }
+    )
+    published = []
+    send = beat.open_publisher(wheel.app).__class__.send
+    monkeypatch.setattr(
+        "celery_wheel.broker.publisher.Publisher.send",
+        lambda self, parcels: (
+            published.extend(parcel.messages[0].task_name for parcel in parcels) or send(self, parcels)
+        ),
+    )
+
+    start({})
+
+    watcher.wait(20)
+    assert published == [name for name in order for _ in range(5)]
+
+
+def test_a_subclass_may_send_one_message_for_each_tenant(start, watcher):
+    class PerTenant(WheelScheduler):
+        def apply_entry(self, entry, producer=None):
+            for tenant in ("a", "b", "c"):
+                entry.options["headers"]["tenant"] = tenant
+                super().apply_entry(entry, producer=producer)
+
+    start({"each": entry("t", once(soon(0)))}, PerTenant)
+
+    messages = sent(watcher, "t", 3)
+    assert [message.headers["tenant"] for message in messages] == ["a", "b", "c"]
+    assert (
+        len({message.id for message in messages})
+        == len({message.headers["wheel_part"] for message in messages})
+        == 3
+    )
+
+
+def test_a_subclass_may_have_its_own_entries_and_task_ids(start, wheel, watcher):
+    class Entry(ScheduleEntry):
+        def __init__(self, tenant=None, **fields):
+            super().__init__(**fields)
+            self.tenant = tenant
+
+    class OwnIds(WheelScheduler):
+        def apply_entry(self, entry, producer=None):
+            entry.options["task_id"] = f"{entry.tenant}-{entry.total_run_count}"
+            super().apply_entry(entry, producer=producer)
+
+    OwnIds.Entry = Entry
+    start({"own": entry("t", 0.5, tenant="acme", missed="all")}, OwnIds)
+
+    assert [message.id for message in sent(watcher, "t", 2)[:2]] == ["acme-0", "acme-1"]
+    assert wait_for(lambda: wheel.runs.get("acme-0"), ignore=LookupError).schedule == "own"
+
+
+def test_entries_can_be_changed_while_running(start, wheel, watcher):
+    scheduler = start({"old": entry("old")})
+
+    scheduler.add(name="added", **entry("added"))
+    scheduler.update_from_dict({"updated": entry("updated")})
+    scheduler.schedule["old"].task = "mutated"
+    scheduler.tick()
+    for task in ("added", "updated", "mutated"):
+        sent(watcher, task)
+
+    scheduler.merge_inplace({"added": entry("added")})
+    scheduler.tick()
+    wait_for(lambda: [one.name for one in wheel.schedules.list(state="retired")] == ["old", "updated"])
+
+
+def test_a_bad_entry_among_several_adds_none(start):
+    scheduler = start({})
+
+    with pytest.raises(InvalidError, match="Schedule 'bad'"):
+        scheduler.update_from_dict({"good": entry("t"), "bad": entry("t", "soon")})
+
+    assert "good" not in scheduler.schedule
+
+
+@pytest.mark.parametrize("method", ["is_due", "reserve", "populate_heap", "get_schedule"])
+def test_an_override_that_would_never_be_called_is_refused(app, wheel, method):
+    with pytest.raises(SystemExit, match=r"Mine overrides .*which WheelScheduler never calls"):
+        type("Mine", (WheelScheduler,), {method: lambda *_: None})(app)
+
+
+def test_a_deploy_retires_what_left_the_code_and_keeps_the_rest_as_it_was(start, wheel):
+    weekly = entry("t", timedelta(days=7))
+    start({"a": weekly, "b": weekly, "kept": weekly}).close()
+    wheel.schedules.put("c", "t", cron("@daily"), external=True)
+    wheel.schedules.pause("a", "for the audit")
+    before = {one.name: one.next_run_at for one in wheel.schedules.list()}
+
+    start({"a": weekly, "kept": weekly | {"args": [1]}, "c": weekly}).close()
+
+    after = {one.name: (one.state, one.next_run_at, one.in_code) for one in wheel.schedules.list()}
+    assert after == {
+        "a": ("paused", None, True),
+        "b": ("retired", None, False),
+        "c": ("active", before["c"], False),
+        "kept": ("active", before["kept"], True),
+    }
+    start({"b": weekly})
+    assert wheel.schedules.get("b").next_run_at == before["b"]
+
+
+@pytest.mark.parametrize(
+    "live", [entry("t", args=[BeatLazyFunc(int)]), entry("t", Asked(lambda: (False, 60)))]
+)
+def test_an_owner_that_lacks_an_entry_that_cannot_be_stored_leaves_it_waiting(start, wheel, live):
+    owner = start({})
+    wait_for(lambda: owner.node.lanes[0].ownership.held.epochs)
+
+    start({"live": live})
+
+    assert "has no entry of this name" in wait_for(lambda: wheel.schedules.get("live").error)
+    assert wheel.schedules.get("live").fired == 0
+
+
+def test_a_name_that_beat_accepts_is_never_too_long(start, watcher):
+    name = "tasks.add(" + "1, " * 500 + ")\n"
+    start({name: entry("a"), name + "x": entry("b")})
+
+    assert (
+        sent(watcher, "a")[0].headers["periodic_task_name"]
+        != sent(watcher, "b")[0].headers["periodic_task_name"]
+    )
