@@ -13,6 +13,7 @@ from celery_wheel.broker.routing import check_claims
 from celery_wheel.client.context import Context
 from celery_wheel.client.drafting import Drafter
 from celery_wheel.client.overview import Overview
+from celery_wheel.client.pools import live_workers, pool_states
 from celery_wheel.client.schedules import Schedules
 from celery_wheel.cluster import probe
 from celery_wheel.core.calendars import surprises
@@ -21,8 +22,7 @@ from celery_wheel.core.errors import InvalidError, WheelError
 from celery_wheel.core.instants import SECOND_US
 from celery_wheel.core.nodes import StoredNode, split_address
 from celery_wheel.core.policy import read_policy
-from celery_wheel.core.pools import pool_queues
-from celery_wheel.store import migrations, nodes, workers
+from celery_wheel.store import migrations, nodes
 from celery_wheel.store.database import Database
 
 Level = Literal["ok", "warning", "error"]
@@ -172,14 +172,11 @@ class _Checkup:
             yield "warning", "More may be flagged. Run `celery wheel schedules list --state flagged`."
 
     def _pools(self) -> Results:
-        database, now_us = self._context.store.databases[0], self._context.store.now_us()
-        live = database.execute(lambda connection: workers.live(connection, database, now_us))
-        pools = pool_queues(self._context.settings.pools, self._app.conf.task_default_queue)
-        for pool, queue in pools.items():
-            if any(queue in one.status.queues and one.status.state != "draining" for one in live):
-                yield "ok", f"Pool {pool!r} has a worker."
+        for pool in pool_states(self._context, live_workers(self._context)):
+            if pool.workers:
+                yield "ok", f"Pool {pool.name!r} has a worker."
             else:
-                yield "warning", f"No worker serves pool {pool!r}. Run `celery wheel pools {pool}`."
+                yield "warning", f"No worker serves pool {pool.name!r}. Run `celery wheel pools {pool.name}`."
 
     def _zookeeper(self) -> Results:
         settings = self._context.settings

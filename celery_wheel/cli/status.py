@@ -1,0 +1,123 @@
+"""`celery wheel status`."""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from celery_wheel.cli.output import (
+    current_wheel,
+    json_option,
+    print_json,
+    print_line,
+    print_table,
+    show_duration,
+)
+from celery_wheel.client.overview import MOST_COUNTED
+from celery_wheel.client.pools import live_workers, pool_states
+from celery_wheel.client.wheel import Wheel
+from celery_wheel.core.identity import PARTITIONS
+from celery_wheel.core.instants import to_datetime
+from celery_wheel.core.nodes import StoredNode
+from celery_wheel.core.schedules import SCHEDULE_STATES
+
+
+@click.command()
+@click.option("--next", "limit", type=click.IntRange(1, 1000), default=10, help="How many next runs to show.")
+@json_option
+def status(limit: int, as_json: bool) -> None:
+    """Show the nodes, the leader, partitions, pools and the next runs."""
+    report = _report(current_wheel(), limit)
+    if as_json:
+        print_json(report)
+        return
+    _print_nodes(report)
+    print_line("")
+    print_line(f"Schedules: {_counts(report['schedules'])}")
+    print_line(f"Runs: {_counts(report['runs'])}")
+    print_line("")
+    print_table(
+        ["pool", "queue", "workers", "busy slots", "queued", "wait"],
+        [
+            [
+                *(pool["name"], pool["queue"]),
+                f"{pool['workers']} ({pool['overloaded']} overloaded)"
+                if pool["overloaded"]
+                else pool["workers"],
+                f"{pool['busy']} of {pool['slots']}",
+                pool["depth"],
+                None if pool["wait_s"] is None else show_duration(pool["wait_s"]),
+            ]
+            for pool in report["pools"]
+        ],
+    )
+    if report["next"]:
+        print_line("")
+        rows = [[one["at"], one["schedule"] or one["run_id"], one["task"]] for one in report["next"]]
+        print_table(["next", "schedule or run", "task"], rows)
+
+
+def _report(wheel: Wheel, limit: int) -> dict[str, Any]:
+    overview = wheel.overview
+    nodes = [_node(node) for node in overview.nodes()]
+    return {
+        "leader": next((node["id"] for node in nodes if node["role"] == "leader"), None),
+        "nodes": nodes,
+        "partitions": {"total": PARTITIONS, "owned": sum(node["partitions"] for node in nodes)},
+        "schedules": {state: overview.count_schedules(state) for state in SCHEDULE_STATES},
+        "runs": {
+            state: overview.count_runs(state) for state in ("waiting", "sent", "running", "failed", "lost")
+        },
+        "pools": [asdict(pool) for pool in pool_states(wheel.context, live_workers(wheel.context))],
+        "next": [asdict(one) for one in overview.upcoming(limit)],
+    }
+
+
+def _node(node: StoredNode) -> dict[str, Any]:
+    status = node.status
+    if status.zookeeper is None:
+        role = "leader" if node.partitions else "standby"
+    else:
+        role = "leader" if status.leader else "member"
+    return {
+        "id": node.id,
+        "role": role,
+        "partitions": node.partitions,
+        "started_at": to_datetime(node.started_us),
+        "firings_per_s": status.firings_per_s,
+        "p99_lateness_s": status.p99_lateness_s,
+        "cpu": status.resources.process_cpu,
+        "rss_bytes": status.resources.rss_bytes,
+        "problem": status.problem,
+    }
+
+
+def _print_nodes(report: dict[str, Any]) -> None:
+    if not report["nodes"]:
+        print_line("No node is alive, so nothing fires. Start one with: celery beat -S wheel", "red")
+        return
+    print_table(
+        ["node", "role", "partitions", "fires/s", "p99 late", "cpu", "memory", "started"],
+        [
+            [
+                *(node["id"], node["role"], node["partitions"], f"{node['firings_per_s']:.1f}"),
+                show_duration(node["p99_lateness_s"]) if node["firings_per_s"] else None,
+                *(f"{node['cpu']:.0%}", f"{node['rss_bytes'] / 1e6:.0f} MB", node["started_at"]),
+            ]
+            for node in report["nodes"]
+        ],
+    )
+    for node in report["nodes"]:
+        if node["problem"]:
+            print_line(f"{node['id']} is not ready. {node['problem']}", "yellow")
+    if unowned := PARTITIONS - report["partitions"]["owned"]:
+        print_line(f"{unowned} of the {PARTITIONS} partitions have no live owner.", "red")
+
+
+def _counts(by_state: dict[str, int]) -> str:
+    shown = (
+        f"{count:,}{'+' if count >= MOST_COUNTED else ''} {state}"
+        for state, count in by_state.items()
+        if count
+    )
+    return ", ".join(shown) or "none"
