@@ -196,6 +196,12 @@ runs = _table(
     Column("started_us", BigInteger),
     Column("finished_us", BigInteger),
     Column("error", Text),
+    # For a step of a workflow. Its id derives from these two and its shard, so they need no index.
+    Column("workflow_run", ID),
+    Column("step", NAME),
+    # The end under which its workflow run counts it. A run can come back from some ends by itself.
+    Column("counted", word(10)),
+    Column("result", LONG_TEXT),
     Index("celery_wheel_runs_look", "rank", "namespace", "look_us", "partition"),
     Index("celery_wheel_runs_state", "state", "namespace", "due_us"),
     Index("celery_wheel_runs_schedule", "schedule", "namespace", "due_us"),
@@ -203,8 +209,42 @@ runs = _table(
     Index("celery_wheel_runs_task_id", "task_id"),
     keyed_by_namespace=False,
 )
-# A call or a message may be large, and only sending needs it.
-SMALL_RUN_COLUMNS = [column for column in runs.c if column.name not in ("call", "message", "retry_message")]
+# These may be large, and only sending needs them.
+_LARGE = ("call", "message", "retry_message", "result")
+SMALL_RUN_COLUMNS = [column for column in runs.c if column.name not in _LARGE]
+
+# Every database has them all, so that a run can start in any partition.
+workflows = _table(
+    "workflows",
+    Column("name", NAME, primary_key=True),
+    _required("version", Integer),
+    _required("graph", LONG_TEXT),
+    Column("group", NAME),
+    _required("changed_us", BigInteger),
+)
+
+workflow_runs = _table(
+    "workflow_runs",
+    Column("id", ID, primary_key=True),
+    _required("partition", SmallInteger),
+    _required("workflow", NAME),
+    _required("version", Integer),
+    # Its own copy, which no later edit or deletion touches.
+    _required("graph", LONG_TEXT),
+    _required("input", LONG_TEXT),
+    Column("key", NAME),
+    Column("schedule", NAME),
+    _required("created_us", BigInteger),
+    _required("state", word(10)),
+    # For each step that has begun, how many of its runs have ended in each way.
+    _required("tallies", LONG_TEXT),
+    Column("finished_us", BigInteger),
+    Column("error", Text),
+    Index("celery_wheel_workflow_runs_workflow", "workflow", "namespace", "created_us"),
+    Index("celery_wheel_workflow_runs_state", "state", "namespace", "created_us"),
+    Index("celery_wheel_workflow_runs_key", "key", "namespace", "workflow", unique=True),
+    keyed_by_namespace=False,
+)
 
 # The ids of pruned parts. A part with no row is taken for a new one, so its id must outlast its history.
 spent = _table(
