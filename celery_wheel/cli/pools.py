@@ -58,6 +58,7 @@ def pools(
         pool = pool_named(settings.pools, name)
         arguments = [
             *(["-A", app_name] if app_name else []),
+            *(["--quiet"] if context.obj.quiet else []),
             *worker_arguments(name, pool, queue, host),
             *([f"--loglevel={loglevel.upper()}"] if loglevel else []),
         ]

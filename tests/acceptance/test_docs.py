@@ -1,0 +1,99 @@
+"""The manual's examples run, and its references are whole."""
+
+import ast
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+import yaml
+
+import celery_wheel
+from celery_wheel.cli import COMMANDS, wheel
+from celery_wheel.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+PAGES = {
+    path: path.read_text()
+    for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")))
+}
+
+
+def page(name):
+    return PAGES[ROOT / "docs" / name]
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def test_the_quickstart_runs_as_written(project, redis_url, mariadb_url):
+    app, use, _ = blocks(page("quickstart.md"), "python")
+    (project.folder / "shop.py").write_text(app)
+    project.env |= {"BROKER_URL": redis_url, "WHEEL_URL": mariadb_url}
+    project.beat(scheduler=None, module="shop")
+    worker = project.worker(module="shop")
+
+    project.python(use, module="shop")
+
+    for line in ("Due at", "Digest for user", "Cancelled order"):
+        worker.wait_for_log(line)
+    assert "cancelled" in project.run("wheel", "runs", "list", "--key=order:1", module="shop").stdout
+    assert "order:2" in project.run("wheel", "runs", "list", module="shop").stdout
+
+
+def test_every_example_parses_and_imports_only_what_exists():
+    for text in PAGES.values():
+        for source in blocks(text, "yaml"):
+            yaml.compose(source)
+        for source in blocks(text, "python"):
+            for node in ast.walk(ast.parse(source)):
+                if isinstance(node, ast.ImportFrom) and node.module == "celery_wheel":
+                    assert {alias.name for alias in node.names} <= set(celery_wheel.__all__)
+
+
+def commands_shown():
+    lines = {
+        line
+        for text in PAGES.values()
+        for line in re.findall(r"celery (?:-A \S+ )?wheel ([a-z][^`\n]*)", text)
+    }
+    return sorted(line.partition("  #")[0].rstrip("\\ ") for line in lines)
+
+
+def test_every_command_and_option_that_is_shown_exists():
+    for line in commands_shown():
+        command, words = wheel, shlex.split(line)
+        while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+            command = command.get_command(click.Context(command), words.pop(0))
+            assert command is not None, line
+        known = {
+            option for parameter in command.params for option in (*parameter.opts, *parameter.secondary_opts)
+        }
+        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
+
+
+def test_every_link_leads_somewhere():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            linked = (path.parent / target).resolve() if target else path
+            assert linked.exists(), f"{path.name} links to {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+                anchors = {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+                assert anchor in anchors, f"{path.name} links to {target}#{anchor}"
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        (page("settings.md"), [f"`wheel_{name}`" for name in Settings.model_fields]),
+        (page("cli.md"), [f"`{name}`" for name in COMMANDS]),
+        (page("api.md"), [f"`{name}`" for name in celery_wheel.__all__]),
+        (PAGES[ROOT / "README.md"], [f"docs/{path.name}" for path in PAGES if path.parent.name == "docs"]),
+    ],
+    ids=["settings", "commands", "api", "pages"],
+)
+def test_a_reference_leaves_nothing_out(text, names):
+    assert [name for name in names if name not in text] == []
