@@ -156,6 +156,14 @@ def check_keywords(fields: Mapping[str, Any]) -> None:
         raise InvalidError(f"there is no keyword {unknown!r}.{suggest(unknown, KEYWORDS)}", unknown)
 
 
+def refuse_group_in_code(fields: Mapping[str, Any]) -> None:
+    if "group" in fields:
+        raise InvalidError(
+            f"an entry in code is always in the group {CODE_GROUP!r}. Remove group, or use schedules.sync.",
+            "group",
+        )
+
+
 def check_group(group: object) -> str:
     if group == CODE_GROUP:
         raise InvalidError(f"group is {CODE_GROUP!r}, which is kept for entries defined in code.", "group")

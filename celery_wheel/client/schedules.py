@@ -91,6 +91,8 @@ class Schedules:
         store.now_us()
 
         def share(connection: Connection, database: Database) -> Changes:
+            if prune is not None and not dry_run:
+                schedules.lock_group(connection, database, prune)
             application = Application(connection, database, dry_run, adopt)
             application.put(shares.get(database, ()), progressed)
             if prune is not None:

@@ -107,6 +107,13 @@ class StoredSchedule(NamedTuple):
             progress = self.progress
         return self._replace(progress=progress, note=None, failures=0, changed_us=now_us)
 
+    def rewind(self, now_us: int) -> "StoredSchedule":
+        try:
+            progress = self.timetable.rewind(self.progress, now_us)
+        except SPOILED:
+            return self
+        return self if progress == self.progress else self._replace(progress=progress)
+
     def retire(self, now_us: int) -> "StoredSchedule":
         return self if self.retired_us is not None else self._replace(retired_us=now_us, changed_us=now_us)
 

@@ -97,6 +97,18 @@ class Timetable:
         last_us, count = self._last_until(progress.due_us, now_us)
         return self._at(progress._replace(skipped=progress.skipped + count), self._after(last_us))
 
+    def rewind(self, progress: Progress, now_us: int) -> Progress:
+        """Come back from a future to which a wrong clock has led. Any other progress stays as it is."""
+        if isinstance(self.calendar, Once):
+            return progress
+        # An occurrence is committed at most a second ahead.
+        if (progress.last_us or 0) > now_us + SECOND_US:
+            progress = progress._replace(last_us=now_us)
+        fresh = self.begin(progress, now_us)
+        if fresh.due_us is None:
+            return progress
+        return fresh if progress.due_us is None or progress.due_us > fresh.due_us + SECOND_US else progress
+
     def fire_us(self, name: str, due_us: int) -> int:
         if not self.policy.jitter:
             return due_us

@@ -4,11 +4,15 @@ import time
 
 from celery_wheel.core.instants import SECOND_US
 
+# As in cron, a step back of more than this is taken for the correction of a clock that was wrong.
+CORRECTION_US = 3 * 3600 * SECOND_US
+
 
 class Clock:
     """A monotonic clock plus its offset from the database's. Steps of the host's own clock do not reach it."""
 
     def __init__(self) -> None:
+        self.corrections = 0
         self._offset_us = time.time_ns() // 1000 - self.local_us()
         self._observed_us: int | None = None
 
@@ -34,6 +38,8 @@ class Clock:
         answered_us = self.local_us()
         # The true offset lies between these two. Erring towards the lower one makes a node late, not early.
         lowest_us, highest_us = database_us - answered_us, database_us - asked_us
+        if self._observed_us is not None and self._offset_us - highest_us > CORRECTION_US:
+            self.corrections += 1
         if self._observed_us is None or not lowest_us <= self._offset_us <= highest_us:
             self._offset_us = lowest_us
         self._observed_us = answered_us

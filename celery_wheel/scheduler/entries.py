@@ -9,7 +9,7 @@ from celery.beat import ScheduleEntry
 from celery.utils.time import maybe_make_aware
 
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import KEYWORDS, Drafter, check_keywords
+from celery_wheel.client.drafting import KEYWORDS, Drafter, check_keywords, refuse_group_in_code
 from celery_wheel.core.calendars.adapter import CalendarSchedule
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import to_us
@@ -72,6 +72,7 @@ class Entries(MutableMapping[str, ScheduleEntry]):
         try:
             if self._entry_class is ScheduleEntry:
                 check_keywords({key: None for key in theirs if key not in _STATE})
+                refuse_group_in_code(theirs)
             schedule = theirs.get("schedule")
             if not hasattr(schedule, "is_due"):
                 calendar = self._drafter.calendar(schedule, fields.get("tz"), bool(theirs.get("relative")))

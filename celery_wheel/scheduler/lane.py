@@ -13,6 +13,7 @@ from celery_wheel.scheduler.poller import Poller
 from celery_wheel.scheduler.preparer import Preparer
 from celery_wheel.scheduler.pruner import Pruner
 from celery_wheel.scheduler.registrar import Registrar
+from celery_wheel.scheduler.rewinder import Rewinder
 from celery_wheel.scheduler.searcher import Searcher
 from celery_wheel.scheduler.sweeper import Sweeper
 from celery_wheel.store.database import Database
@@ -46,7 +47,7 @@ class Lane:
         self.pruner = Pruner(database, self.ownership, settings)
         searcher = Searcher(app, database, lambda: store.id)
         self.sweeper = Sweeper(app, database, self.ownership, searcher, settings.heartbeat_interval)
-        self._tidying = [self.janitor, self.pruner, *([self.sweeper] if shared else [])]
+        self._tidying = [self.janitor, self.pruner, Rewinder(database), *([self.sweeper] if shared else [])]
 
     @property
     def essential(self) -> list[Service]:

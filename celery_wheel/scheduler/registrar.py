@@ -88,6 +88,12 @@ class _CodeApplication(Application):
     def edited(self, stored: StoredSchedule, draft: Draft) -> StoredSchedule:
         if stored.group == CODE_GROUP:
             # `paused` says how an entry begins. After that it is the operator's to say.
+            if draft.paused and stored.note is None:
+                logger.warning(
+                    "The entry %r goes on firing: in code, paused says only how a new entry begins. "
+                    "Stop it with `celery wheel schedules pause`, or remove the key.",
+                    stored.definition.name,
+                )
             return stored.edit(draft._replace(paused=None), self.now_us)
         logger.error(
             "The entry %r in code has no effect, since a schedule of that name was made at run time. "

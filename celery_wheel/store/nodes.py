@@ -79,6 +79,10 @@ def forget(connection: Connection, database: Database, before_us: int) -> None:
     connection.execute(delete(samples).where(database.holds(samples), samples.c.at_us < before_us))
 
 
+def forget_future(connection: Connection, database: Database, now_us: int) -> None:
+    connection.execute(delete(nodes).where(database.holds(nodes), nodes.c.seen_us > now_us + _FUTURE_US))
+
+
 def add_sample(connection: Connection, database: Database, node_id: str, sample: Sample) -> None:
     values = {"namespace": database.namespace, "node": node_id, **asdict(sample)}
     insert_many(connection, samples, tuple(values), [tuple(values.values())])

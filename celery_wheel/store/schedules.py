@@ -15,7 +15,7 @@ from celery_wheel.core.text import clip
 from celery_wheel.core.timetable import Progress
 from celery_wheel.store.bulk import Query, chunks, insert_many, update_many, using
 from celery_wheel.store.database import Database
-from celery_wheel.store.schema import runs, schedules
+from celery_wheel.store.schema import groups, runs, schedules
 
 _REST = StoredSchedule._fields[2:]
 _READ = (*Definition._fields, *Progress._fields, *_REST)
@@ -62,6 +62,12 @@ def load_sorted(connection: Connection, database: Database, names: Sequence[str]
 
 def lock(connection: Connection, database: Database, names: Sequence[str]) -> list[StoredSchedule]:
     return _by_name(connection, _LOCKED, sorted(names), namespace=database.namespace)
+
+
+def lock_group(connection: Connection, database: Database, group: str) -> None:
+    """Its schedules' own locks would not do, since those that another is creating cannot be seen yet."""
+    insert_many(connection, groups, ("namespace", "name"), [(database.namespace, group)])
+    connection.execute(select(groups).where(database.holds(groups), groups.c.name == group).with_for_update())
 
 
 def lock_due(

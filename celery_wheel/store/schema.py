@@ -149,6 +149,9 @@ schedules = _table(
     Index("celery_wheel_schedules_task", "task", "namespace", "name"),
 )
 
+# A row only to be locked, so that two syncs of one group take turns. It holds no state.
+groups = _table("groups", Column("name", NAME, primary_key=True))
+
 # What `celery wheel import` last took over, by which a repeat tells a change here from one at the source.
 imports = _table(
     "imports",

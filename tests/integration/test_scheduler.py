@@ -268,6 +268,22 @@ def test_an_override_that_would_never_be_called_is_refused(app, wheel, method):
         type("Mine", (WheelScheduler,), {method: lambda *_: None})(app)
 
 
+def test_paused_in_code_says_how_an_entry_begins_and_a_later_one_is_pointed_out(start, wheel, caplog):
+    start({"new": entry("t", 60, paused=True), "old": entry("t", 60)}).close()
+    start({"new": entry("t", 60, paused=True), "old": entry("t", 60, paused=True)})
+
+    assert [one.state for one in wheel.schedules.list()] == ["paused", "active"]
+    assert "'old' goes on firing" in caplog.text
+    assert "'new' goes on firing" not in caplog.text
+
+
+def test_an_entry_in_code_cannot_choose_its_group(start, wheel):
+    with pytest.raises(SystemExit, match=r"Schedule 'a'.*Remove group"):
+        start({"a": entry("t", group="mine")})
+    with pytest.raises(InvalidError, match="Remove group"):
+        wheel.periodic(60, group="mine")
+
+
 def test_a_deploy_retires_what_left_the_code_and_keeps_the_rest_as_it_was(start, wheel):
     weekly = entry("t", timedelta(days=7))
     start({"a": weekly, "b": weekly, "kept": weekly}).close()

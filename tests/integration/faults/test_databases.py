@@ -12,6 +12,7 @@ from celery import Celery
 from sqlalchemy import NullPool, create_engine, event, text
 
 from celery_wheel import ConfigError, StoreError, Wheel
+from celery_wheel.scheduler import rewinder
 from celery_wheel.store import partitions
 from tests.support import PASSWORD, PostgreSQL, mysql_family, wait_for
 
@@ -172,7 +173,8 @@ def test_a_node_frozen_inside_a_transaction_does_not_block_its_successor(
     unbroken(watcher)
 
 
-def test_nodes_follow_the_databases_clock_when_it_steps(host, postgresql_url, redis_url, watch):
+@pytest.fixture
+def set_clock(postgresql_url):
     engine = create_engine(postgresql_url, poolclass=NullPool, isolation_level="AUTOCOMMIT")
 
     def set_clock(ahead_s):
@@ -183,6 +185,10 @@ def test_nodes_follow_the_databases_clock_when_it_steps(host, postgresql_url, re
                 f"ALTER DATABASE {engine.url.database} SET search_path = public, pg_catalog"
             )
 
+    return set_clock
+
+
+def test_nodes_follow_the_databases_clock_when_it_steps(host, set_clock, postgresql_url, redis_url, watch):
     set_clock(-3600)
     watcher = watch(redis_url)
     only = host(postgresql_url, redis_url).start({"a": {"task": "tick", "schedule": 0.25}})
@@ -198,6 +204,26 @@ def test_nodes_follow_the_databases_clock_when_it_steps(host, postgresql_url, re
     messages = watcher.wait(len(watcher.messages) + 8)
     assert all(message.arrived_at - 2 >= message.due_at for message in messages[-2:])
     assert len({message.id for message in messages}) == len({message.due_at for message in messages})
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_schedules_come_back_from_a_clock_that_was_years_ahead(
+    host, set_clock, postgresql_url, redis_url, watch, monkeypatch, restarted
+):
+    monkeypatch.setattr(rewinder, "EVERY_S", 0.1)
+    set_clock(10**8)
+    watcher, entries = watch(redis_url), {"a": {"task": "tick", "schedule": 0.25}}
+    first = host(postgresql_url, redis_url).start(entries)
+    watcher.wait(1)
+    if restarted:
+        first.node.stop()
+        first.node = None
+
+    set_clock(0)
+    if restarted:
+        host(postgresql_url, redis_url).start(entries)
+
+    wait_for(lambda: watcher.messages[-1].due_at < time.time())
 
 
 def test_steps_of_the_hosts_clock_change_nothing(host, mariadb_url, redis_url, watch, unbroken, monkeypatch):

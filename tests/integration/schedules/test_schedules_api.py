@@ -158,6 +158,19 @@ def test_concurrent_puts_of_a_new_name_create_it_once(anywhere):
         assert anywhere.schedules.get(f"a{round}").args == anywhere.schedules.get(f"b{round}").args
 
 
+def test_concurrent_syncs_of_a_group_leave_one_of_their_sets(anywhere):
+    barrier = Barrier(3)
+
+    def sync(name):
+        barrier.wait(60)
+        anywhere.schedules.sync("tenant", entries(name))
+
+    with ThreadPoolExecutor(3) as threads:
+        for round in range(5):
+            list(threads.map(sync, [f"{letter}{round}" for letter in "abc"]))
+            assert len(anywhere.schedules.list()) == 1
+
+
 def test_a_forked_child_uses_connections_of_its_own(anywhere):
     def work(name):
         for number in range(20):
