@@ -20,8 +20,6 @@ def building_is_observed(app: Celery, task_name: str) -> bool:
         or _is_replaced(type(app).send_task, Celery)
         or _is_replaced(Producer.publish, Producer)
         or (task is not None and _is_replaced(task.apply_async, Task))
-        # The event has the time of building in its body.
-        or bool(app.conf.task_send_sent_event)
     )
 
 

@@ -33,17 +33,20 @@ class Recorder:
         self.producer = _RecordingProducer(app.connection_for_write())
 
     @contextmanager
-    def record(self, held: bool = False) -> Iterator[list[Message]]:
-        """Collect what is published, events included. `held`: the caller will itself wait for any `eta`."""
+    def record(self, held: bool = False, ahead_s: float = 0) -> Iterator[list[Message]]:
+        """Collect what is published, events included. `held`: the caller will itself wait for any `eta`.
+
+        A `task-sent` event is dated `ahead_s` from now, for a caller that will send it then.
+        """
         hooks.hook_backend(self._app.backend)
-        outer = hooks.current.recording, self.producer.messages
+        outer = hooks.current.recording, self.producer.messages, self.producer.ahead_s
         messages: list[Message] = []
         hooks.current.recording = hooks.Recording(self.producer, self._follow_results, held)
-        self.producer.messages = messages
+        self.producer.messages, self.producer.ahead_s = messages, ahead_s
         try:
             yield messages
         finally:
-            hooks.current.recording, self.producer.messages = outer
+            hooks.current.recording, self.producer.messages, self.producer.ahead_s = outer
 
 
 def is_recording(producer: object) -> bool:
@@ -57,12 +60,15 @@ class _RecordingProducer(Producer):  # type: ignore[misc]
     def __init__(self, connection: Any) -> None:
         super().__init__(connection, auto_declare=False)
         self.messages: list[Message] | None = None
+        self.ahead_s = 0.0
         self._for_amqp = connection.transport.driver_type == "amqp"
         self._payload: object = None
         self._addresses: dict[tuple[object, ...], tuple[Address, list[Any]]] = {}
 
     def publish(self, body: object, *args: Any, **options: Any) -> None:
         options["retry"] = False
+        if self.ahead_s and isinstance(body, dict) and body.get("type") == "task-sent":
+            body = {**body, "timestamp": body["timestamp"] + self.ahead_s}
         self._payload = body
         try:
             super().publish(body, *args, **options)

@@ -1,17 +1,21 @@
 """Sends each task to its pool's queue, and turns named priorities into the broker's numbers."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from celery import Celery
+from kombu import Queue
 
 from celery_wheel.broker.queues import add_pool_queues, priority_numbers
 from celery_wheel.core.pools import DEFAULT_POOL, Pool, claimant, pool_named, pool_queues
 from celery_wheel.core.priority import Priority, PriorityName
 from celery_wheel.core.validation import check_priority
 from celery_wheel.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 # Marks a pool's task that was sent to the default queue on purpose, so that no worker forwards it.
 PINNED_HEADER = "wheel_pinned"
@@ -74,6 +78,7 @@ class Routing:
         self.pools = pools
         self.claimant = lru_cache(maxsize=10_000)(partial(claimant, pools))
         self._app = app
+        self._warn_once = lru_cache(maxsize=1024)(self._warn_if_in_vain)
 
     @cached_property
     def numbers(self) -> dict[PriorityName, int]:
@@ -121,18 +126,35 @@ class Routing:
     ) -> Options:
         options = route(options, name, *args, **kwargs)
         priority = options.get("priority")
-        if self.pools:
-            queue = getattr(options.get("queue"), "name", "")
-            if queue in self._priorities:
-                options["headers"] = headers = {**(options.get("headers") or {}), QUEUED_HEADER: time.time()}
-                if queue == self._queues[DEFAULT_POOL] and self.claimant(name) != DEFAULT_POOL:
-                    headers[PINNED_HEADER] = True
-                if priority is None:
-                    priority = options["priority"] = self._priority_in(queue)
+        queue = getattr(options.get("queue"), "name", "")
+        if self.pools and queue in self._priorities:
+            options["headers"] = headers = {**(options.get("headers") or {}), QUEUED_HEADER: time.time()}
+            if queue == self._queues[DEFAULT_POOL] and self.claimant(name) != DEFAULT_POOL:
+                headers[PINNED_HEADER] = True
+            if priority is None:
+                priority = options["priority"] = self._priority_in(queue)
         # Celery lets a number through as text, which is how an environment variable gives it.
         if isinstance(priority, str) and not priority.isdigit():
+            if priority in ("critical", "high") and queue:
+                self._warn_once(options["queue"])
             options["priority"] = self.numbers[check_priority(priority)]  # type: ignore[index]
         return options
+
+    def _warn_if_in_vain(self, queue: Queue) -> None:
+        """Neither can be put right here, since the queue is shared with producers that know nothing of us."""
+        driver = self._app.connection_for_write().get_transport_cls().driver_type
+        arguments = queue.queue_arguments or {}
+        if driver == "redis":
+            in_vain = queue.name not in self._priorities and self._app.conf.task_default_priority is None
+        else:
+            has_levels = queue.max_priority or arguments.get("x-max-priority")
+            in_vain = not has_levels and arguments.get("x-queue-type") != "quorum"
+        if in_vain:
+            logger.warning(
+                "An urgent task does not overtake ordinary ones in the queue %r. "
+                "Give it a pool of its own in wheel_pools, or see `celery wheel check` for another mend.",
+                queue.name,
+            )
 
     def _priority_in(self, queue: str) -> Priority:
         priority = self._priorities[queue]

@@ -19,7 +19,7 @@ from celery_wheel.broker.recorder import Recorder
 from celery_wheel.core.calendars.adapter import CalendarSchedule
 from celery_wheel.core.definition import Call, read_calendar
 from celery_wheel.core.errors import WheelError
-from celery_wheel.core.instants import to_datetime
+from celery_wheel.core.instants import SECOND_US, to_datetime
 from celery_wheel.core.policy import read_policy
 from celery_wheel.core.runs import (
     DUE_HEADER,
@@ -79,11 +79,13 @@ class Composer:
         entry = self._entry(run, schedule)
         if run.live and any(isinstance(one, BeatLazyFunc) for one in (*entry.args, *entry.kwargs.values())):
             return None
-        messages = self._record(run, entry, self._scheduler.apply_async)
+        ahead_s = max(fire_us - self._clock.now_us(), 0) / SECOND_US
+        messages = self._record(run, entry, self._scheduler.apply_async, ahead_s)
         first = messages[0] if messages else None
         if first is None or (first.eta_us is None and first.expires_us is None):
             return self._parcel(run, messages)
-        if not first.can_retime:
+        # An event repeats the task's `eta` and `expires` in its body.
+        if not first.can_retime or len(messages) > 1:
             return None
         expires = entry.options.get("expires", getattr(self._app.tasks.get(run.task), "expires", None))
         now_us = self._clock.now_us()
@@ -149,14 +151,16 @@ class Composer:
             headers[SHARD_HEADER] = [run.shard, policy.shards]
         return entry
 
-    def _record(self, run: Sendable, entry: Any, apply: Callable[..., object]) -> list[Message]:
+    def _record(
+        self, run: Sendable, entry: Any, apply: Callable[..., object], ahead_s: float = 0
+    ) -> list[Message]:
         thread = self._thread
         if thread.recorder is None:
             self._app.set_current()
             thread.recorder = Recorder(self._app, follow_results=False)
         thread.building = building = _Building(run)
         try:
-            with thread.recorder.record() as messages, self._scheduler.user_code():
+            with thread.recorder.record(ahead_s=ahead_s) as messages, self._scheduler.user_code():
                 apply(entry, producer=thread.recorder.producer)
         finally:
             thread.building = None

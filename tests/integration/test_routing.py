@@ -97,6 +97,24 @@ def test_without_pools_only_a_named_priority_changes_a_message(make_app):
     assert named_priority(app, read_settings(app), "t", None) is None
 
 
+@pytest.mark.parametrize(
+    ("broker", "settings", "task", "warnings"),
+    [
+        ("redis://", {"pools": None}, "mail.digest", 1),
+        ("redis://", {"pools": None, "task_default_priority": 6}, "mail.digest", 0),
+        ("redis://", {}, "mail.digest", 0),
+        ("amqp://", {}, "mail.digest", 1),
+        ("amqp://", {"task_queue_max_priority": 9}, "mail.digest", 0),
+        ("amqp://", {}, "billing.charge", 0),
+    ],
+)
+def test_a_sender_warns_once_if_urgency_has_no_effect(make_app, caplog, broker, settings, task, warnings):
+    app = make_app(broker, **settings)
+
+    assert route(app, task, priority="high") == route(app, task, priority="high")
+    assert caplog.text.count("does not overtake") == warnings
+
+
 def test_an_unknown_priority_is_refused_before_anything_is_sent(make_app, redis_url):
     with pytest.raises(InvalidError, match="Did you mean 'high'"):
         make_app(redis_url).send_task("billing.charge", priority="HIGH")

@@ -1,4 +1,6 @@
+import json
 import threading
+import time
 from functools import wraps
 from uuid import uuid4
 
@@ -168,6 +170,12 @@ def test_an_override_observes_but_djangos_task_class_does_not(unobserved):
     assert not building_is_observed(unobserved, "DjangoTask")
 
 
-def test_sent_events_observe(unobserved):
+def test_a_sent_event_can_be_built_ahead_and_is_dated_for_its_sending(unobserved):
     unobserved.conf.task_send_sent_event = True
-    assert building_is_observed(unobserved, "echo")
+    recorder, before_s = Recorder(unobserved, follow_results=False), time.time()
+
+    with recorder.record(ahead_s=600) as messages:
+        unobserved.send_task("echo", producer=recorder.producer)
+
+    assert not building_is_observed(unobserved, "echo")
+    assert before_s <= json.loads(messages[1].body)["timestamp"] - 600 <= time.time()
