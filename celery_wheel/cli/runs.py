@@ -82,16 +82,25 @@ def show(id: str, as_json: bool) -> None:
 @runs.command()
 @click.argument("id", required=False)
 @click.option("--key", help="The key that the delay was given.")
+@click.option(
+    "--force", is_flag=True, help="Also if it is being sent, or is running: its task is then stopped."
+)
 @json_option
-def cancel(id: str | None, key: str | None, as_json: bool) -> None:
+def cancel(id: str | None, key: str | None, force: bool, as_json: bool) -> None:
     """Cancel a run, by its id, its task's id or its key. Exits with 1 if it may still run, or has."""
     if (id is None) == (key is None):
         raise click.UsageError("Give either an id or --key.")
-    cancelled = current_wheel().cancel(id, key=key)
+    cancelled = current_wheel().cancel(id, key=key, force=force)
     if as_json:
         print_json({"cancelled": cancelled})
+    elif cancelled:
+        print_line("Cancelled." if force else "Cancelled. It will never run.")
+    elif force:
+        print_line("Not cancelled: no such run is unfinished.")
     else:
-        print_line("Cancelled. It will never run." if cancelled else "Not cancelled: no such run is waiting.")
+        print_line(
+            "Not cancelled: no such run is waiting. For one that is on its way or running, add --force."
+        )
     click.get_current_context().exit(0 if cancelled else 1)
 
 

@@ -2,50 +2,64 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from celery.app.task import Context as TaskContext
 from celery.utils.functional import maybe_list
+from kombu.compression import decompress
+from kombu.serialization import loads, prepare_accept_content
 from sqlalchemy import Connection, Row
 
+from celery_wheel.broker.message import Message
 from celery_wheel.client.borrowing import within
 from celery_wheel.client.context import Context
 from celery_wheel.core.errors import InvalidError, WheelError
 from celery_wheel.core.identity import partition_of, partition_of_run
-from celery_wheel.core.runs import UNFINISHED, RunState
+from celery_wheel.core.runs import RUN_STATES, UNFINISHED, RunState
 from celery_wheel.core.text import check_name, fit_name
-from celery_wheel.store import delays, endings
+from celery_wheel.store import delays, endings, workers
 from celery_wheel.store.database import Database
 
 logger = logging.getLogger(__name__)
 
 _UNSTARTED: tuple[RunState, ...] = ("waiting", "sending", "sent")
+_PLAIN_DATA = ("application/json", "application/x-msgpack", "application/x-yaml")
+
+
+class Withdrawn(NamedTuple):
+    """A cancelled run as it was before, and its message if no worker will ever see that."""
+
+    row: Row[Any]
+    message: bytes | None
 
 
 def cancel(context: Context, id: str | None, key: str | None, force: bool, given: Any) -> bool:
     if (id is None) == (key is None):
         raise InvalidError("cancel takes either an id or a key.", "id")
     name = check_name(key, "key") if id is None else check_name(id, "id")
-    store, states = context.store, UNFINISHED if force else UNFINISHED[:1]
-    now_us = store.now_us()
+    store, now_us = context.store, context.store.now_us()
 
-    def work(connection: Connection, database: Database) -> list[Row[Any]]:
+    def work(connection: Connection, database: Database) -> tuple[bool, list[Withdrawn]]:
         if key is None:
-            found = delays.named(connection, database, [name], (*states, "cancelled"))
+            found = delays.named(connection, database, [name], RUN_STATES)
         else:
-            found = list(delays.holders(connection, database, [name], lock=True).values())
-        ids = [row.id for row in found]
-        ended = endings.end_runs(connection, database, ids, "cancelled", now_us, "It was cancelled.", states)
-        earlier = [row for row in found if row.state == "cancelled" and (force or row.sent_us is None)]
-        return [one.row for one in ended] + earlier
+            holders = delays.holders(connection, database, [name], lock=True)
+            found = list(holders.values()) or delays.last_with_key(connection, database, name)
+        states = UNFINISHED if force else _within_reach(connection, database, found, now_us)
+        if withdrawn := _withdraw(connection, database, found, states, now_us, "It was cancelled."):
+            return True, withdrawn
+        last = max(found, key=lambda row: row.created_us, default=None)
+        return last is not None and last.state == "cancelled" and (force or last.started_us is None), []
 
     if given is not None:
-        return bool(within(given, store, work))
+        return within(given, store, work)[0]
     partition = partition_of_run(name) if key is None else None
     home = store.of_partition(partition_of(name) if partition is None else partition)
     # Only a run with both a key and a task id of the caller's choosing lives anywhere else.
     for database in (home, *(other for other in store.databases if other is not home and key is None)):
-        if cancelled := store.transact([database], work)[0]:
-            _mark_revoked(context, [row for row in cancelled if row.state in _UNSTARTED])
+        is_cancelled, withdrawn = store.transact([database], work)[0]
+        if is_cancelled:
+            _mark_revoked(context, withdrawn)
             return True
     return False
 
@@ -55,13 +69,9 @@ def revoke(context: Context, task_ids: object) -> None:
     store, ids = context.store, [fit_name(id) or "" for id in maybe_list(task_ids) or ()]
     now_us = store.now_us()
 
-    def work(connection: Connection, database: Database) -> list[Row[Any]]:
-        found = [row.id for row in delays.named(connection, database, ids, _UNSTARTED)]
-        why = "The task was revoked."
-        return [
-            one.row
-            for one in endings.end_runs(connection, database, found, "cancelled", now_us, why, _UNSTARTED)
-        ]
+    def work(connection: Connection, database: Database) -> list[Withdrawn]:
+        found = delays.named(connection, database, ids, _UNSTARTED)
+        return _withdraw(connection, database, found, _UNSTARTED, now_us, "The task was revoked.")
 
     for database in store.databases:
         _mark_revoked(context, store.transact([database], work)[0])
@@ -74,13 +84,60 @@ def try_to_revoke(context: Context, task_ids: object) -> None:
         logger.warning("This revocation will last only if a worker receives it. %s", error)
 
 
-def _mark_revoked(context: Context, rows: Sequence[Row[Any]]) -> None:
-    """So that whoever waits for the result hears of it."""
-    for row in rows:
-        task = context.app.tasks.get(row.task)
-        if task is not None and task.ignore_result and not task.store_errors_even_if_ignored:
+def _within_reach(
+    connection: Connection, database: Database, found: Sequence[Row[Any]], now_us: int
+) -> tuple[RunState, ...]:
+    """Only a worker that claims runs refuses a cancelled one. Any other may have run it already."""
+    if queues := {row.queue for row in found if row.state == "sent"}:
+        alive = workers.live(connection, database, now_us)
+        if queues <= {queue for worker in alive for queue in worker.status.queues}:
+            return "waiting", "sent"
+    return ("waiting",)
+
+
+def _withdraw(
+    connection: Connection,
+    database: Database,
+    found: Sequence[Row[Any]],
+    states: Sequence[RunState],
+    now_us: int,
+    why: str,
+) -> list[Withdrawn]:
+    ids = [row.id for row in found if row.state in UNFINISHED]
+    ended = endings.end_runs(connection, database, ids, "cancelled", now_us, why, states)
+    return [
+        Withdrawn(row, delays.message_of(connection, row.id) if row.state == "waiting" else None)
+        for row, _, _ in ended
+    ]
+
+
+def _mark_revoked(context: Context, withdrawn: Sequence[Withdrawn]) -> None:
+    """So that whoever waits for the result hears of it, be that a caller or a chord."""
+    for row, stored in withdrawn:
+        if row.state not in _UNSTARTED:
             continue
+        task = context.app.tasks.get(row.task)
+        keeps_errors = task is None or not task.ignore_result or task.store_errors_even_if_ignored
         try:
-            (task or context.app).backend.mark_as_revoked(row.task_id or row.id, "revoked")
+            request = stored and _chord_member(context.app, stored)
+            (task or context.app).backend.mark_as_revoked(
+                row.task_id or row.id, "revoked", request=request, store_result=keeps_errors
+            )
         except Exception as error:
             logger.warning("Run %s is cancelled, but the result backend was not told: %r", row.id, error)
+
+
+def _chord_member(app: Any, stored: bytes) -> TaskContext | None:
+    """The request that a worker would make of a message in a group. Nothing from SQL is unpickled."""
+    try:
+        message = Message.from_bytes(stored)
+    except InvalidError:
+        return None
+    headers, body = message.headers, message.body
+    if not headers.get("group") or message.content_type not in _PLAIN_DATA:
+        return None
+    if headers.get("compression"):
+        body = decompress(body, headers["compression"])
+    accepted = prepare_accept_content(app.conf.accept_content)
+    _, _, embedded = loads(body, message.content_type, message.content_encoding, accept=accepted)
+    return TaskContext(message.properties | headers | embedded)

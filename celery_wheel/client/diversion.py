@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 # A restart or a deploy of the scheduler takes less than this.
 LATELY_US = 60 * SECOND_US
 _ASK_AGAIN_US = 2 * SECOND_US
+_ONE_MORE_TRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0}
 
 # A row, and the ticket of the message if that already has a run.
 Diverted = tuple[NewRun, Ticket | None]
@@ -34,6 +35,29 @@ Diverted = tuple[NewRun, Ticket | None]
 
 class UnsureError(StoreError):
     """The database failed in the middle of a write."""
+
+
+class _HeldEvent:
+    """Takes the `task-sent` event from Celery, which must not go out before the task is stored."""
+
+    fields: dict[str, Any] | None = None
+
+    def publish(self, type: str, fields: dict[str, Any], *_: object, **__: object) -> None:
+        self.fields = fields
+
+    def release(self, app: Any, options: Mapping[str, Any]) -> None:
+        if self.fields is None:
+            return
+        try:
+            dispatcher = options.get("event_dispatcher") or app.events.Dispatcher(
+                enabled=False, buffer_while_offline=False
+            )
+            with app.producer_or_acquire(options.get("producer")) as producer:
+                dispatcher.publish("task-sent", self.fields, producer, retry=True, retry_policy=_ONE_MORE_TRY)
+        except Exception as error:  # A caller who saw an error would send the task again.
+            logger.warning(
+                "Task %s is stored, but its task-sent event was lost: %r", self.fields["uuid"], error
+            )
 
 
 class Diversion:
@@ -70,7 +94,9 @@ class Diversion:
         partition = partition_of(str(task_id)) if task_id else time.monotonic_ns() // 1000 % PARTITIONS
         id = ticket.id if ticket else run_id(context.clock.now_us(), partition)
         database = context.store.of_partition(int(id[-2:], 16))
-        if self.is_open(database):
+        # `self.retry` and `self.replace` raise once they have sent, which would roll back what they stored.
+        may_be_undone = database.joins_caller and context.app.current_worker_task is not None
+        if not may_be_undone and self.is_open(database):
             try:
                 return self._store(send, name, options | {"task_id": task_id or id}, database, id, ticket)
             except UnsureError:
@@ -122,11 +148,15 @@ class Diversion:
         id: str,
         ticket: Ticket | None,
     ) -> Any:
-        message, result = self._builder.build(send, name, **{**options, "connection": None})
+        event = _HeldEvent()
+        message, result = self._builder.build(
+            send, name, **{**options, "connection": None, "event_dispatcher": event}
+        )
         address = message.address
         if reaches_many(address.exchange, address.routing_key, self._context.app.amqp.queues):
             raise InvalidError("It is meant for several queues or workers, and a run starts only once.")
         self.keep(database, [(run_of(self._context, message, id, message.eta_us or 0), ticket)])
+        event.release(self._context.app, options)
         return result
 
     def _is_another_broker(self, connection: Any) -> bool:

@@ -91,9 +91,9 @@ class Wheel:
     def cancel(
         self, id: str | None = None, *, key: str | None = None, force: bool = False, connection: Any = None
     ) -> bool:
-        """By a run's id, its task's id or its key. True if it will never be sent.
+        """By a run's id, its task's id or its key. True if it will never run.
 
-        `force` also takes a run that is in the broker or running. Its task is stopped where the pool allows.
+        `force` also takes a run that is being sent or is running. Its task is stopped where the pool allows.
         """
         from celery_wheel.client.cancelling import cancel
 

@@ -65,6 +65,11 @@ class Database:
             self._preparing = threading.RLock()
         return self._engine
 
+    @property
+    def joins_caller(self) -> bool:
+        """Whether a write made now would be undone with a transaction that the calling thread has open."""
+        return False
+
     def holds(self, table: Table) -> ColumnElement[bool]:
         """The condition that every statement carries."""
         return table.c.namespace == self.namespace

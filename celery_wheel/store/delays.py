@@ -72,6 +72,15 @@ def holders(
     }
 
 
+def last_with_key(connection: Connection, database: Database, key: str) -> list[Row[Any]]:
+    query = using(select(*SMALL_RUN_COLUMNS), runs, "key").where(runs.c.key == key, database.holds(runs))
+    return list(connection.execute(query.order_by(runs.c.created_us.desc()).limit(1)))
+
+
+def message_of(connection: Connection, id: str) -> bytes | None:
+    return connection.scalar(select(runs.c.message).where(runs.c.id == id))
+
+
 def named(
     connection: Connection, database: Database, ids: Sequence[str], states: Collection[RunState]
 ) -> list[Row[Any]]:

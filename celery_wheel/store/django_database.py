@@ -41,6 +41,10 @@ class DjangoDatabase(Database):
         super().__init__(url, settings, clock, *rest)
         self._alias = settings.django_database
 
+    @property
+    def joins_caller(self) -> bool:
+        return bool(db.connections[self._alias].in_atomic_block)
+
     @contextmanager
     def connect(self) -> Iterator[Connection]:
         django = db.connections[self._alias]

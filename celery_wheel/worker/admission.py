@@ -83,7 +83,8 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
     shutdown = stop
 
     def _update_strategies(self, update: Callable[[], None]) -> None:
-        requests.report_requests(self._consumer.app, self._on_arrival)
+        keeper = self._consumer.controller.wheel_keeper
+        requests.report_requests(self._consumer.app, self._on_arrival, keeper.revoke)
         events = self._consumer.event_dispatcher
         if events and "send" not in vars(events):
             events.send = partial(self._send_event, events.send)
@@ -152,10 +153,8 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
             tracker.received.discard(tracked.ticket.id)
             if tracked in self._parked:
                 self._unpark(tracked)
-            if refusal == CANCELLED and request.id in state.revoked:
-                # Celery then tells of it in its own ways, and fails a chord that waits for it.
-                request.wheel = None
-                self._process(request)
+            if refusal == CANCELLED and (request.id in state.revoked or request.chord):
+                requests.announce_revoked(request)
             elif refusal:
                 logger.warning("%s is not run, because its run %s.", request.humaninfo(), refusal)
                 held = tracker.claimed.copy().values()

@@ -43,6 +43,10 @@ class Keeper(Service):
         self.errands: deque[Errand] = deque()
         self.revoked: deque[object] = deque()
 
+    def revoke(self, task_ids: object) -> None:
+        self.revoked.append(task_ids)
+        self.wake()
+
     def step(self) -> float | None:
         errands = [self.errands.popleft() for _ in range(min(len(self.errands), _MOST_AT_ONCE))]
         for database, some in self.context.store.spread(
@@ -139,8 +143,7 @@ def _hear_revocations() -> None:
         @wraps(command)
         def hear(panel: Any, **arguments: Any) -> Any:
             if keeper := getattr(panel.consumer.controller, "wheel_keeper", None):
-                keeper.revoked.append(arguments.get("task_id"))
-                keeper.wake()
+                keeper.revoke(arguments.get("task_id"))
             return command(panel, **arguments)
 
         return hear

@@ -1,5 +1,6 @@
 """Learns how a tracked task ends, in the worker's main process. Here we reach into Celery's `Request`."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from celery_wheel.core.runs import PART_HEADER, RETRY_HEADER, RUN_HEADER
 from celery_wheel.core.text import describe_error
 from celery_wheel.core.tickets import Ticket
 from celery_wheel.worker.returns import Returned
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -82,7 +85,9 @@ class _Reporting:
 
     wheel: Tracked | None = None
     on_arrival: Callable[[Any], object]
+    on_revoked_retry: Callable[[str], object]
     task: Any
+    id: str
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -110,6 +115,9 @@ class _Reporting:
                     tracked.end("cancelled", "The task was revoked.")
                 case "task-cancelled":
                     tracked.end("abandoned", "Its worker shut down, or lost the broker, and stopped it.")
+        # The pool process that stored the retry knew of no revocation, and a worker forgets one in hours.
+        if type == "task-retried" and self.id in state.revoked:
+            self.__class__.on_revoked_retry(self.id)
         super().send_event(type, **fields)  # type: ignore[misc]
 
     def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> Any:
@@ -136,13 +144,15 @@ class _Reporting:
                 tracked.end("failed", f"TimeLimitExceeded: it was killed after {timeout:g} s.")
 
 
-def report_requests(app: Any, on_arrival: Callable[[Any], object]) -> None:
+def report_requests(
+    app: Any, on_arrival: Callable[[Any], object], on_revoked_retry: Callable[[str], object]
+) -> None:
     """Call before the consumer makes its strategies. `on_arrival` sets `wheel` on a request to be tracked."""
     for task in app.tasks.values():
         base = symbol_by_name(task.Request)
         if not issubclass(base, _Reporting):
             task.Request = type(base.__name__, (_Reporting, base), {})
-        task.Request.on_arrival = on_arrival
+        task.Request.on_arrival, task.Request.on_revoked_retry = on_arrival, on_revoked_retry
 
 
 def discard(request: Any, original: Any) -> None:
@@ -151,6 +161,16 @@ def discard(request: Any, original: Any) -> None:
     if original is not None and original in state.reserved_requests:
         state.requests[original.id] = original
     request.acknowledge()
+
+
+def announce_revoked(request: Any) -> None:
+    """Celery tells of it in its own ways, and fails a chord that waits for it."""
+    request.wheel = None
+    try:
+        request._announce_revoked("revoked", False, None, False)
+    except Exception as error:
+        logger.warning("The result backend was not told that %s is revoked: %r", request.humaninfo(), error)
+        request.acknowledge()
 
 
 def stop(tracked: Tracked, pool: Any) -> None:

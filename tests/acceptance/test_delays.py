@@ -145,3 +145,32 @@ def test_canvases_run_whole_when_delayed_either_way(fleet):
     wait_for(lambda: len(fleet.echoed()) == 12)
     assert sorted(map(str, fleet.echoed()[5:])) == ["3", "4", "5", "6", "[3, 4]", "b", "b"]
     assert fleet.wheel.runs.get(dropped.id).state == "cancelled"
+
+
+def test_what_is_withdrawn_on_its_way_never_runs_and_keeps_nobody_waiting(fleet):
+    fleet.start()
+
+    def chord_with(member):
+        joined = chord([fleet.app.signature("echo", [1]), member], fleet.app.signature("echo"), app=fleet.app)
+        result = joined.apply_async()
+        return result.id, result.parent.results[1].id
+
+    with_stored, stored = chord_with(fleet.app.signature("echo", [2], countdown=3600, compression="zlib"))
+    fleet.app.control.revoke(stored)
+    retrying = fleet.plain.send_task("held_then_retry", ["busy"])
+    wait_for(lambda: fleet.began("busy"))
+    fleet.plain.control.revoke(retrying.id, reply=True, limit=1, timeout=60)
+    with_queued, queued = chord_with(fleet.app.signature("echo", [3], countdown=0.5))
+    keyed = fleet.delay("echo", 4, key="order")
+    for id in (queued, keyed.id):
+        fleet.wait(id, "sent")
+    assert fleet.wheel.cancel(queued)
+    assert fleet.wheel.cancel(key="order")
+    fleet.release("busy")
+
+    fleet.wait(retrying.id, "cancelled")
+    wait_for(
+        lambda: [fleet.app.backend.get_state(id) for id in (with_stored, with_queued)] == ["FAILURE"] * 2
+    )
+    assert fleet.plain.send_task("echo", ["last"]).get(timeout=60) == "last"
+    assert fleet.echoed() == [1, 1, "last"]

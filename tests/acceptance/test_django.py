@@ -20,6 +20,7 @@ def test_the_wheel_commits_and_rolls_back_with_atomic(project, database_url):
         """
         from concurrent.futures import ThreadPoolExecutor
         from contextlib import suppress
+        from celery.exceptions import Retry
         from celery_wheel import StoreError, WheelScheduler
 
         def committed():
@@ -51,6 +52,18 @@ def test_the_wheel_commits_and_rolls_back_with_atomic(project, database_url):
             with suppress(StoreError):
                 wheel.context.store.databases[0].execute(lambda sql: sql.exec_driver_sql("SELECT no_such"))
         assert committed() == 1
+
+        # A retry raises, which rolls back the block around it. So it goes by way of the broker.
+        @app.task(name="again", bind=True)
+        def again(self):
+            with transaction.atomic():
+                self.request.update(id="again", called_directly=False)
+                raise self.retry(countdown=60, queue="retries")
+
+        with suppress(Retry):
+            again()
+        with app.connection_for_read() as broker:
+            assert broker.SimpleQueue("retries").get_nowait().headers["retries"] == 1
         """
     )
 

@@ -1,11 +1,14 @@
 """`wheel.delay`, `cancel`, claims and pruning, on every database."""
 
+import json
+from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace
 
 import pytest
 from kombu.common import Broadcast
+from redis import Redis
 from sqlalchemy import create_engine, select
 from sqlalchemy.orm import Session
 
@@ -76,20 +79,26 @@ def test_a_key_names_one_waiting_run_which_replace_moves(wheel):
     assert (wheel.message(moved).headers["argsrepr"], wheel.message(moved).task_id) == ("(3,)", first.task_id)
 
 
-def test_cancel_is_true_only_for_a_run_that_will_never_be_sent(wheel):
+def test_cancel_is_true_only_for_a_run_that_will_never_run(wheel):
     keyed = wheel.delay(wheel.echo, at=AT, key="a")
     named = wheel.delay(wheel.echo.s().set(task_id="mín"), at=AT, key="b")
     taken = wheel.delay(wheel.echo, key="c")
     wheel.database.execute(lambda connection: firing.mark_sending(connection, [taken.id], 1))
 
-    assert [wheel.cancel(key="a"), wheel.cancel(keyed.id), wheel.cancel("mín")] == [True] * 3
-    assert [wheel.cancel(key="a"), wheel.cancel(key="c"), wheel.cancel(taken.id), wheel.cancel("x")] == [
-        False
-    ] * 4
+    assert all([wheel.cancel(key="a"), wheel.cancel(key="a"), wheel.cancel(keyed.id), wheel.cancel("mín")])
+    assert not any([wheel.cancel(key="x"), wheel.cancel(key="c"), wheel.cancel(taken.id), wheel.cancel("x")])
     assert wheel.runs.get(named.id).state == "cancelled"
     assert {wheel.delay(wheel.echo, key=key).id for key in "ac"}.isdisjoint({keyed.id, taken.id})
     assert wheel.cancel(taken.id, force=True)
     assert not wheel.claim(Ticket(taken.id, 0))
+
+
+def test_an_earlier_cancellation_does_not_answer_for_a_later_run_of_the_same_name(local):
+    signature = local.echo.s().set(task_id="again")
+    assert local.cancel(local.delay(signature, key="k").id)
+    assert local.claim(Ticket(local.delay(signature, key="k").id, 0))
+
+    assert (local.cancel("again"), local.cancel(key="k")) == (False, False)
 
 
 @pytest.mark.parametrize("replace", [False, True])
@@ -199,6 +208,24 @@ def test_only_a_long_countdown_that_a_run_can_hold_is_diverted(sqlite_url, redis
 
     assert [run.task_id for run in wheel.runs.list()] == [stored.id] == ["mine"]
     assert [message.id for message in drain(redis_url)] == [result.id for result in kept]
+
+
+def test_a_stored_countdown_sends_its_event_and_is_kept_if_that_fails(
+    sqlite_url, redis_server, closing, caplog
+):
+    wheel = closing(Client(sqlite_url, redis_server.url, task_send_sent_event=True))
+    wheel.show_a_live_node()
+    listener = closing(Redis.from_url(redis_server.url).pubsub())
+    listener.psubscribe("*celeryev*")
+    listener.get_message(timeout=60)
+
+    result = wheel.app.send_task("echo", countdown=60)
+
+    event = json.loads(b64decode(json.loads(listener.get_message(timeout=60)["data"])["body"]))
+    assert (event["type"], event["uuid"], event["queue"]) == ("task-sent", result.id, "celery")
+    redis_server.stop()
+    assert wheel.runs.get(wheel.app.send_task("echo", countdown=60).id).state == "waiting"
+    assert "its task-sent event was lost" in caplog.text
 
 
 def test_when_the_store_fails_a_countdown_goes_to_the_broker_and_can_start_only_once(

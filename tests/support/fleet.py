@@ -47,6 +47,11 @@ TASKS = """
             raise self.retry(countdown=countdown)
         return "done"
 
+    @app.task(name="held_then_retry", bind=True)
+    def held_then_retry(self, label):
+        hold(label)
+        raise self.retry(countdown=86_400)
+
     @app.task(name="forward", bind=True)
     def forward(self):
         echo.apply_async(["inherited"], headers=self.request.headers)
