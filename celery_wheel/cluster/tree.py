@@ -60,9 +60,12 @@ class Tree:
 
     def members(self, watch: Watch | None = None) -> list[Member]:
         """Oldest first, and as new as the ensemble's own leader knows them."""
-        self._wait(self._client.sync_async(self._root))
+        # A session's requests are served in order, so the second need not wait to be sent.
+        synced = self._client.sync_async(self._root)
+        children = self._client.get_children_async(self._members, watch)
+        self._wait(synced)
         try:
-            names = self._wait(self._client.get_children_async(self._members, watch))
+            names = self._wait(children)
         except NoNodeError:
             return []
         matches = filter(None, map(_MEMBER.fullmatch, names))

@@ -26,7 +26,7 @@ from celery_wheel.store.store import Store
 
 logger = logging.getLogger(__name__)
 
-TICK_S = 0.5
+TICK_S = 1.0
 # Beat's own loop decides by these. Ours decides in SQL, so an override of one would never be called.
 _NEVER_CALLED = ("is_due", "reserve", "populate_heap", "schedules_equal", "adjust", "_when")
 

@@ -108,7 +108,10 @@ class Vitals(Service):
 
     def _measure(self) -> None:
         node, local_us, now_us = self._node, self._node.clock.local_us(), self._node.clock.now_us()
-        if self._measured_us is not None and local_us - self._measured_us < _MEASURE_EVERY_US:
+        # Measuring would be much of what an idle node costs.
+        is_idle = not node.presence.status.loads and node.presence.status.totals == node.meter.totals
+        every_us = SAMPLE_EVERY_US if is_idle else _MEASURE_EVERY_US
+        if self._measured_us is not None and local_us - self._measured_us < every_us:
             return
         self._measured_us, status = local_us, node.presence.status
         if (elapsed_us := local_us - self._sampled_us) >= SAMPLE_EVERY_US:

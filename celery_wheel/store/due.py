@@ -49,10 +49,8 @@ def crowds(
     connection: Connection, database: Database, scope: Scope, from_us: int, until_us: int, at_least: int
 ) -> dict[int, int]:
     """The instants at which many schedules are due, and how many."""
-    look_us = schedules.c.look_us
-    query = _within(schedules, scope, look_us, func.count()).where(look_us > from_us)
-    query = query.group_by(look_us).having(func.count() >= at_least)
-    return dict(connection.execute(query, _values(database, until_us)).all())
+    values = _values(database, until_us) | {"from_us": from_us}
+    return dict(connection.execute(_crowds(scope, at_least), values).all())
 
 
 def names_at(connection: Connection, database: Database, scope: Scope, at_us: int) -> list[str]:
@@ -85,6 +83,13 @@ def _candidates(table: Table, scope: Scope) -> Query:
     query = _within(table, scope, KEYS[table], table.c.partition)
     query = query.order_by(table.c.rank, table.c.namespace, table.c.look_us)
     return query.limit(bindparam("limit")).offset(bindparam("offset"))
+
+
+@lru_cache(maxsize=64)
+def _crowds(scope: Scope, at_least: int) -> Query:
+    look_us = schedules.c.look_us
+    query = _within(schedules, scope, look_us, func.count()).where(look_us > bindparam("from_us"))
+    return query.group_by(look_us).having(func.count() >= at_least)
 
 
 def _within(table: Table, scope: Scope, *columns: Any) -> Query:
