@@ -39,8 +39,10 @@ class Settings(Model):
 
     @field_validator("url", mode="before")
     @classmethod
-    def _one_or_many(cls, url: object) -> object:
-        return [url] if url and isinstance(url, str) else url or ()
+    def _one_or_many(cls, url: Any) -> object:
+        urls = url if type(url) in (list, tuple) else [url] if url else []
+        # SQLAlchemy's own URL, such as `engine.url`, hides its password when it is made text.
+        return [one.render_as_string(False) if hasattr(one, "render_as_string") else one for one in urls]
 
     @field_validator("django_database", "zookeeper", "node_address", mode="before")
     @classmethod
@@ -71,6 +73,9 @@ def read_settings(app: "Celery") -> Settings:
                 continue
             name = key[len(prefix) :].lower()
             if name not in Settings.model_fields:
+                # Celery is often given all of a site's settings, and a shop's WHEEL_SIZES is none of ours.
+                if key.startswith("WHEEL_") and not suggest(name, Settings.model_fields):
+                    continue
                 spell = str.upper if key.isupper() else str.lower
                 known = (spell(prefix + field) for field in Settings.model_fields)
                 raise ConfigError(f"{key} is not a setting of celery_wheel.{suggest(key, known)}")

@@ -20,6 +20,8 @@ def building_is_observed(app: Celery, task_name: str) -> bool:
         or _is_replaced(type(app).send_task, Celery)
         or _is_replaced(Producer.publish, Producer)
         or (task is not None and _is_replaced(task.apply_async, Task))
+        # Building the message is then running the task.
+        or (task is not None and bool(app.conf.task_always_eager))
     )
 
 

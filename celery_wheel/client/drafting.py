@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from celery.canvas import Signature
+from celery.local import Proxy
 from celery.schedules import crontab
 
 from celery_wheel.broker.canvases import CANVASES
@@ -154,6 +155,15 @@ def check_keywords(fields: Mapping[str, Any]) -> None:
     if not KEYWORDS.issuperset(fields):
         unknown = next(str(key) for key in fields if key not in KEYWORDS)
         raise InvalidError(f"there is no keyword {unknown!r}.{suggest(unknown, KEYWORDS)}", unknown)
+
+
+def check_periodic(schedule: object, keywords: Mapping[str, Any]) -> None:
+    """What the decorator can check before the app is configured."""
+    if isinstance(schedule, Proxy) or callable(schedule):
+        raise InvalidError("@wheel.periodic needs a schedule, as in @wheel.periodic(every(minutes=5)).")
+    check_keywords(keywords)
+    refuse_group_in_code(keywords)
+    policy_of(keywords)
 
 
 def refuse_group_in_code(fields: Mapping[str, Any]) -> None:

@@ -161,11 +161,6 @@ class Schedules:
         """What fell due during the pause is counted as skipped."""
         return self._change(name, StoredSchedule.resume)
 
-    def note_last_run(self, name: str, at: datetime) -> Schedule:
-        """Go on from a run that another scheduler made, unless this one has fired since."""
-        at_us = to_us(at)
-        return self._change(name, lambda one, now_us: one.follow(at_us, now_us))
-
     def delete(self, name: str) -> None:
         def delete(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> None:
             refuse_if_in_code(stored)

@@ -9,7 +9,7 @@ from celery import Celery, Task
 from celery.local import Proxy
 
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import Drafter, check_keywords, policy_of, refuse_group_in_code
+from celery_wheel.client.drafting import Drafter, check_periodic
 from celery_wheel.core.calendars import Custom, upcoming
 from celery_wheel.core.durations import Duration
 from celery_wheel.core.errors import InvalidError
@@ -101,11 +101,7 @@ class Wheel:
 
     def periodic(self, schedule: Any, **keywords: Any) -> Callable[[Any], Any]:
         """Define an entry in code, on a function or a task. Its name is the task's unless `name` is given."""
-        if isinstance(schedule, Proxy) or callable(schedule):
-            raise InvalidError("@wheel.periodic needs a schedule, as in @wheel.periodic(every(minutes=5)).")
-        check_keywords(keywords)
-        refuse_group_in_code(keywords)
-        policy_of(keywords)
+        check_periodic(schedule, keywords)
 
         def decorate(target: Any) -> Any:
             # Looking inside a lazy task would finalize the app before it is configured.

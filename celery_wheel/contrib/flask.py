@@ -7,8 +7,9 @@ from celery import Celery, Task, shared_task
 from celery.local import Proxy
 from flask import Flask, current_app, has_app_context
 
+from celery_wheel.client.drafting import check_periodic
 from celery_wheel.client.wheel import Wheel
-from celery_wheel.core.errors import ConfigError, InvalidError
+from celery_wheel.core.errors import ConfigError
 
 # It has all the methods of a `Wheel`, by `__getattr__`.
 if TYPE_CHECKING:
@@ -42,8 +43,7 @@ class FlaskWheel(_Face):
 
     def periodic(self, schedule: Any, **keywords: Any) -> Callable[[Any], Any]:
         """As `Wheel.periodic`, and it can be used before there is an app."""
-        if isinstance(schedule, Proxy) or callable(schedule):
-            raise InvalidError("@wheel.periodic needs a schedule, as in @wheel.periodic(every(minutes=5)).")
+        check_periodic(schedule, keywords)
 
         def decorate(target: Any) -> Any:
             task = target if issubclass(type(target), Proxy | Task) else shared_task(target)

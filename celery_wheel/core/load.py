@@ -33,10 +33,6 @@ class LoadMeter:
         self._forget(now_us // _MINUTE_US)
         return {partition: count / WINDOW_S for partition, count in self._totals.items()}
 
-    def recent_rate(self, now_us: int) -> float:
-        """The node's firings a second in the last whole minute."""
-        return self._minutes.get(now_us // _MINUTE_US - 1, Counter()).total() / 60
-
     def _forget(self, minute: int) -> None:
         # Minutes far ahead are left over from before the clock was set back.
         for old in [other for other in self._minutes if abs(minute - other) > WINDOW_S // 60]:

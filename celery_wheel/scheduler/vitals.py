@@ -109,11 +109,12 @@ class Vitals(Service):
     def _measure(self) -> None:
         node, local_us, now_us = self._node, self._node.clock.local_us(), self._node.clock.now_us()
         # Measuring would be much of what an idle node costs.
-        is_idle = not node.presence.status.loads and node.presence.status.totals == node.meter.totals
+        status = node.presence.status
+        is_idle = status.totals == node.meter.totals and NodeReport(resources=status.resources).strain <= 1
         every_us = SAMPLE_EVERY_US if is_idle else _MEASURE_EVERY_US
         if self._measured_us is not None and local_us - self._measured_us < every_us:
             return
-        self._measured_us, status = local_us, node.presence.status
+        self._measured_us = local_us
         if (elapsed_us := local_us - self._sampled_us) >= SAMPLE_EVERY_US:
             self._sampled_us, sample = local_us, node.meter.sample(now_us)
             rate, lateness_s = sample.sent * SECOND_US / elapsed_us, sample.p99_lateness_us / SECOND_US

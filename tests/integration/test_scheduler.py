@@ -155,6 +155,19 @@ def test_what_can_be_observed_is_built_no_sooner_than_its_due_time(start, watche
     assert all(built_at >= due_at for built_at, due_at in published)
 
 
+def test_an_eager_app_runs_no_task_before_its_time(app, start):
+    started, at = [], soon(1.5)
+    app.conf.task_always_eager = True
+
+    @app.task(name="eager", shared=False)
+    def eager():
+        started.append(time.time())
+
+    start({"a": entry("eager", once(at))})
+
+    assert wait_for(lambda: started)[0] >= at.timestamp()
+
+
 def test_a_prepared_burst_obeys_later_edits_and_expires_from_its_sending(start, wheel, watcher, monkeypatch):
     monkeypatch.setattr(preparer, "CROWD", 3)
     monkeypatch.setattr(preparer, "LOOK_EVERY_US", 60_000_000)

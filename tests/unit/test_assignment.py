@@ -275,7 +275,6 @@ def test_the_meter_remembers_an_hour():
     meter, minute_us = LoadMeter(), 60 * SECOND_US
     meter.add(3, 1_800, 0)
     meter.add(4, 360, 30 * minute_us)
-    assert meter.recent_rate(31 * minute_us) == 6
     assert meter.rates(60 * minute_us) == {3: 0.5, 4: 0.1}
     assert meter.rates(61 * minute_us) == {4: 0.1}
     assert meter.rates(-100 * minute_us) == {}

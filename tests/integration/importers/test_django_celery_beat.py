@@ -158,12 +158,15 @@ assert {one.name: (one.enabled, one.last_run_at) for one in PeriodicTask.objects
 }
 """
     preparation = """
+from celery_wheel.client.drafting import Drafter
 from celery_wheel.contrib.django import wheel
+from celery_wheel.core.instants import to_us
 ran_at = datetime.now(timezone.utc) - HOUR
 for name in ("ran", "paused"):
     task(name, interval=two_hours)
-    wheel.schedules.put(name, "note", 7200, external=True, paused=name == "paused")
-wheel.schedules.note_last_run("ran", ran_at)
+    fields = dict(name=name, task="note", schedule=7200, external=True, paused=name == "paused")
+    last_run_us = to_us(ran_at) if name == "ran" else None
+    wheel.schedules.apply([Drafter(wheel.context).draft(fields)._replace(last_run_us=last_run_us)])
 """
     write_django(project, sqlite_url, **SETTINGS, CELERY_WHEEL_DJANGO_DATABASE="default")
     project.python(BEGINNING + preparation + example("switching.md", "import PeriodicTask") + checks)
