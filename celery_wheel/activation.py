@@ -1,10 +1,11 @@
-"""How `celery worker` comes to load our part with no change to an app's code.
+"""How `celery worker` and `celery flower` come to load our parts with no change to an app's code.
 
 Celery imports the `celery wheel` command whichever command it runs, and that connects the receivers here. They
 import nothing more unless the app has a `wheel_*` setting.
 """
 
 import re
+import sys
 from typing import Any
 
 from celery import signals
@@ -16,6 +17,7 @@ from celery_wheel.core.errors import ConfigError
 def connect() -> None:
     signals.celeryd_init.connect(_before_queues_are_chosen, weak=False)
     signals.worker_init.connect(_before_the_pool_starts, weak=False)
+    signals.import_modules.connect(_before_flower_listens, weak=False)
     # Celery shows its settings in `inspect conf`, `report` and Flower, but for those that match this pattern.
     hidden = utils.HIDDEN_SETTINGS
     utils.HIDDEN_SETTINGS = re.compile(f"{hidden.pattern}|WHEEL_URL", hidden.flags)
@@ -51,6 +53,22 @@ def _before_the_pool_starts(sender: Any, **_: object) -> None:
         install(sender)
     except ConfigError as error:
         raise SystemExit(str(error)) from None
+
+
+def _before_flower_listens(**_: object) -> None:
+    # Celery loads Flower for every command if it is installed, so this is no sign yet that Flower will run.
+    if "flower.app" in sys.modules:
+        from celery_wheel.flower.hook import before_listening
+
+        before_listening(_extend_flower)
+
+
+def _extend_flower(flower: Any) -> None:
+    if is_switched_on(flower.capp):
+        from celery_wheel.flower.mounting import mount
+
+        _switch_on(flower.capp)
+        mount(flower)
 
 
 def in_spawned_child(app: Any) -> None:

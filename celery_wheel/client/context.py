@@ -1,5 +1,6 @@
 """What all the parts of celery_wheel in one process share for one app."""
 
+import copy
 import threading
 from functools import cached_property
 from pathlib import Path
@@ -60,6 +61,12 @@ class Context:
             with _lock:
                 self._store = self._store or Store(urls, self.settings, self.clock)
         return self._store
+
+    def with_store(self, store: "Store") -> "Context":
+        """For reading through a store that is open already, as a node's is."""
+        context = copy.copy(self)
+        context._store, context.clock = store, store.clock
+        return context
 
     def urls(self, schedule_filename: str) -> list[str]:
         from sqlalchemy import URL

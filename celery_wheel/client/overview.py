@@ -1,6 +1,6 @@
 """`wheel.overview`: how the cluster stands. No answer here costs more as more is stored."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -9,17 +9,26 @@ from sqlalchemy import Connection
 
 from celery_wheel.client.context import Context
 from celery_wheel.client.run import Run
-from celery_wheel.core.instants import to_datetime
+from celery_wheel.core.durations import Duration, duration_us
+from celery_wheel.core.errors import InvalidError
+from celery_wheel.core.identity import partition_of
+from celery_wheel.core.instants import SECOND_US, to_datetime
 from celery_wheel.core.nodes import StoredNode
 from celery_wheel.core.runs import RunState
-from celery_wheel.core.schedules import ScheduleState
-from celery_wheel.store import due, history, nodes, partitions, schedules
+from celery_wheel.core.schedules import SCHEDULE_STATES, ScheduleState
+from celery_wheel.store import due, figures, history, nodes, partitions, schedules
 from celery_wheel.store.database import Database
 from celery_wheel.store.schema import runs as runs_table
 from celery_wheel.store.schema import schedules as schedules_table
 
 # Counting stops here, so a count this large means "at least".
 MOST_COUNTED = 10_000
+# What is less late than this is merely being sent.
+OVERDUE_AFTER_US = 5 * SECOND_US
+_MOST_STEPS = 60
+# Nodes take a sample about every 10 s, so shorter steps would come out ragged.
+_SHORTEST_STEP_US = 30 * SECOND_US
+_LONGEST_SPAN_US = 86_400 * SECOND_US
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,35 @@ class Upcoming:
     schedule: str | None
     # Set if it is a stored run, such as a delay or a retry, and not an occurrence yet to be committed.
     run_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """What should have been sent by now, and has not been."""
+
+    schedules: int
+    runs: int
+    oldest_s: float
+
+
+@dataclass(frozen=True)
+class Period:
+    """What all nodes sent in one step of time."""
+
+    start: datetime
+    length_s: float
+    sent: int = 0
+    missed: int = 0
+    # The mean of the nodes' medians, and the worst of their 99th percentiles. None if nothing was sent.
+    median_lateness_s: float | None = None
+    p99_lateness_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run_id: str
+    state: RunState
+    due_at: datetime
 
 
 class Overview:
@@ -54,12 +92,69 @@ class Overview:
         return {partition: owner for partition, (owner, _) in sorted(found)}
 
     def count_schedules(self, state: ScheduleState) -> int:
-        count = partial(schedules.count, state=state, limit=MOST_COUNTED)
-        return _capped(self._context.store.gather(lambda connection, database: [count(connection, database)]))
+        return self._count(schedules.count, state=state)
 
     def count_runs(self, state: RunState, until_us: int | None = None) -> int:
-        count = partial(history.count, state=state, until_us=until_us, limit=MOST_COUNTED)
-        return _capped(self._context.store.gather(lambda connection, database: [count(connection, database)]))
+        return self._count(history.count, state=state, until_us=until_us)
+
+    def count_recent_runs(self, state: RunState, span: Duration) -> int:
+        since_us = self._context.store.now_us() - duration_us(span, "span")
+        return self._count(figures.count_since, state=state, since_us=since_us)
+
+    def count_due(self, within: Duration) -> int:
+        """Schedules and waiting runs. A schedule counts once, however often it will fire."""
+        until_us = self._context.store.now_us() + duration_us(within, "within")
+        return min(sum(self._count_due(until_us)), MOST_COUNTED)
+
+    def has_few_schedules(self) -> bool:
+        """Whether a search that reads every name is quick."""
+        return sum(map(self.count_schedules, SCHEDULE_STATES)) < MOST_COUNTED
+
+    def backlog(self) -> Backlog:
+        store = self._context.store
+        now_us = store.now_us()
+        firsts = store.gather(
+            lambda connection, database: [
+                at_us for table in due.KEYS for at_us, _ in due.soonest(connection, database, table, 1)
+            ]
+        )
+        if (late_us := now_us - min(firsts, default=now_us)) < OVERDUE_AFTER_US:
+            return Backlog(0, 0, 0.0)
+        return Backlog(*self._count_due(now_us - OVERDUE_AFTER_US), late_us / SECOND_US)
+
+    def trend(self, span: Duration = "1h") -> list[Period]:
+        """Equal steps up to now, oldest first. The last is still going on."""
+        if not 60 * SECOND_US <= (span_us := duration_us(span, "span")) <= _LONGEST_SPAN_US:
+            raise InvalidError(f"span is {span!r}, but must be from a minute to a day.", "span")
+        store = self._context.store
+        step_us = max(span_us // _MOST_STEPS, _SHORTEST_STEP_US)
+        last = store.now_us() // step_us
+        starts_us = [step * step_us for step in range(last - span_us // step_us + 1, last + 1)]
+        database = store.databases[0]
+        rows = database.execute(
+            lambda connection: figures.sum_samples(connection, database, starts_us[0], step_us)
+        )
+        periods = {at_us: Period(to_datetime(at_us), step_us / SECOND_US) for at_us in starts_us}
+        for row in rows:
+            if row.start_us in periods:
+                periods[row.start_us] = replace(
+                    periods[row.start_us],
+                    sent=(sent := int(row.sent)),
+                    missed=int(row.missed),
+                    median_lateness_s=float(row.weighted_median_s) / sent if sent else None,
+                    p99_lateness_s=row.p99_us / SECOND_US if sent else None,
+                )
+        return list(periods.values())
+
+    def outcomes(self, names: Sequence[str], count: int = 8) -> dict[str, list[Outcome]]:
+        """How each of these schedules' latest runs went, oldest first."""
+        found = {}
+        for database, some in self._context.store.spread(names, partition_of).items():
+            with database.connect() as connection:
+                for name in some:
+                    rows = reversed(figures.latest_runs(connection, database, name, count))
+                    found[name] = [Outcome(id, state, to_datetime(due_us)) for id, state, due_us in rows]
+        return found
 
     def upcoming(self, limit: int = 10) -> list[Upcoming]:
         """The schedules and waiting runs that are next, any that are overdue first."""
@@ -79,6 +174,12 @@ class Overview:
         found = self._context.store.gather(lambda connection, database: list(read(connection, database)))
         return sorted(found, key=lambda one: (one.at, one.schedule or ""))[:limit]
 
+    def _count_due(self, until_us: int) -> tuple[int, int]:
+        count = partial(self._count, figures.count_due, until_us=until_us)
+        return count(table=schedules_table), count(table=runs_table)
 
-def _capped(counts: list[int]) -> int:
-    return min(sum(counts), MOST_COUNTED)
+    def _count(self, count: Callable[..., int], **where: object) -> int:
+        counts = self._context.store.gather(
+            lambda connection, database: [count(connection, database, limit=MOST_COUNTED, **where)]
+        )
+        return min(sum(counts), MOST_COUNTED)

@@ -48,6 +48,15 @@ def format_duration(length_us: int) -> str:
     return "".join(parts)
 
 
+def rough_duration(length_s: float) -> str:
+    """Rounded to at most two units, as in "3h20m"."""
+    if length_s < 0.9995:
+        return f"{length_s * 1000:.0f}ms"
+    steps_s = ((864_000, 86_400), (86_400, 3600), (600, 60), (0, 1))
+    step_s = next(step_s for from_s, step_s in steps_s if length_s >= from_s)
+    return format_duration(round(length_s / step_s) * step_s * SECOND_US)
+
+
 def _seconds(value: object) -> float | None:
     if isinstance(value, timedelta):
         return value.total_seconds()

@@ -64,6 +64,12 @@ class StoredNode:
     partitions: int
     status: NodeStatus
 
+    @property
+    def role(self) -> str:
+        if self.status.zookeeper is None:
+            return "leader" if self.partitions else "standby"
+        return "leader" if self.status.leader else "member"
+
 
 @dataclass(frozen=True)
 class Sample:

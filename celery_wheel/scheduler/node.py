@@ -3,10 +3,16 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from prometheus_client import REGISTRY
+
 from celery_wheel.broker.publisher import Publisher
+from celery_wheel.client.context import Context
+from celery_wheel.client.metrics import Metrics
 from celery_wheel.core.errors import ConfigError, StoreError
+from celery_wheel.core.nodes import StoredNode
 from celery_wheel.process.service import Service
 from celery_wheel.scheduler.composer import Composer
 from celery_wheel.scheduler.dispatcher import Dispatcher
@@ -49,15 +55,16 @@ class Node:
         self.services = [*(one for lane in self.lanes for one in lane.services), *self.sending, self.vitals]
         self._revision = entries.revision
         self._server: HealthServer | None = None
+        self._metrics = Metrics(Context.of(scheduler.app).with_store(store), self._as_it_stands)
 
     def start(self) -> None:
         if self.settings.node_address:
             try:
-                # Collectors for this node's /metrics are to be registered here.
                 self._server = HealthServer(self.settings.node_address, self.vitals.health)
             except ConfigError as error:
                 self.vitals.refusal = str(error)
                 return
+            REGISTRY.register(self._metrics)
         for service in self.services:
             service.is_supervised = True
             service.start()
@@ -99,6 +106,13 @@ class Node:
         self.store.close()
         if self._server:
             self._server.stop()
+            REGISTRY.unregister(self._metrics)
+
+    def _as_it_stands(self) -> StoredNode:
+        held = sum(len(lane.ownership.held.epochs) for lane in self.lanes)
+        return StoredNode(
+            self.presence.id, 0, 0, 0, 0, held, replace(self.presence.status, totals=self.meter.totals)
+        )
 
     def _is_drained(self) -> bool:
         ledgers = (lane.ledger for lane in self.lanes)

@@ -1,0 +1,57 @@
+"""Calls a route's function off the event loop, with the request's values checked against its signature."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import create_model
+
+from celery_wheel.client.wheel import Wheel
+from celery_wheel.core.errors import StoreError
+from celery_wheel.core.validation import Model, validate
+
+T = TypeVar("T")
+
+_THREADS = 4
+PATIENCE_S = 8
+
+
+class Caller:
+    """Has threads of its own, so that a silent database holds up nothing of Flower's."""
+
+    def __init__(self, wheel: Wheel) -> None:
+        self.wheel = wheel
+        self._threads = ThreadPoolExecutor(_THREADS, "wheel-flower")
+
+    async def run(self, work: Callable[[], T], changes: bool) -> T:
+        """A change that has begun is waited for, so that the answer is true."""
+        job: Future[T] = self._threads.submit(work)
+        answer = asyncio.wrap_future(job)
+        # Marks the error of an abandoned read as seen.
+        answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([answer], timeout=PATIENCE_S)
+        if not job.done() and (job.cancel() or not changes):
+            raise StoreError(f"The database has not answered for {PATIENCE_S} s. Nothing was changed.")
+        return await answer
+
+
+def call(function: Callable[..., T], wheel: Wheel, values: Mapping[str, Any]) -> T:
+    """A function with `**keywords` checks those itself."""
+    model, is_open = model_of(function)
+    rest = {name: value for name, value in values.items() if is_open and name not in model.model_fields}
+    checked = validate(model, {name: value for name, value in values.items() if name not in rest})
+    return function(wheel, **dict(checked), **rest)
+
+
+@cache
+def model_of(function: Callable[..., Any]) -> tuple[type[Model], bool]:
+    _, *parameters = inspect.signature(function).parameters.values()
+    fields: dict[str, Any] = {
+        one.name: (one.annotation, ... if one.default is one.empty else one.default)
+        for one in parameters
+        if one.kind is not one.VAR_KEYWORD
+    }
+    return create_model(function.__name__, __base__=Model, **fields), len(fields) < len(parameters)

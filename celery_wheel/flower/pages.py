@@ -1,0 +1,147 @@
+"""What each page shows. A function gives the values for the template of its name."""
+
+import json
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Literal
+
+from celery_wheel.client.page import Page
+from celery_wheel.client.run import Run
+from celery_wheel.client.schedule import Schedule
+from celery_wheel.client.status import WATCHED_STATES, read_cluster, read_status
+from celery_wheel.client.wheel import Wheel
+from celery_wheel.contrib.files import file_entry
+from celery_wheel.core.calendars import zone_name
+from celery_wheel.core.errors import ConflictError, NotFoundError
+from celery_wheel.core.instants import to_datetime
+from celery_wheel.core.policy import Policy
+from celery_wheel.core.runs import RunState
+from celery_wheel.core.schedules import SCHEDULE_STATES, ScheduleState
+from celery_wheel.core.text import check_name
+from celery_wheel.flower import charts
+from celery_wheel.flower.concerns import concerns
+
+Shown = dict[str, Any]
+
+ROWS = 25
+_CALENDAR_KINDS = ("every", "cron", "crontab", "once", "solar")
+# The keywords that have a box of their own in the editor.
+_BOXES = (
+    "task",
+    "tz",
+    "args",
+    "kwargs",
+    "description",
+    "priority",
+    "missed",
+    "overlap",
+    "retries",
+    "timeout",
+)
+
+
+def overview(wheel: Wheel, span: Literal["15m", "1h", "6h", "24h"] | None = None) -> Shown:
+    figures, status = wheel.overview, read_status(wheel.context)
+    now = to_datetime(wheel.context.store.now_us())
+    if span is None:
+        is_new = status["nodes"] and now - status["nodes"][0]["started_at"] < timedelta(minutes=15)
+        span = "15m" if is_new else "1h"
+    periods = figures.trend(span)
+    return {
+        "status": status,
+        "concerns": concerns(
+            status, *(figures.count_recent_runs(state, "1d") for state in ("failed", "lost"))
+        ),
+        "due": figures.count_due("1h"),
+        "upcoming": [one for one in status["next"] if one["at"] <= now + timedelta(hours=1)],
+        "span": span,
+        "sent": sum(period.sent for period in periods),
+        "lateness": charts.lateness(periods),
+        "firings": charts.firings(periods),
+    }
+
+
+def schedules(
+    wheel: Wheel, q: str | None = None, state: ScheduleState | None = None, after: str | None = None
+) -> Shown:
+    anywhere = wheel.overview.has_few_schedules()
+    search: Shown = {"contains" if anywhere else "prefix": q and check_name(q, "The search")}
+    page = wheel.schedules.list(state=state, after=after, limit=ROWS, **search)
+    return {
+        "page": page,
+        "outcomes": wheel.overview.outcomes([one.name for one in page]),
+        "counts": {one: wheel.overview.count_schedules(one) for one in SCHEDULE_STATES},
+        "anywhere": anywhere,
+        "filters": {"q": q, "state": state},
+    }
+
+
+def schedule(wheel: Wheel, name: str) -> Shown:
+    found = wheel.schedules.get(name)
+    return {
+        "schedule": found,
+        "entry": _entry(found),
+        "policy_names": Policy.model_fields.keys() - {"description"},
+        "upcoming": found.upcoming(5),
+        "page": wheel.runs.list(schedule=name, limit=10),
+    }
+
+
+def editor(wheel: Wheel, name: str | None = None) -> Shown:
+    found = None if name is None else wheel.schedules.get(name)
+    if found and found.in_code:
+        raise ConflictError(f"Schedule {name!r} is defined in code, so only a deploy can change it.")
+    entry = _entry(found) if found else {"every": ""}
+    kind = next((kind for kind in _CALENDAR_KINDS if kind in entry), "every")
+    boxes = {"when": entry.pop(kind, ""), **{key: entry.pop(key, "") for key in _BOXES}}
+    return {
+        "name": name,
+        "kind": kind,
+        "boxes": {key: _as_typed(value) for key, value in {**boxes, "more": entry or ""}.items()},
+        "tasks": sorted(task for task in wheel.app.tasks if not task.startswith("celery.")),
+        "zone": zone_name(wheel.app.timezone),
+    }
+
+
+def runs(
+    wheel: Wheel,
+    q: str | None = None,
+    state: RunState | None = None,
+    schedule: str | None = None,
+    after: str | None = None,
+) -> Shown:
+    page: Page[Run] = wheel.runs.list(
+        key=q and check_name(q.strip(), "The search"),
+        state=state,
+        schedule=schedule,
+        oldest_first=state == "waiting",
+        after=after,
+        limit=ROWS,
+    )
+    if q and not page:
+        with suppress(NotFoundError):
+            page = Page([wheel.runs.get(q.strip())])
+    return {
+        "page": page,
+        "counts": {} if q or schedule else {one: wheel.overview.count_runs(one) for one in WATCHED_STATES},
+        "filters": {"q": q, "state": state, "schedule": schedule},
+    }
+
+
+def run(wheel: Wheel, id: str) -> Shown:
+    return {"run": wheel.runs.get(id)}
+
+
+def cluster(wheel: Wheel) -> Shown:
+    return read_cluster(wheel.context)
+
+
+def _entry(found: Schedule) -> Shown:
+    """What a spoiled row still tells, so that an edit can mend it."""
+    if found.stored.spoilage():
+        return {"task": found.task}
+    return {key: value for key, value in file_entry(found).items() if key != "paused"}
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,204 @@
+"""What each REST route does. Its parameters come from the path, the query and the JSON body."""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.resources import files
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from celery_wheel.client.drafting import Drafter
+from celery_wheel.client.overview import MOST_COUNTED
+from celery_wheel.client.page import Page
+from celery_wheel.client.schedule import Changes, Schedule
+from celery_wheel.client.status import read_cluster, read_status
+from celery_wheel.client.wheel import Wheel
+from celery_wheel.contrib.files.entries import keywords_of
+from celery_wheel.core.definition import Call
+from celery_wheel.core.errors import ConflictError, InvalidError, NotFoundError
+from celery_wheel.core.instants import read_instant
+from celery_wheel.core.policy import Instant, RunPolicy
+from celery_wheel.core.schedules import ScheduleState
+from celery_wheel.core.text import check_name
+
+Json = dict[str, Any]
+Limit = Annotated[int, Field(ge=1, le=1000)]
+Batch = Annotated[list[Json], Field(max_length=10_000)]
+
+_DELAY_KEYWORDS = frozenset(("after", "at", "key", *RunPolicy.model_fields))
+
+
+def get_openapi(wheel: Wheel) -> Any:
+    return json.loads(files(__package__).joinpath("openapi.json").read_bytes())
+
+
+def get_status(wheel: Wheel, upcoming: Limit = 10) -> Json:
+    return read_status(wheel.context, upcoming)
+
+
+def get_cluster(wheel: Wheel) -> Json:
+    return read_cluster(wheel.context)
+
+
+def get_trend(wheel: Wheel, span: str = "1h") -> Json:
+    return {"items": [asdict(period) for period in wheel.overview.trend(span)]}
+
+
+def preview(wheel: Wheel, /, after: Instant | None = None, count: Limit = 5, **calendar: Any) -> Json:
+    read = Drafter(wheel.context).calendar(keywords_of(calendar)["schedule"])
+    return {"when": read.describe(), "tz": read.zone, "upcoming": wheel.upcoming(read, after, count)}
+
+
+def list_schedules(
+    wheel: Wheel,
+    state: ScheduleState | None = None,
+    group: str | None = None,
+    task: str | None = None,
+    prefix: str | None = None,
+    contains: str | None = None,
+    after: str | None = None,
+    limit: Limit = 100,
+) -> Json:
+    if contains and not wheel.overview.has_few_schedules():
+        why = f"contains reads every name, so it is refused from {MOST_COUNTED:,} schedules on. Use prefix."
+        raise InvalidError(why, "contains")
+    page = wheel.schedules.list(
+        state=state, group=group, task=task, prefix=prefix, contains=contains, after=after, limit=limit
+    )
+    return paged(page, upcoming=1)
+
+
+def create_schedule(wheel: Wheel, /, name: str, **entry: Any) -> Json:
+    with suppress(NotFoundError):
+        wheel.schedules.get(name)
+        raise ConflictError(f"There is a schedule {name!r} already. Edit it, or choose another name.")
+    return put_schedule(wheel, name, **entry)
+
+
+def get_schedule(wheel: Wheel, name: str) -> Json:
+    return wheel.schedules.get(name).to_json()
+
+
+def put_schedule(wheel: Wheel, /, name: str, dry_run: bool = False, **entry: Any) -> Json:
+    changes = wheel.schedules.put_many([keywords_of({"name": name, **entry})], dry_run=dry_run)
+    return (changes.created or changes.unchanged or changes.updated[0][1:])[0].to_json()
+
+
+def delete_schedule(wheel: Wheel, name: str) -> Json:
+    wheel.schedules.delete(name)
+    return {"deleted": name}
+
+
+def pause_schedule(wheel: Wheel, name: str, note: str = "") -> Json:
+    return wheel.schedules.pause(name, note).to_json()
+
+
+def resume_schedule(wheel: Wheel, name: str) -> Json:
+    return wheel.schedules.resume(name).to_json()
+
+
+def trigger_schedule(wheel: Wheel, name: str) -> Json:
+    return wheel.schedules.trigger(name).to_json()
+
+
+def backfill_schedule(wheel: Wheel, name: str, start: Instant, end: Instant) -> Json:
+    return {"added": wheel.schedules.backfill(name, start, end)}
+
+
+def put_schedules(wheel: Wheel, schedules: Batch, dry_run: bool = False) -> Json:
+    return _named(wheel.schedules.put_many(list(map(keywords_of, schedules)), dry_run=dry_run))
+
+
+def sync_group(
+    wheel: Wheel, group: str, schedules: Batch, adopt: bool = False, dry_run: bool = False
+) -> Json:
+    return _named(
+        wheel.schedules.sync(group, list(map(keywords_of, schedules)), adopt=adopt, dry_run=dry_run)
+    )
+
+
+def list_runs(
+    wheel: Wheel,
+    state: str | None = None,
+    schedule: str | None = None,
+    key: str | None = None,
+    since: Instant | None = None,
+    until: Instant | None = None,
+    oldest_first: bool = False,
+    after: str | None = None,
+    limit: Limit = 100,
+) -> Json:
+    where: Json = {"state": state and state.split(","), "schedule": schedule, "key": key}
+    page = wheel.runs.list(
+        **where, since=since, until=until, oldest_first=oldest_first, after=after, limit=limit
+    )
+    return paged(page)
+
+
+def delay(wheel: Wheel, /, replace: bool = False, **item: Any) -> Json:
+    return wheel.delay(**_delay_of(wheel, Drafter(wheel.context), item), replace=replace).to_json()
+
+
+def delay_many(wheel: Wheel, items: Batch, replace: bool = False) -> Json:
+    drafter, delays = Drafter(wheel.context), []
+    for index, item in enumerate(items):
+        try:
+            delays.append(_delay_of(wheel, drafter, item))
+        except InvalidError as error:
+            raise InvalidError(f"Item {index}: {error}", error.field) from None
+    return {"added": wheel.delay_many(delays, replace=replace)}
+
+
+def get_run(wheel: Wheel, id: str) -> Json:
+    return wheel.runs.get(id).to_json()
+
+
+def cancel(wheel: Wheel, id: str | None = None, key: str | None = None, force: bool = False) -> Json:
+    return {"cancelled": wheel.cancel(id, key=key, force=force)}
+
+
+def replay_run(wheel: Wheel, id: str) -> Json:
+    return wheel.runs.replay(id).to_json()
+
+
+def replay_runs(wheel: Wheel, ids: Annotated[list[str], Field(max_length=10_000)]) -> Json:
+    return {"replayed": wheel.runs.replay_many(ids)}
+
+
+def replay_all(
+    wheel: Wheel,
+    state: Annotated[str, Field(min_length=1)],
+    schedule: str | None = None,
+    since: Instant | None = None,
+    until: Instant | None = None,
+) -> Json:
+    states: Any = state.split(",")
+    return {"replayed": wheel.runs.replay_all(state=states, schedule=schedule, since=since, until=until)}
+
+
+def paged(page: Page[Any], **options: Any) -> Json:
+    return {"items": [one.to_json(**options) for one in page], "next": page.next}
+
+
+def _named(changes: Changes) -> Json:
+    def names(some: Iterable[Schedule]) -> list[str]:
+        return [one.name for one in some]
+
+    kinds = {**vars(changes), "updated": [new for _, new in changes.updated]}
+    return {kind: names(some) for kind, some in kinds.items()}
+
+
+def _delay_of(wheel: Wheel, drafter: Drafter, item: Mapping[str, Any]) -> Json:
+    keywords = dict(item)
+    task = check_name(keywords.pop("task", None), "task")
+    call = Call.of(*(keywords.pop(name, None) for name in Call._fields))
+    drafter.check_task(task, call, keywords.pop("external", False) is True)
+    for unknown in keywords.keys() - _DELAY_KEYWORDS:
+        raise InvalidError(f"A delay has no keyword {unknown!r}.", unknown)
+    if keywords.get("at") is not None:
+        keywords["at"] = read_instant(keywords["at"], "at")
+    # Through text, which applies the limits of size and nesting and reads kombu's markers.
+    args, kwargs, options = Call.from_text(call.to_text())
+    return {"signature": wheel.app.signature(task, args, kwargs, options), **keywords}

@@ -1,0 +1,111 @@
+"""What templates use to write links, times and numbers. A method that returns markup escapes what goes in it."""
+
+import json
+from datetime import datetime
+from html import escape
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from flower.utils.tasks import get_task_by_id
+from tornado.web import StaticFileHandler
+
+from celery_wheel.client.overview import MOST_COUNTED
+from celery_wheel.core.durations import rough_duration
+from celery_wheel.core.instants import to_datetime
+
+STATIC = Path(__file__).with_name("static")
+MISSING = '<span class="value-missing">&mdash;</span>'
+_TONES = {
+    "good": ("active", "succeeded", "leader", "idle"),
+    "busy": ("sending", "sent", "running", "busy", "member"),
+    "warn": ("paused", "missed", "draining", "overloaded"),
+    "bad": ("flagged", "failed", "lost"),
+}
+
+
+def counted(count: int, noun: str = "") -> str:
+    number = f"{count:,}{'+' if count == MOST_COUNTED else ''}"
+    return f"{number} {noun}{'' if count == 1 else 's'}" if noun else number
+
+
+def lateness_text(length_s: float) -> str:
+    return (
+        f"{round(length_s * 1000, 2):g}ms"
+        if length_s < 0.01
+        else (f"{length_s:.2g}s" if 1 <= length_s < 10 else rough_duration(length_s))
+    )
+
+
+class View:
+    count, lateness = staticmethod(counted), staticmethod(lateness_text)
+
+    def __init__(self, handler: Any) -> None:
+        self._handler, self._flower = handler, handler.application
+        self.home = f"{handler.prefix}/wheel"
+        self.why_locked: str | None = handler.why_locked()
+        self.can_change = self.why_locked is None
+        self.refreshes = bool(self._flower.options.auto_refresh)
+        self.zone = self._flower.capp.timezone
+        self.now = to_datetime(handler.caller.wheel.context.clock.now_us())
+
+    def url(self, *parts: str, **query: object) -> str:
+        given = urlencode({name: value for name, value in query.items() if value is not None})
+        return f"{self.home}{_path(parts)}{'?' if given else ''}{given}"
+
+    def api(self, *parts: str) -> str:
+        return f"{self._handler.prefix}/api/wheel{_path(parts)}"
+
+    def static(self, name: str) -> str:
+        settings = {"static_path": str(STATIC), "static_url_prefix": f"{self.home}/static/"}
+        return StaticFileHandler.make_static_url(settings, name)
+
+    def task_url(self, task_id: str) -> str | None:
+        """Flower has a page only for a task whose events it has seen."""
+        is_known = get_task_by_id(self._flower.events, task_id) is not None
+        return f"{self._handler.prefix}{_path(('task', task_id))}" if is_known else None
+
+    def clock(self, at: datetime, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+        try:
+            return at.astimezone(self.zone).strftime(form)
+        except OverflowError:
+            return at.isoformat()
+
+    def time(self, at: datetime | None, in_full: bool = False) -> str:
+        if at is None:
+            return MISSING
+        ahead_s = (at - self.now).total_seconds()
+        length = rough_duration(abs(ahead_s))
+        relative = "now" if abs(ahead_s) < 1 else f"in {length}" if ahead_s > 0 else f"{length} ago"
+        text = f'{self.clock(at)} <span class="wheel-muted">({relative})</span>' if in_full else relative
+        return f'<time datetime="{at.isoformat()}" title="{self.clock(at)}">{text}</time>'
+
+    def took(self, began: datetime | None, ended: datetime | None) -> str:
+        return rough_duration(max((ended - began).total_seconds(), 0)) if began and ended else MISSING
+
+    def text(self, value: object) -> str:
+        return MISSING if value is None or value == "" else escape(str(value))
+
+    def json(self, value: object) -> str:
+        text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+        return f'<code class="wheel-json">{escape(text)}</code>'
+
+    def tone(self, state: str) -> str:
+        return "wheel-" + next((tone for tone, states in _TONES.items() if state in states), "plain")
+
+    def badge(self, state: str) -> str:
+        return f'<span class="wheel-badge {self.tone(state)}">{escape(state)}</span>'
+
+    def button(
+        self, label: str, url: str, done: str, body: object = None, kind: str = "secondary", **data: str
+    ) -> str:
+        """Sends `body` to REST. `data` may hold `method`, a question to `ask` first and a page to go to `then`."""
+        if not self.can_change:
+            return ""
+        values = {"url": url, "done": done, "body": json.dumps(body or {}), **data}
+        attributes = "".join(f' data-{name}="{escape(value)}"' for name, value in values.items())
+        return f'<button type="button" class="btn btn-sm btn-outline-{kind}"{attributes}>{escape(label)}</button>'
+
+
+def _path(parts: tuple[str, ...]) -> str:
+    return "".join(f"/{quote(part, safe='')}" for part in parts)
