@@ -33,4 +33,7 @@ def within(given: Any, store: Store, work: Callable[[Connection, Database], T]) 
             raise InvalidError(
                 f"connection is to {connection.dialect.name}, but must be to {database.label}.", "connection"
             )
-        return work(connection, database)
+        database.confirm_place()
+        result = work(connection, database)
+        database.confirm_place()
+        return result

@@ -22,7 +22,7 @@ from celery_wheel.core.errors import InvalidError, WheelError
 from celery_wheel.core.instants import SECOND_US
 from celery_wheel.core.nodes import StoredNode, split_address
 from celery_wheel.core.policy import read_policy
-from celery_wheel.store import migrations, nodes
+from celery_wheel.store import migrations, nodes, placement
 from celery_wheel.store.database import Database
 
 Level = Literal["ok", "warning", "error"]
@@ -68,6 +68,8 @@ class _Checkup:
             yield from self._of("priorities", self._priorities)
         for database in self._context.store.databases if settings.url else ():
             yield from self._of("database", partial(self._database, database))
+        if self._in_use and "database" not in self._failed:
+            yield from self._of("database", self._whole_list)
         if settings.url and "database" not in self._failed and self._in_use == self._context.store.databases:
             yield from self._of("nodes", self._nodes)
             yield from self._of("schedules", self._schedules)
@@ -153,6 +155,10 @@ class _Checkup:
             nodes.check_app(connection, database, self._app.main)
         self._in_use.append(database)
         yield "ok", f"{label} answers, and its tables have version {version}."
+
+    def _whole_list(self) -> Results:
+        emptied = [database for database in self._context.store.databases if database not in self._in_use]
+        return [("error", str(placement.emptied(database))) for database in emptied]
 
     def _nodes(self) -> Results:
         self._live = Overview(self._context).nodes()

@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.sql import ColumnElement
 
 from celery_wheel.core.errors import StoreError
+from celery_wheel.core.instants import SECOND_US
 from celery_wheel.process.clock import Clock
 from celery_wheel.settings import Settings
 from celery_wheel.store.engine import (
@@ -30,7 +31,9 @@ T = TypeVar("T")
 
 _DEADLOCKS = {1213, "40001", "40P01"}
 _DEADLOCK_TRIES = 8
-_CLOCK_STALE_S = 30
+CLOCK_STALE_S = 30
+# How long a process trusts that the data is not being moved. A move waits for longer before it copies.
+LEASE_S = 3.0
 
 
 class Database:
@@ -44,6 +47,7 @@ class Database:
         position: int,
         patience_s: float,
         prepare: "Callable[[Database, Connection], None]",
+        confirm: "Callable[[Database, Connection], None]",
     ) -> None:
         self.url = parse_url(url)
         self.label = label_of(self.url)
@@ -52,7 +56,8 @@ class Database:
         self.position = position
         self.patience_s = patience_s
         self._engine = open_engine(self.url, settings.engine_options, clock.host_us, patience_s)
-        self._prepare = prepare
+        self._prepare, self._confirm = prepare, confirm
+        self._confirmed_us = 0
         self._prepared = False
         self._preparing = threading.RLock()
         self._pid = os.getpid()
@@ -87,13 +92,32 @@ class Database:
                 with self._preparing:
                     if not self._prepared:
                         self._first_use(connection)
+            self._renew_lease(connection)
             yield connection
+            # Only work that ended within a lease, or before a new one, is sure to be seen by a move.
+            self._renew_lease(connection)
+
+    def confirm_place(self) -> None:
+        """Call this after a write on a connection that is not ours. It raises if a move might miss the write."""
+        if not self._prepared or not self._has_lease():
+            with Database.connect(self):
+                pass
+
+    def _has_lease(self) -> bool:
+        return self.clock.local_us() - self._confirmed_us < LEASE_S * SECOND_US
+
+    def _renew_lease(self, connection: Connection) -> None:
+        if not self._has_lease():
+            asked_us = self.clock.local_us()
+            self._confirm(self, connection)
+            self._confirmed_us = asked_us
 
     def _first_use(self, connection: Connection) -> None:
         def wait_for_us(patience_s: float) -> None:
             for statement in session_statements(connection.dialect.name, patience_s):
                 connection.exec_driver_sql(statement)
 
+        self._confirmed_us = self.clock.local_us()
         try:
             # Loading the migrations can keep a busy host silent for longer than a node is given.
             wait_for_us(ANSWER_TIMEOUT_S)
@@ -127,7 +151,7 @@ class Database:
         return self.execute(in_transaction)
 
     def now_us(self) -> int:
-        if self.clock.age_s > _CLOCK_STALE_S:
+        if self.clock.age_s > CLOCK_STALE_S:
             self.execute(self.read_clock)
         return self.clock.now_us()
 
@@ -143,7 +167,7 @@ class Database:
 
     def observe_clock(self, database_us: int, asked_us: int) -> None:
         # The first database keeps the cluster's time. The others stand in only while it is silent.
-        if self.position == 0 or self.clock.age_s > _CLOCK_STALE_S:
+        if self.position == 0 or self.clock.age_s > CLOCK_STALE_S:
             self.clock.observe(database_us, asked_us)
 
     def close(self) -> None:

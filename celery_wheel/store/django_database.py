@@ -64,6 +64,11 @@ class DjangoDatabase(Database):
             # A savepoint, so that a failure of ours leaves the caller's transaction usable.
             with db.transaction.atomic(self._alias):
                 yield connection
+                self.confirm_place()
+
+    def confirm_place(self) -> None:
+        if not self._has_only(db.connections[self._alias]):
+            super().confirm_place()
 
     def execute(self, work: Callable[[Connection], T]) -> T:
         if not self._borrows(db.connections[self._alias]):

@@ -71,6 +71,11 @@ namespaces = _table(
     # This database's place in wheel_url, and the length of that list.
     _required("position", SmallInteger),
     _required("databases", SmallInteger),
+    # A `placement.State`.
+    _required("state", word(10), "ready"),
+    # The last move that it took part in, and the process that may carry that on.
+    Column("move", word(32)),
+    Column("mover", word(40)),
     Column("app", NAME),
     # Whose entries from code are the stored ones.
     Column("authority", NAME),
@@ -253,6 +258,7 @@ workflow_runs = _table(
 spent = _table(
     "spent",
     Column("id", ID, primary_key=True),
+    _required("partition", SmallInteger),
     _required("pruned_us", BigInteger),
     Index("celery_wheel_spent_pruned", "pruned_us"),
     keyed_by_namespace=False,

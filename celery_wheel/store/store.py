@@ -3,24 +3,26 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
-from uuid import uuid4
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from celery_wheel.core.errors import ConfigError, StoreError
-from celery_wheel.core.identity import PARTITIONS, partition_of
+from celery_wheel.core.identity import partition_of
 from celery_wheel.process.clock import Clock
 from celery_wheel.settings import Settings
-from celery_wheel.store import migrations
-from celery_wheel.store.bulk import insert_many
-from celery_wheel.store.database import Database, transaction
-from celery_wheel.store.schema import namespaces, partitions
+from celery_wheel.store import migrations, placement
+from celery_wheel.store.database import CLOCK_STALE_S, Database
 
 T = TypeVar("T")
 
 CLIENT_PATIENCE_S = 60
+# When any database can answer, the next is asked after this long.
+_SILENT_S = 1
 
 
 class Store:
@@ -36,9 +38,10 @@ class Store:
 
             kind = DjangoDatabase
         self.databases = [
-            kind(url, settings, clock, position, patience_s, self._prepare)
+            kind(url, settings, clock, position, patience_s, self._prepare, self._confirm)
             for position, url in enumerate(urls)
         ]
+        placement.check_list(self.databases, "wheel_url")
         self._id: str | None = None
         self._naming = threading.Lock()
 
@@ -46,19 +49,15 @@ class Store:
     def id(self) -> str:
         """Names this namespace of this store. Run ids derive from it."""
         if self._id is None:
-            self.now_us()
+            self._ask_any(lambda database: database.execute(lambda _: None))
         assert self._id is not None
         return self._id
 
     def now_us(self) -> int:
         """The cluster's time, from the first database that answers."""
-        *others, last = self.databases
-        for database in others:
-            try:
-                return database.now_us()
-            except StoreError:
-                continue
-        return last.now_us()
+        if self.clock.age_s > CLOCK_STALE_S:
+            return self._ask_any(lambda database: database.now_us())
+        return self.clock.now_us()
 
     def of_partition(self, partition: int) -> Database:
         return self.databases[partition % len(self.databases)]
@@ -67,7 +66,7 @@ class Store:
         return self.of_partition(partition_of(name))
 
     def partitions_of(self, database: Database) -> range:
-        return range(database.position, PARTITIONS, len(self.databases))
+        return placement.share_of(database.position, len(self.databases))
 
     def spread(self, items: Iterable[T], partition: Callable[[T], int]) -> dict[Database, list[T]]:
         shares = defaultdict(list)
@@ -96,30 +95,43 @@ class Store:
 
     def _prepare(self, database: Database, connection: Connection) -> None:
         migrations.upgrade(connection, database.label)
-        query = select(namespaces).where(database.holds(namespaces))
-        if (row := connection.execute(query).first()) is None:
-            self._found(database, connection)
-            row = connection.execute(query).one()
-        if (row.position, row.databases) != (database.position, len(self.databases)):
-            raise ConfigError(
-                f"{database.label} is number {database.position + 1} of {len(self.databases)} in wheel_url, but "
-                f"was filled as number {row.position + 1} of {row.databases}. Restore the list, and change it "
-                "only with `celery wheel migrate --to`."
-            )
+        place = placement.read(connection, database)
+        if place is None or place.state == "founding":
+            place = placement.found(self.databases, database, connection)
         with self._naming:
-            self._id = self._id or row.store_id
-        if row.store_id != self._id:
-            raise ConfigError(f"{database.label} belongs to another store than the rest of wheel_url.")
+            placement.check(place, database, len(self.databases), self._id or place.store_id)
+            self._id = place.store_id
 
-    def _found(self, database: Database, connection: Connection) -> None:
-        if database.position > 0:
-            self.databases[0].execute(lambda _: None)
-        namespace = database.namespace
-        row = (namespace, self._id or str(uuid4()), database.position, len(self.databases))
-        with transaction(connection):
-            insert_many(connection, namespaces, ("namespace", "store_id", "position", "databases"), [row])
-            owned = [(namespace, partition) for partition in self.partitions_of(database)]
-            insert_many(connection, partitions, ("namespace", "partition"), owned)
+    def _confirm(self, database: Database, connection: Connection) -> None:
+        # To a process that is under way this is an outage, in which a write may or may not have been committed.
+        if (place := placement.read(connection, database)) is None:
+            raise StoreError(f"{database.label} has been emptied. Restore its backup.")
+        try:
+            placement.check(place, database, len(self.databases), self.id)
+        except ConfigError as error:
+            raise StoreError(str(error)) from None
+
+    def _ask_any(self, ask: Callable[[Database], T]) -> T:
+        """Each database is asked in turn, without waiting out one that is silent."""
+        if len(self.databases) == 1:
+            return ask(self.databases[0])
+        answers: list[Future[T]] = []
+        for database in self.databases:
+            answers.append(answer := Future[T]())
+            threading.Thread(target=_answer, args=(answer, partial(ask, database)), daemon=True).start()
+            with suppress(StoreError, futures.TimeoutError):
+                return answer.result(_SILENT_S)
+        for answer in futures.as_completed(answers):
+            with suppress(StoreError):
+                return answer.result()
+        return answers[0].result()
+
+
+def _answer(answer: Future[T], ask: Callable[[], T]) -> None:
+    try:
+        answer.set_result(ask())
+    except Exception as error:
+        answer.set_exception(error)
 
 
 def _on(work: Callable[[Connection, Database], T], database: Database, connection: Connection) -> T:

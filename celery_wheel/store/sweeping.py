@@ -94,13 +94,13 @@ def old_runs(
 
 def prune(connection: Connection, database: Database, ids: Sequence[str], before_us: int) -> None:
     """Passes over a run that has been replayed or claimed since it was found."""
-    query = using(select(runs.c.id, runs.c.is_part), runs).where(
+    query = using(select(runs.c.id, runs.c.partition, runs.c.is_part), runs).where(
         runs.c.id.in_(ids), runs.c.finished_us < before_us
     )
     locked, now_us = connection.execute(query.with_for_update()).all(), database.clock.now_us()
-    parts = [(database.namespace, id, now_us) for id, is_part in locked if is_part]
-    insert_many(connection, spent, ("namespace", "id", "pruned_us"), parts)
-    connection.execute(delete(runs).where(runs.c.id.in_([id for id, _ in locked])))
+    parts = [(database.namespace, id, partition, now_us) for id, partition, is_part in locked if is_part]
+    insert_many(connection, spent, ("namespace", "id", "partition", "pruned_us"), parts)
+    connection.execute(delete(runs).where(runs.c.id.in_([row.id for row in locked])))
 
 
 def forget_spent(connection: Connection, database: Database, before_us: int) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 HEAD = "0001"
 VERSION_TABLE = "celery_wheel_version"
 _LOCK_NUMBER = int.from_bytes(b"wheel", "big")
+# Alembic keeps its connection in a global, and each database of a list is opened by threads of its own.
+_alembic_lock = threading.Lock()
 
 
 def stored_version(connection: Connection) -> str | None:
@@ -56,7 +59,7 @@ def _run_alembic(connection: Connection) -> None:
 
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    with _alone(connection):
+    with _alembic_lock, _alone(connection):
         command.upgrade(config, HEAD)
 
 
