@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from sqlalchemy import Connection
 
+from celery_wheel.core.calendars import Crontab
 from celery_wheel.core.instants import SECOND_US
 from celery_wheel.core.occurrences import runs_of
 from celery_wheel.core.policy import read_policy
@@ -93,9 +95,7 @@ class Commit:
         endings.end_runs(
             connection, database, replaced, "cancelled", self.now_us, "A later occurrence replaced it."
         )
-        firing.add_sending(
-            connection, database, [one.run for one in self.firings], self.stale_us, self.now_us
-        )
+        firing.add_sending(connection, database, self._runs_to_store(), self.stale_us, self.now_us)
         self.settled += sum(one.look_us is None or one.look_us > self.horizon_us for one in advances)
 
     def take_runs(self, ids: Sequence[str]) -> None:
@@ -137,6 +137,14 @@ class Commit:
         state: ScheduleState = "finished" if timetable.is_over(after, self.now_us) else "active"
         return Advance(definition.name, after, state, look_us)
 
+    def _runs_to_store(self) -> list[Sendable]:
+        """A run that has to be sent again is judged by its own policy, so a crontab's deadline is put there."""
+        new, deadline_s = [one.run for one in self.firings], self.terms.crontab_deadline_s
+        for index, one in enumerate(self.firings if deadline_s else ()):
+            if one.schedule and isinstance(one.schedule.timetable.calendar, Crontab):
+                new[index] = one.run._replace(policy=_with_deadline(one.run.policy, deadline_s))
+        return new
+
     def _flagged(self, stored: StoredSchedule, error: str | None) -> Advance:
         return Advance(
             stored.definition.name, stored.progress, "flagged", self.horizon_us + _FLAGGED_RECHECK_US, error
@@ -153,3 +161,9 @@ class Commit:
             policy.deadline is not None
             and self.now_us - run.due_us > (policy.deadline + policy.jitter) * SECOND_US
         )
+
+
+@lru_cache(maxsize=1024)
+def _with_deadline(text: str, default_s: float) -> str:
+    policy = read_policy(text)
+    return text if policy.deadline else policy.model_copy(update={"deadline": default_s}).to_text()

@@ -74,6 +74,9 @@ def _write(connection: Connection, insert: str, rows: Rows, ending: str) -> None
 
 def _values(rows: Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """The rows as SQL, in pieces that fit a statement. A column that needs any escaping is left to the driver."""
+    if len(rows) == 1:
+        yield _one_row(rows[0])
+        return
     cells, bound, size = [], [], 0
     for column in zip(*rows, strict=True):
         literals = _literals(column)
@@ -82,11 +85,26 @@ def _values(rows: Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
             size += sum(len(value) for value in column if isinstance(value, str | bytes))
         cells.append(literals or ["%s"] * len(rows))
     values = f"({'),('.join(map(','.join, zip(*cells, strict=True)))})"
-    if len(values) + size > _MOST_CHARACTERS and len(rows) > 1:
+    if len(values) + size > _MOST_CHARACTERS:
         for half in chunks(rows, (len(rows) + 1) // 2):
             yield from _values(half)
     else:
         yield values, tuple(chain.from_iterable(zip(*bound, strict=True)))
+
+
+def _one_row(row: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    cells, bound = [], []
+    for value in row:
+        if value is None:
+            cells.append("NULL")
+        elif (kind := type(value)) is int or kind is bool:
+            cells.append(str(value))
+        elif kind is str and not _SPECIAL.search(value):
+            cells.append(f"'{value}'")
+        else:
+            cells.append("%s")
+            bound.append(value)
+    return f"({','.join(cells)})", tuple(bound)
 
 
 def _literals(column: tuple[Any, ...]) -> list[str] | None:

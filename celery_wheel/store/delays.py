@@ -78,7 +78,8 @@ def last_with_key(connection: Connection, database: Database, key: str) -> list[
 
 
 def message_of(connection: Connection, id: str) -> bytes | None:
-    return connection.scalar(select(runs.c.message).where(runs.c.id == id))
+    message: bytes | None = connection.scalar(select(runs.c.message).where(runs.c.id == id))
+    return message
 
 
 def named(

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace
 
 import pytest
+from celery.schedules import crontab
 from kombu.common import Broadcast
 from redis import Redis
 from sqlalchemy import create_engine, select
@@ -18,6 +19,8 @@ from celery_wheel.core.endings import Ending
 from celery_wheel.core.identity import run_id
 from celery_wheel.core.nodes import NodeStatus, StoredNode
 from celery_wheel.core.tickets import Ticket
+from celery_wheel.scheduler.commit import Commit, Terms
+from celery_wheel.scheduler.ledger import Ledger
 from celery_wheel.scheduler.pruner import Pruner
 from celery_wheel.store import claims, delays, endings, firing, nodes
 from celery_wheel.store.claims import Claim
@@ -283,6 +286,27 @@ def test_a_success_clears_a_schedules_failures_in_a_row(wheel):
     assert wheel.schedules.get("a").state == "active"
     end("lost")
     assert wheel.schedules.get("a").state == "paused"
+
+
+def test_a_crontabs_run_that_an_outage_kept_from_the_broker_obeys_the_starting_deadline(local):
+    for name, schedule in (("crontab", crontab()), ("interval", 60)):
+        local.schedules.put(name, "echo", schedule)
+    database, now_us = local.database, local.database.now_us()
+    terms = Terms(database, Ledger(database, None, tracked=True), None, "store", crontab_deadline_s=300)
+
+    def commit(take, keys, after_s):
+        def work(connection):
+            at_us = now_us + after_s * 10**6
+            take(made := Commit(connection, terms, at_us, at_us), keys)
+            return [one.run for one in made.firings]
+
+        return database.transact(work)
+
+    ids = [run.id for run in commit(Commit.take_schedules, ["crontab", "interval"], 60)]
+
+    assert len(commit(Commit.take_runs, ids, 120)) == 2
+    assert [run.schedule for run in commit(Commit.take_runs, ids, 600)] == ["interval"]
+    assert [run.state for run in local.runs.list(schedule="crontab")] == ["missed"]
 
 
 def test_pruning_spares_a_backlog_and_lets_no_late_copy_run(database_url, closing):

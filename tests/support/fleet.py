@@ -1,7 +1,5 @@
 """A project with tasks that end in every way, and clients of it in the test's own process."""
 
-import gc
-
 from celery import Celery
 
 from celery_wheel import Wheel
@@ -81,10 +79,11 @@ class Fleet:
         return self
 
     def __exit__(self, *_):
-        gc.collect()  # A result unsubscribes when it is freed, which takes long once Redis has stopped.
         self.wheel.context.store.close()
-        self.app.close()
-        self.plain.close()
+        for app in (self.app, self.plain):
+            # A result unsubscribes when it is freed, which takes long once Redis has stopped.
+            app.backend.remove_pending_result = lambda result: result
+            app.close()
 
     def start(self, *arguments):
         """A node and a worker, side by side."""
