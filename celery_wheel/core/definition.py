@@ -15,6 +15,7 @@ CODE_GROUP = "beat_schedule"
 LARGEST_CALL_BYTES = 1_000_000
 DEEPEST_NESTING = 100
 _NOTHING: tuple[object, ...] = (None, (), [], {}, "")
+_decode = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
 _encode = kombu_json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -34,7 +35,7 @@ class Call(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str) -> "Call":
-        return cls(*kombu_json.loads(text))
+        return cls(*_decode(text))
 
     def to_text(self) -> str:
         """JSON, with kombu's markers for datetimes, decimals, UUIDs and bytes."""
@@ -69,7 +70,7 @@ def _to_json(value: list[Any] | dict[str, Any], field: str) -> str:
         text: str = _encode(value)
         if '"__type__"' in text:
             # A marker that kombu cannot read back would stop the schedule from firing.
-            kombu_json.loads(text)
+            _decode(text)
     except (TypeError, ValueError, ArithmeticError, AttributeError, RecursionError) as error:
         raise InvalidError(f"{field} cannot be stored as JSON: {error}.", field) from None
     if len(text) > LARGEST_CALL_BYTES:

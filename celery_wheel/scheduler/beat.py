@@ -203,3 +203,5 @@ def _favour_punctuality() -> None:
     # A full collection would otherwise walk all that the app has imported, which takes tens of milliseconds.
     gc.collect()
     gc.freeze()
+    # A burst makes objects by the hundred thousand and hardly a cycle, so searching them often only delays it.
+    gc.set_threshold(20_000, 10, 50)

@@ -1,10 +1,13 @@
 """Finds what is about to fall due in this node's partitions, and commits it just far enough ahead."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from sqlalchemy import Connection, Table
 
+from celery_wheel.core.identity import PARTITIONS
 from celery_wheel.core.instants import SECOND_US
 from celery_wheel.process.service import Service
 from celery_wheel.scheduler.commit import Commit, Terms
@@ -13,6 +16,7 @@ from celery_wheel.scheduler.meter import Meter
 from celery_wheel.scheduler.ownership import Ownership
 from celery_wheel.store import due, partitions
 from celery_wheel.store.bulk import CHUNK
+from celery_wheel.store.database import Database
 from celery_wheel.store.due import Scope
 from celery_wheel.store.schema import schedules
 
@@ -23,7 +27,11 @@ BATCH_US = 50_000
 LEAST_LEAD_US, MOST_LEAD_US = 100_000, SECOND_US - BATCH_US
 _LEAD_PER_ROW_US = 250
 _ROUND_TRIPS = 15
-_MOST_BYTES = 16_000_000
+_MOST_ROWS, _MOST_BYTES = 2 * CHUNK, 16_000_000
+_SHARES = 4
+
+# The key and partition of each.
+Candidates = list[tuple[str, int]]
 
 
 class Round(NamedTuple):
@@ -87,6 +95,24 @@ class Committer(Service):
         if not found:
             self._rounds[table] = Round(0, limit)
             return False
+        transact = partial(self._transact, terms, table, epochs, horizon_us)
+        shares = _shares(found, database)
+        commits = [transact(found)] if len(shares) == 1 else self._side_by_side(transact, shares)
+        self._hand_on(commits)
+        firings = [firing for commit in commits for firing in commit.firings]
+        has_more = len(found) == limit or len(firings) >= CHUNK
+        size = sum(len(one.run.message or one.run.call or "") for one in firings)
+        limit = max(min(_MOST_BYTES * len(found) // (size + 1), _MOST_ROWS), 1)
+        # Rows that are locked by an edit, or held back by a policy, must not hide those behind them.
+        passed_over += len(found) - sum(commit.settled for commit in commits)
+        goes_on = has_more and self._ownership.held.epochs is epochs
+        self._rounds[table] = Round(passed_over if goes_on else 0, limit)
+        return has_more
+
+    def _transact(
+        self, terms: Terms, table: Table, epochs: Mapping[int, int], horizon_us: int, found: Candidates
+    ) -> Commit:
+        database = terms.database
         needed = {partition: epochs[partition] for _, partition in found if partition in epochs}
 
         def fenced(connection: Connection) -> tuple[Commit, set[int]]:
@@ -97,26 +123,40 @@ class Committer(Service):
             return commit, lost
 
         commit, lost = database.transact(fenced)
-        self._hand_on(commit)
         if lost:
             self._ownership.lose({partition: needed[partition] for partition in lost})
-        has_more = len(found) == limit or len(commit.firings) >= CHUNK
-        size = sum(len(one.run.message or one.run.call or "") for one in commit.firings)
-        limit = max(min(_MOST_BYTES * len(found) // (size + 1), CHUNK), 1)
-        # Rows that are locked by an edit, or held back by a policy, must not hide those behind them.
-        self._rounds[table] = Round(
-            passed_over + len(found) - commit.settled if has_more and not lost else 0, limit
-        )
-        return has_more
+        return commit
 
-    def _hand_on(self, commit: Commit) -> None:
-        ledger = commit.terms.ledger
-        # However slow the transaction was, there must be time left to send what it won.
-        stale_us = max(commit.stale_us, commit.terms.database.clock.now_us() + SECOND_US)
-        for firing in (*commit.firings, *commit.extended):
-            firing.stale_us = stale_us
-        ledger.open(commit.firings)
-        self._dispatcher.early.add(sorted(commit.firings, key=lambda firing: firing.fire_us))
-        if commit.missed or commit.skipped:
-            self._meter.count(missed=sum(missed.number for missed in commit.missed), skipped=commit.skipped)
-            ledger.missed(commit.missed)
+    def _side_by_side(
+        self, transact: Callable[[Candidates], Commit], shares: list[Candidates]
+    ) -> list[Commit]:
+        """While the server works on one transaction, this process works on another."""
+        with ThreadPoolExecutor(2, "wheel-commit") as pool:
+            futures = [pool.submit(transact, share) for share in shares]
+        if any(future.exception() for future in futures):
+            self._hand_on([future.result() for future in futures if not future.exception()])
+        return [future.result() for future in futures]
+
+    def _hand_on(self, commits: list[Commit]) -> None:
+        for commit in commits:
+            ledger = commit.terms.ledger
+            # However slow the transaction was, there must be time left to send what it won.
+            stale_us = max(commit.stale_us, commit.terms.database.clock.now_us() + SECOND_US)
+            for firing in (*commit.firings, *commit.extended):
+                firing.stale_us = stale_us
+            ledger.open(commit.firings)
+            if commit.missed or commit.skipped:
+                self._meter.count(missed=sum(one.number for one in commit.missed), skipped=commit.skipped)
+                ledger.missed(commit.missed)
+        firings = (firing for commit in commits for firing in commit.firings)
+        self._dispatcher.early.add(sorted(firings, key=lambda firing: (firing.run.rank, firing.fire_us)))
+
+
+def _shares(found: Candidates, database: Database) -> list[Candidates]:
+    """By partition, so that their transactions lock nothing in common. SQLite has one writer at a time."""
+    if len(found) < CHUNK // 2 or database.url.get_backend_name() == "sqlite":
+        return [found]
+    shares: list[Candidates] = [[] for _ in range(_SHARES)]
+    for candidate in found:
+        shares[candidate[1] * _SHARES // PARTITIONS % _SHARES].append(candidate)
+    return [share for share in shares if share]

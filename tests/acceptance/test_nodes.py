@@ -1,7 +1,10 @@
 """Several real beat processes on one store."""
 
+import json
 from collections import Counter
 from itertools import pairwise
+
+import redis
 
 from tests.support import wait_for
 
@@ -61,3 +64,19 @@ def test_without_zookeeper_a_second_node_stands_by_and_takes_over(project, maria
     standby.wait_for_log("Sending due task")
 
     assert_unbroken(more(watcher))
+
+
+def test_a_burst_of_several_transactions_is_sent_whole_and_once(project, database_url, redis_url):
+    project.write(broker_url=redis_url, wheel_url=database_url)
+    project.python("""
+        from celery_wheel import Wheel, once
+        burst = {"task": "t", "schedule": once(app.now()), "external": True}
+        Wheel(app).schedules.put_many({"name": f"{n}", "args": [n], **burst} for n in range(5000))
+    """)
+
+    node = project.beat()
+    node.wait_until(lambda: node.log.count("Sending due task") >= 5000)
+    assert node.stop() == 0
+
+    envelopes = redis.Redis.from_url(redis_url).lrange("celery", 0, -1)
+    assert len({json.loads(one)["headers"]["argsrepr"] for one in envelopes}) == len(envelopes) == 5000
