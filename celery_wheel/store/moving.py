@@ -5,16 +5,16 @@ as copied is the point of no return. Every step can be repeated, so a move resum
 """
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from hashlib import blake2b
+from itertools import product
 from uuid import uuid4
 
 from sqlalchemy import Connection, Table, update
 
 from celery_wheel.core.errors import ConfigError, ConflictError, StoreError
-from celery_wheel.core.identity import PARTITIONS
 from celery_wheel.process.clock import Clock
 from celery_wheel.settings import Settings
 from celery_wheel.store import database as leasing
@@ -22,7 +22,7 @@ from celery_wheel.store import migrations, moving_rows, nodes, placement, worker
 from celery_wheel.store.bulk import insert_many
 from celery_wheel.store.database import Database
 from celery_wheel.store.engine import parse_url
-from celery_wheel.store.moving_rows import TABLES
+from celery_wheel.store.moving_rows import SPREAD, TABLES
 from celery_wheel.store.placement import Place, share_of
 from celery_wheel.store.schema import namespaces
 from celery_wheel.store.store import CLIENT_PATIENCE_S
@@ -31,7 +31,6 @@ from celery_wheel.store.store import CLIENT_PATIENCE_S
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], object]]]
 
 WRITERS_WAIT_S = 20
-_EVERY_PARTITION = frozenset(range(PARTITIONS))
 
 
 class Move:
@@ -78,7 +77,10 @@ class Move:
                 )
         self._switch()
         return {
-            table.name: sum(sum(moving_rows.counts(database, table).values()) for database in self.new)
+            table.name: sum(
+                sum(moving_rows.counts(database, table).values())
+                for database in (self.new if table in SPREAD else self.new[:1])
+            )
             for table in TABLES
         }
 
@@ -90,7 +92,7 @@ class Move:
         self._check_old(any_move=True)
         closed = [database for database in self.old if _required_place(database).state == "leaving"]
         for database in closed:
-            self._keep_only(database, share_of(database.position, len(self.old)))
+            self._tidy(database, self.old)
         for database in closed:
             self._set(database, state="ready", move=None)
         return bool(closed)
@@ -159,8 +161,7 @@ class Move:
         if any(_required_place(database).state == "ready" for database in self.old):
             # What an earlier move left there is out of date.
             for database in self.new:
-                old = self._same.get(database)
-                self._keep_only(database, share_of(old.position, len(self.old)) if old else ())
+                self._tidy(self._same.get(database, database), self.old)
         for database in outsiders:
             self._set(database, state="arriving", move=self._id, app=first.app, authority=first.authority)
         for database in self.old:
@@ -173,26 +174,27 @@ class Move:
             except StoreError as error:
                 raise StoreError(f"Open transactions must end before the move can go on. {error}") from None
 
-    def _lacking(self, table: Table) -> dict[int, int]:
-        """Each partition whose counts differ between its old database and its new, with the old count."""
-        old, new = ([moving_rows.counts(one, table) for one in some] for some in (self.old, self.new))
-        return {
-            partition: count
-            for partition in range(PARTITIONS)
-            if (count := old[partition % len(old)].get(partition, 0))
-            != new[partition % len(new)].get(partition, 0)
-        }
+    def _lacking(self, table: Table) -> dict[tuple[Database, int], int]:
+        """Each new database and partition whose count differs from the old one, with that."""
+        old = [moving_rows.counts(database, table) for database in self.old]
+        lacking = {}
+        for target in self.new:
+            if table in SPREAD or target not in self._same:
+                new = moving_rows.counts(target, table)
+                for partition in _share(table, target, self.new):
+                    if (count := old[partition % len(old)].get(partition, 0)) != new.get(partition, 0):
+                        lacking[target, partition] = count
+        return lacking
 
     def _copy(self, table: Table) -> None:
         lacking, columns = self._lacking(table), tuple(table.c.keys())
         with self._progress(f"Copying {table.name}", sum(lacking.values())) as advance:
-            for source in self.old:
-                some = lacking.keys() & share_of(source.position, len(self.old))
+            for source, target in product(self.old, self.new):
+                some = [one for one in share_of(source.position, len(self.old)) if (target, one) in lacking]
                 for rows in moving_rows.scan(source, table, some):
-                    for target in self.new:
-                        share = share_of(target.position, len(self.new))
-                        if own := [tuple(row) for row in rows if row.partition in share]:
-                            self._write(target, partial(insert_many, table=table, columns=columns, rows=own))
+                    self._write(
+                        target, partial(insert_many, table=table, columns=columns, rows=[*map(tuple, rows)])
+                    )
                     advance(len(rows))
 
     def _switch(self) -> None:
@@ -201,7 +203,7 @@ class Move:
                 self._set(database, state="copied")
         unopened = [database for database in self.new if _required_place(database).state == "copied"]
         for database in unopened:
-            self._keep_only(database, share_of(database.position, len(self.new)))
+            self._tidy(database, self.new)
         for database in self.old:
             if database not in self._same.values():
                 self._set(database, state="moved")
@@ -214,10 +216,11 @@ class Move:
             }
             self._set(database, state="ready", **place)
 
-    def _keep_only(self, database: Database, kept: Collection[int]) -> None:
+    def _tidy(self, database: Database, among: Sequence[Database]) -> None:
+        """Delete what it does not hold as one of that list."""
         for table in TABLES:
             counts = moving_rows.counts(database, table)
-            some = counts.keys() & _EVERY_PARTITION.difference(kept)
+            some = counts.keys() - _share(table, database, among)
             with self._progress(f"Tidying {table.name}", sum(counts[one] for one in some)) as advance:
                 for rows in moving_rows.scan(database, table, some, keys_only=True):
                     remove = partial(moving_rows.remove, database=database, table=table, some=some, rows=rows)
@@ -255,6 +258,12 @@ def _open(url: str, settings: Settings, clock: Clock, position: int, old_kind: s
         prepare=lambda database, connection: migrations.upgrade(connection, database.label),
         confirm=lambda database, connection: None,
     )
+
+
+def _share(table: Table, database: Database, among: Sequence[Database]) -> Sequence[int]:
+    if database not in among:
+        return ()
+    return share_of(database.position, len(among)) if table in SPREAD else [0]
 
 
 def _place(database: Database) -> Place | None:

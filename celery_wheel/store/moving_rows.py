@@ -3,26 +3,28 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Column, Connection, Row, Table, and_, delete, func, not_, or_, select
+from sqlalchemy import Column, Connection, Row, Table, and_, delete, func, literal, not_, or_, select
 from sqlalchemy.sql import ColumnElement
 
 from celery_wheel.store import schema
 from celery_wheel.store.bulk import Query, using
 from celery_wheel.store.database import Database
 
+SPREAD = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
+# Every database has all the rows of these, which count as partition 0 here.
+WHOLE = [schema.workflows]
 # The rest say where a database stands and who is alive, which each process writes afresh.
-TABLES = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
-# A row may hold a message of a megabyte.
-ROWS_AT_ONCE = 500
+TABLES = [*WHOLE, *SPREAD]
+# A row may hold some megabytes.
+ROWS_AT_ONCE = 250
 
 Chunk = Sequence[Row[Any]]
 
 
 def counts(database: Database, table: Table) -> dict[int, int]:
     """How many rows each partition has."""
-    query: Query = (
-        select(table.c.partition, func.count()).where(database.holds(table)).group_by(table.c.partition)
-    )
+    query: Query = select(_partition(table), func.count()).where(database.holds(table))
+    query = query.group_by(table.c.get("partition"))
     return database.execute(lambda connection: dict(connection.execute(query).all()))
 
 
@@ -67,8 +69,12 @@ def _key(table: Table) -> list[Column[Any]]:
     return [column for column in table.primary_key if column.name != "namespace"]
 
 
+def _partition(table: Table) -> ColumnElement[int]:
+    return table.c.partition if table in SPREAD else literal(0)
+
+
 def _within(database: Database, table: Table, some: Collection[int]) -> ColumnElement[bool]:
-    return and_(database.holds(table), table.c.partition.in_(sorted(some)))
+    return and_(database.holds(table), _partition(table).in_(sorted(some)))
 
 
 def _after(key: list[Column[Any]], row: Row[Any], or_same: bool = False) -> ColumnElement[bool]:

@@ -56,7 +56,7 @@ class World:
             "scheduler.node.time": kernel.time,
             "scheduler.vitals.Cluster": lambda _, id, __, on_change, **___: Member(self, id, on_change),
             "scheduler.vitals.ResourceMonitor": lambda: SimpleNamespace(sample=Resources),
-            "store.store.uuid4": lambda: UUID(int=rng.getrandbits(128)),
+            "store.placement.uuid4": lambda: UUID(int=rng.getrandbits(128)),
             "core.identity.os": SimpleNamespace(urandom=rng.randbytes),
         }.items():
             self._stack.enter_context(patch(f"celery_wheel.{name}", stand_in))

@@ -28,14 +28,17 @@ def to(*urls):
 
 def contents(wheel):
     """The store's id and every row, each of which must be in its partition's database."""
-    store, rows = wheel.context.store, []
+    store, rows, whole = wheel.context.store, [], {}
     for database in store.databases:
         with database.connect() as connection:
             for table in moving_rows.TABLES:
                 found = connection.execute(sa.select(table).where(database.holds(table))).all()
-                assert {row.partition for row in found} <= set(store.partitions_of(database))
-                rows += [repr((table.name, *row)) for row in found]
-    return store.id, sorted(rows)
+                if table in moving_rows.SPREAD:
+                    assert {row.partition for row in found} <= set(store.partitions_of(database))
+                    rows += [repr((table.name, *row)) for row in found]
+                else:
+                    assert whole.setdefault(table.name, sorted(found)) == sorted(found)
+    return store.id, sorted(rows), whole
 
 
 def start(wheel, *urls, watch=lambda description: None):
