@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from celery_wheel.client.run import Run
     from celery_wheel.client.schedule import Changes, Schedule
     from celery_wheel.client.wheel import Wheel
+    from celery_wheel.client.workflow import StepRun, Workflow, WorkflowRun
     from celery_wheel.core.calendars import cron, every, once
     from celery_wheel.scheduler.beat import WheelScheduler
 
@@ -35,10 +36,13 @@ __all__ = [
     "NotFoundError",
     "Run",
     "Schedule",
+    "StepRun",
     "StoreError",
     "Wheel",
     "WheelError",
     "WheelScheduler",
+    "Workflow",
+    "WorkflowRun",
     "cron",
     "current_run",
     "every",
@@ -50,6 +54,7 @@ _HOMES = {
     "client.run": ("Run",),
     "client.schedule": ("Changes", "Schedule"),
     "client.wheel": ("Wheel",),
+    "client.workflow": ("StepRun", "Workflow", "WorkflowRun"),
     "core.calendars": ("cron", "every", "once"),
     "scheduler.beat": ("WheelScheduler",),
 }

@@ -29,6 +29,8 @@ class Context:
         self.clock = Clock()
         # From `@wheel.periodic`: each task, and its entry with or without a name.
         self.periodic: list[tuple[Any, dict[str, Any]]] = []
+        # From `wheel.workflow`: the steps of each, as they were given.
+        self.workflows: dict[str, Any] = {}
         self._store: Store | None = None
         self._is_on = self._intercepts = False
         make_revoking_last()

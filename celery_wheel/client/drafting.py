@@ -1,5 +1,6 @@
 """The one definition of a schedule, whether it comes from code, the API, a file or a page."""
 
+import inspect
 from collections.abc import Hashable, Mapping
 from datetime import timedelta
 from functools import cached_property, lru_cache
@@ -17,13 +18,26 @@ from celery_wheel.core.calendars.zones import checked_zone
 from celery_wheel.core.connections import HTTP_TASK, check_call
 from celery_wheel.core.definition import CODE_GROUP, Call, Definition, calendar_text
 from celery_wheel.core.errors import InvalidError, suggest
+from celery_wheel.core.graphs import WORKFLOW_PREFIX, check_workflow_name, workflow_of
 from celery_wheel.core.policy import Policy
 from celery_wheel.core.priority import Priority, rank_of
 from celery_wheel.core.schedules import Draft
 from celery_wheel.core.text import check_name, clip
 from celery_wheel.core.validation import check_priority, validate
 
-_OWN_KEYWORDS = ("name", "task", "schedule", "args", "kwargs", "options", "tz", "relative", "group", "paused")
+_OWN_KEYWORDS = (
+    "name",
+    "task",
+    "workflow",
+    "schedule",
+    "args",
+    "kwargs",
+    "options",
+    "tz",
+    "relative",
+    "group",
+    "paused",
+)
 KEYWORDS = frozenset((*_OWN_KEYWORDS, *Policy.model_fields))
 _RULE_KEYWORDS = frozenset(("tz", "relative", *Policy.model_fields))
 _PLAIN = frozenset((str, int, float, bool, timedelta))
@@ -49,6 +63,8 @@ class Drafter:
         self._app = context.app
         self._rank = lru_cache(maxsize=1024)(self._find_rank)
         self._imported = False
+        # The workflows that a schedule may name without the store being asked.
+        self.workflows = set(context.workflows)
         self._rules: dict[Hashable, _Rule] = {}
 
     def draft(self, fields: Mapping[str, Any], *, from_code: bool = False) -> Draft:
@@ -69,8 +85,8 @@ class Drafter:
             raise InvalidError(f"tz is {tz!r}, but the schedule {has}. Remove tz.", "tz")
         return calendar
 
-    def check_task(self, task: str, call: Call, external: bool = False) -> None:
-        """Refuse a call that no worker of this app could run."""
+    def check_task(self, task: str, call: Call, external: bool = False, is_partial: bool = False) -> None:
+        """Refuse a call that no worker of this app could run. A partial one gets more arguments later."""
         if task == HTTP_TASK:
             check_call(self._context.settings.connections, call.args, call.kwargs)
             return
@@ -87,9 +103,38 @@ class Drafter:
             )
         if known is not None and known.typing and task not in CANVASES and hasattr(known, "__header__"):
             try:
-                known.__header__(*call.args, **call.kwargs)
+                bind = inspect.signature(known.run).bind_partial if is_partial else known.__header__
+                bind(*call.args, **call.kwargs)
             except TypeError as error:
                 raise InvalidError(f"the arguments do not fit the task: {error}.", "args") from None
+
+    def rank(self, task: str, call: Call, policy: Policy) -> int:
+        return self._rank(task, _priority_in(call) if policy.priority is None else policy.priority)
+
+    def _check_start(self, workflow: str, call: Call, policy: Policy, live: bool, from_code: bool) -> None:
+        """For a schedule that starts a workflow."""
+        of_steps = {
+            "args": call.args,
+            "options": call.options,
+            "shards": policy.shards,
+            "timeout": policy.timeout,
+        }
+        for keyword in (keyword for keyword, value in of_steps.items() if value):
+            raise InvalidError(f"{keyword} does not go with workflow. Give it to a step.", keyword)
+        if live and Call.from_text(call.to_text()) != call:
+            raise InvalidError("the kwargs of a workflow must be values that JSON can hold.", "kwargs")
+        if not self._context.settings.url:
+            raise InvalidError(
+                "workflow depends on workers reporting how steps end. Set wheel_url.", "workflow"
+            )
+        if not from_code and workflow not in self.workflows:
+            from celery_wheel.store import workflows
+
+            database = self._context.store.of_name(workflow)
+            self.workflows.update(database.execute(lambda connection: workflows.load(connection, database)))
+            if workflow not in self.workflows:
+                mend = suggest(workflow, self.workflows) or " Define it first."
+                raise InvalidError(f"there is no workflow {workflow!r}.{mend}", "workflow")
 
     @cached_property
     def _zone(self) -> str:
@@ -98,6 +143,7 @@ class Drafter:
     def draft_named(self, name: str, fields: Mapping[str, Any], from_code: bool = False) -> Draft:
         """For a caller that has checked the name, and itself says which schedule an error is about."""
         check_keywords(fields)
+        fields = with_workflow_as_task(fields)
         for required in ("task", "schedule"):
             if fields.get(required) is None:
                 raise InvalidError(f"{required} is required.", required)
@@ -110,12 +156,14 @@ class Drafter:
         else:
             group, call_text, live = fields.get("group"), call.to_text(), False
             _check_storable(rule, group)
-        if not from_code or (task == HTTP_TASK and not live):
+        if workflow := workflow_of(task):
+            self._check_start(workflow, call, policy, live, from_code)
+        elif not from_code or (task == HTTP_TASK and not live):
             self.check_task(task, call, policy.external)
         paused = fields.get("paused")
         if paused is not None and not isinstance(paused, bool):
             raise InvalidError(f"paused is {paused!r}, but must be true or false.", "paused")
-        rank = self._rank(task, _priority_in(call) if policy.priority is None else policy.priority)
+        rank = self.rank(task, call, policy)
         definition = Definition(
             name, task, rule.calendar, rule.policy_text, call_text, rank, live or rule.is_custom
         )
@@ -172,6 +220,15 @@ def refuse_group_in_code(fields: Mapping[str, Any]) -> None:
             f"an entry in code is always in the group {CODE_GROUP!r}. Remove group, or use schedules.sync.",
             "group",
         )
+
+
+def with_workflow_as_task(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    if fields.get("workflow") is None:
+        return fields
+    if fields.get("task") is not None:
+        raise InvalidError("give either task or workflow, not both.", "workflow")
+    task = WORKFLOW_PREFIX + check_workflow_name(fields["workflow"], "workflow")
+    return {**fields, "task": task, "workflow": None}
 
 
 def check_group(group: object) -> str:

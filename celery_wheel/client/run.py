@@ -30,6 +30,8 @@ class Run:
     started_at: datetime | None = None
     finished_at: datetime | None = None
     error: str | None = None
+    workflow_run: str | None = None
+    step: str | None = None
 
     @classmethod
     def from_row(cls, row: Any) -> "Run":
@@ -45,6 +47,8 @@ class Run:
             started_at=optional_datetime(row.started_us),
             finished_at=optional_datetime(row.finished_us),
             error=row.error,
+            workflow_run=row.workflow_run,
+            step=row.step,
         )
 
     @property

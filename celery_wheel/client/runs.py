@@ -4,6 +4,7 @@ import builtins
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import TypeVar
 
 from sqlalchemy import Connection
 
@@ -11,13 +12,17 @@ from celery_wheel.client.context import Context
 from celery_wheel.client.page import Page, check_limit
 from celery_wheel.client.run import Run
 from celery_wheel.core.errors import ConflictError, InvalidError, NotFoundError, suggest
+from celery_wheel.core.graphs import workflow_of
 from celery_wheel.core.identity import partition_of_run
 from celery_wheel.core.instants import optional_us, to_us
 from celery_wheel.core.runs import RUN_STATES, RunState
 from celery_wheel.core.text import check_name
 from celery_wheel.store import history
+from celery_wheel.store.advancing import Advance
 from celery_wheel.store.database import Database
 from celery_wheel.store.history import Position, RunFilter
+
+S = TypeVar("S", bound=str)
 
 _REPLAY_PAGE = 2000
 
@@ -51,13 +56,13 @@ class Runs:
     ) -> Page[Run]:
         """One page, by due time, the latest first. `since` and `until` are inclusive."""
         where = RunFilter(
-            _states(state),
+            states_of(state, RUN_STATES),
             None if schedule is None else check_name(schedule, "schedule"),
             None if key is None else check_name(key, "key"),
             optional_us(since, "since"),
             optional_us(until, "until"),
         )
-        position, most = _position(after), check_limit(limit) + 1
+        position, most = position_of(after), check_limit(limit) + 1
         rows = self._context.store.gather(
             lambda connection, database: history.page(
                 connection, database, where, position, not oldest_first, most
@@ -73,6 +78,8 @@ class Runs:
         run = self.get(id)
         if not self.replay_many([run.id]):
             why = "was one part of a larger run" if run.is_finished else f"is {run.state}"
+            if run.state == "succeeded" and (run.workflow_run or workflow_of(run.task)):
+                why = "has succeeded as part of a workflow"
             raise ConflictError(f"Run {run.id} {why}, so it cannot be replayed.")
         return self.get(run.id)
 
@@ -86,7 +93,9 @@ class Runs:
 
         def replay(connection: Connection, database: Database) -> int:
             locked = history.lock_replayable(connection, database, shares[database])
-            history.replay(connection, locked, now_us)
+            advance = Advance(connection, database, now_us)
+            advance.replay(locked)
+            advance.write()
             return len(locked)
 
         return sum(store.transact(shares, replay))
@@ -116,18 +125,18 @@ class Runs:
                 return replayed
 
 
-def _states(given: RunState | Sequence[RunState] | None) -> builtins.list[RunState]:
-    states = [given] if isinstance(given, str) else given or RUN_STATES
+def states_of(given: S | Sequence[S] | None, every: Sequence[S]) -> builtins.list[S]:
+    states: Sequence[str] = [given] if isinstance(given, str) else given or every
     for state in states:
-        if state not in RUN_STATES:
-            known = ", ".join(RUN_STATES)
+        if state not in every:
+            known = ", ".join(every)
             raise InvalidError(
-                f"state is {state!r}, but must be one of {known}.{suggest(str(state), RUN_STATES)}", "state"
+                f"state is {state!r}, but must be one of {known}.{suggest(str(state), every)}", "state"
             )
-    return [state for state in RUN_STATES if state in states]
+    return [state for state in every if state in states]
 
 
-def _position(after: str | None) -> Position | None:
+def position_of(after: str | None) -> Position | None:
     if after is None:
         return None
     if not (found := re.fullmatch(r"(-?\d{1,18})_([0-9a-f-]{36})", str(after))):

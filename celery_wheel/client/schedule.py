@@ -8,6 +8,7 @@ from typing import Any
 
 from celery_wheel.core.calendars import Calendar
 from celery_wheel.core.definition import CODE_GROUP, Call
+from celery_wheel.core.graphs import workflow_of
 from celery_wheel.core.instants import optional_datetime, to_datetime
 from celery_wheel.core.policy import Policy
 from celery_wheel.core.schedules import SPOILED, ScheduleState, StoredSchedule
@@ -136,7 +137,7 @@ class Schedule:
         optional = {**call._asdict(), "group": self.group, "paused": self.paused}
         return {
             "name": self.name,
-            "task": self.task,
+            **({"workflow": name} if (name := workflow_of(self.task)) else {"task": self.task}),
             "schedule": self.calendar.to_spec(),
             **{keyword: value for keyword, value in optional.items() if value},
             **json.loads(self.stored.definition.policy),

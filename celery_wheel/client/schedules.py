@@ -42,8 +42,11 @@ class Schedules:
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def put(self, name: str, task: Any, schedule: Any, **keywords: Any) -> Schedule:
-        """Create or replace a schedule. `task` is a name, a task or a signature. An identical put changes nothing."""
+    def put(self, name: str, task: Any = None, schedule: Any = None, **keywords: Any) -> Schedule:
+        """Create or replace a schedule. An identical put changes nothing.
+
+        `task` is a name, a task or a signature. With `workflow=` in its place, each occurrence starts that workflow.
+        """
         changes = self.put_many([{"name": name, "task": task, "schedule": schedule, **keywords}])
         return (changes.created or changes.unchanged or changes.updated[0][1:])[0]
 
@@ -83,8 +86,12 @@ class Schedules:
         adopt: bool = False,
         dry_run: bool = False,
         progressed: Progressed | None = None,
+        also: Callable[[Connection, Database], object] | None = None,
     ) -> Changes:
-        """For callers that have used a `Drafter` themselves. `progressed` is told of each further number done."""
+        """For callers that have used a `Drafter` themselves. `progressed` is told of each further number done.
+
+        `also` is done last in the same transaction, on every database.
+        """
         store = self._context.store
         names = _distinct_names(drafts)
         shares = store.spread(drafts, lambda draft: partition_of(draft.definition.name))
@@ -97,10 +104,12 @@ class Schedules:
             application.put(shares.get(database, ()), progressed)
             if prune is not None:
                 application.prune(prune, names)
+            if also:
+                also(connection, database)
             return application.changes
 
         def attempt() -> Changes:
-            parts = store.transact(store.databases if prune is not None else shares, share)
+            parts = store.transact(store.databases if prune is not None or also else shares, share)
             return Changes(*([one for part in parts for one in vars(part)[kind]] for kind in vars(Changes())))
 
         for _ in range(_RACE_TRIES - 1):

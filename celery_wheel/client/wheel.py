@@ -1,6 +1,6 @@
 """`Wheel`, the one API."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timezone
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from celery_wheel.client.drafting import Drafter, check_periodic
 from celery_wheel.core.calendars import Custom, upcoming
 from celery_wheel.core.durations import Duration
 from celery_wheel.core.errors import InvalidError
+from celery_wheel.core.graphs import check_workflow_name
 from celery_wheel.core.instants import to_datetime, to_us
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from celery_wheel.client.run import Run
     from celery_wheel.client.runs import Runs
     from celery_wheel.client.schedules import Schedules
+    from celery_wheel.client.workflows import Workflows
 
 MOST_UPCOMING = 100_000
 
@@ -46,6 +48,12 @@ class Wheel:
         from celery_wheel.client.runs import Runs
 
         return Runs(self.context)
+
+    @cached_property
+    def workflows(self) -> "Workflows":
+        from celery_wheel.client.workflows import Workflows
+
+        return Workflows(self.context)
 
     @cached_property
     def overview(self) -> "Overview":
@@ -110,6 +118,11 @@ class Wheel:
             return task
 
         return decorate
+
+    def workflow(self, name: str, steps: Mapping[str, Any]) -> None:
+        """Define a workflow in code. It is checked and stored when a node starts, or this process first starts it."""
+        if self.context.workflows.setdefault(check_workflow_name(name), steps) is not steps:
+            raise InvalidError(f"Workflow {name!r} is defined twice. Rename one.", "name")
 
     def upcoming(self, schedule: Any, after: datetime | None = None, count: int = 5) -> list[datetime]:
         """The next occurrences of a calendar, in UTC and strictly later. It needs no database."""

@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
     def to_text(self) -> str:
         """JSON, with kombu's markers for datetimes, decimals, UUIDs and bytes."""
-        return f"[{_to_json(self.args, 'args')},{_to_json(self.kwargs, 'kwargs')},{_to_json(self.options, 'options')}]"
+        return f"[{to_json(self.args, 'args')},{to_json(self.kwargs, 'kwargs')},{to_json(self.options, 'options')}]"
 
 
 class Definition(NamedTuple):
@@ -63,7 +63,7 @@ def read_calendar(text: str) -> Calendar:
     return to_calendar(json.loads(text), "UTC")
 
 
-def _to_json(value: list[Any] | dict[str, Any], field: str) -> str:
+def to_json(value: list[Any] | dict[str, Any], field: str) -> str:
     if not value:
         return repr(value)
     try:

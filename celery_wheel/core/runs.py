@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple, get_args
 
 from celery_wheel.core.identity import run_id
+from celery_wheel.core.instants import SECOND_US
 
 RunState = Literal[
     "waiting", "sending", "sent", "running", "succeeded", "failed", "lost", "missed", "cancelled", "untracked"
@@ -25,17 +26,22 @@ MOVES: dict[RunState, tuple[RunState, ...]] = {
     "untracked": ("running", "waiting", "cancelled"),
 }
 UNFINISHED: tuple[RunState, ...] = ("waiting", "sending", "sent", "running")
+# A run that is still in sending this long after its time is sent again, by whoever then owns it.
+GRACE_US = 3 * SECOND_US
 
 # The header by which a worker claims a run, and the one on each of a run's messages when it has several.
 RUN_HEADER = "wheel_run"
 PART_HEADER = "wheel_part"
 # A running task has this one in their place, and Celery copies it to the task's retry.
 RETRY_HEADER = "wheel_retry"
-# Asks the worker to hand the task's return value to whatever follows from the run's end.
+# Asks the worker to hand the task's return value to whatever follows from the run's end. If it is
+# "needed", a value that cannot be stored fails the run.
 RESULT_HEADER = "wheel_result"
 DUE_HEADER = "wheel_due_at"
 SCHEDULE_HEADER = "periodic_task_name"
 SHARD_HEADER = "wheel_shard"
+# The workflow, its run, the step, and the schedule that started it.
+STEP_HEADER = "wheel_step"
 
 
 def sources_of(state: RunState) -> tuple[RunState, ...]:
@@ -62,6 +68,11 @@ class Sendable(NamedTuple):
     def ticket(self) -> str:
         """Copies of one attempt share a ticket, and only one of them can claim the run."""
         return f"{self.id}:{self.attempt}"
+
+    @property
+    def is_step(self) -> bool:
+        """Its call is then a `StepCall`, which is a JSON object where any other is an array."""
+        return self.call is not None and self.call.startswith("{")
 
     def part_id(self, part: str) -> str:
         """An id for one of several messages or tasks, the same each time that this attempt is built."""

@@ -10,20 +10,19 @@ from celery_wheel.core.calendars import Crontab
 from celery_wheel.core.instants import SECOND_US
 from celery_wheel.core.occurrences import runs_of
 from celery_wheel.core.policy import read_policy
-from celery_wheel.core.runs import Sendable
+from celery_wheel.core.runs import GRACE_US, Sendable
 from celery_wheel.core.schedules import SPOILED, ScheduleState, StoredSchedule
 from celery_wheel.core.text import describe_error
 from celery_wheel.core.timetable import Previous, Timetable, read_timetable
 from celery_wheel.scheduler.entries import LACKING, Entries
 from celery_wheel.scheduler.firing import Firing
+from celery_wheel.scheduler.launching import launch
 from celery_wheel.scheduler.ledger import Ledger, Missed
 from celery_wheel.store import endings, firing, schedules
 from celery_wheel.store.bulk import CHUNK
 from celery_wheel.store.database import Database
 from celery_wheel.store.firing import Advance
 
-# A run that is still in sending this long after its time is sent again, by whoever then owns it.
-GRACE_US = 3 * SECOND_US
 _FLAGGED_RECHECK_US = 2 * SECOND_US
 
 
@@ -96,6 +95,7 @@ class Commit:
             connection, database, replaced, "cancelled", self.now_us, "A later occurrence replaced it."
         )
         firing.add_sending(connection, database, self._runs_to_store(), self.stale_us, self.now_us)
+        self.firings = launch(connection, database, self.firings, self.now_us)
         self.settled += sum(one.look_us is None or one.look_us > self.horizon_us for one in advances)
 
     def take_runs(self, ids: Sequence[str]) -> None:
@@ -114,6 +114,7 @@ class Commit:
                 self.firings.append(Firing(run, look_us, self.stale_us, ledger))
         taken = [one.run.id for one in (*self.firings, *self.extended)]
         firing.mark_sending(self.connection, taken, self.stale_us)
+        self.firings = launch(self.connection, self.terms.database, self.firings, self.now_us)
         why = "Its deadline passed before it could be sent."
         endings.end_runs(
             self.connection, self.terms.database, [run.id for run in expired], "missed", self.now_us, why

@@ -16,9 +16,12 @@ from celery_wheel.broker.message import Message
 from celery_wheel.broker.observers import building_is_observed
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.broker.recorder import Recorder
+from celery_wheel.client.context import Context
+from celery_wheel.client.steps import StepBuilder
 from celery_wheel.core.calendars.adapter import CalendarSchedule
 from celery_wheel.core.definition import Call, read_calendar
-from celery_wheel.core.errors import WheelError
+from celery_wheel.core.errors import NotFoundError, StoreError, WheelError
+from celery_wheel.core.graphs import workflow_of
 from celery_wheel.core.instants import SECOND_US, to_datetime
 from celery_wheel.core.policy import read_policy
 from celery_wheel.core.runs import (
@@ -36,7 +39,7 @@ from celery_wheel.scheduler.firing import Built
 
 
 class LackingError(WheelError):
-    """The run needs an object from code that this node does not have."""
+    """The run needs something that this node does not have for now, such as an object from code."""
 
 
 @dataclass(slots=True)
@@ -62,6 +65,7 @@ class Composer:
         self._scheduler, self._app, self._entries = scheduler, scheduler.app, entries
         self._publisher, self._clock, self._tracked = publisher, clock, tracked
         self._thread = _Thread()
+        self._steps = StepBuilder(Context.of(self._app))
         self._celery_schedule = lru_cache(maxsize=1024)(lambda text: read_calendar(text).to_celery(self._app))
 
     def ahead(self, run: Sendable, schedule: StoredSchedule | None, fire_us: int) -> Built | None:
@@ -70,6 +74,8 @@ class Composer:
             return self.now(run, schedule)
         if (
             run.task in CANVASES
+            or run.is_step
+            or workflow_of(run.task)
             or self._scheduler.observes_sending()
             or building_is_observed(self._app, run.task)
         ):
@@ -101,6 +107,10 @@ class Composer:
             headers = {DUE_HEADER: _iso(run.due_us), RUN_HEADER: run.ticket}
             message = Message.from_bytes(run.message).with_headers(**headers)
             return Built(self._publisher.prepare([message]), message.task_id, message.queue, True)
+        if run.is_step:
+            return self._step(run)
+        if name := workflow_of(run.task):
+            raise NotFoundError(f"There is no workflow {name!r}, or the schedule's kwargs cannot be read.")
         messages = self._record(run, self._entry(run, schedule), self._scheduler.apply_entry)
         return self._parcel(run, messages)._replace(logged=True)
 
@@ -122,6 +132,14 @@ class Composer:
             finally:
                 # An override may send the same entry again, as another task.
                 del entry.options["task_id"]
+
+    def _step(self, run: Sendable) -> Built:
+        try:
+            with self._scheduler.user_code():
+                message = self._steps.build(run)
+        except StoreError as error:
+            raise LackingError(str(error)) from None
+        return Built(self._publisher.prepare([message]), message.task_id, message.queue, True)
 
     def _entry(self, run: Sendable, schedule: StoredSchedule | None) -> Any:
         local = self._entries.local(run.schedule)

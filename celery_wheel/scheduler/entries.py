@@ -9,7 +9,14 @@ from celery.beat import ScheduleEntry
 from celery.utils.time import maybe_make_aware
 
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import KEYWORDS, Drafter, check_keywords, refuse_group_in_code
+from celery_wheel.client.drafting import (
+    KEYWORDS,
+    Drafter,
+    check_keywords,
+    refuse_group_in_code,
+    with_workflow_as_task,
+)
+from celery_wheel.client.graphing import drafts_from_code
 from celery_wheel.core.calendars.adapter import CalendarSchedule
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import to_us
@@ -37,6 +44,7 @@ class Entries(MutableMapping[str, ScheduleEntry]):
         self.revision = 0
         self._app, self._entry_class = context.app, entry_class
         self._drafter = Drafter(context)
+        self.workflows = drafts_from_code(context)
         self._by_name: dict[str, Local] = {}
         self._handed_out: set[str] = set()
         self._lock = threading.RLock()
@@ -65,6 +73,10 @@ class Entries(MutableMapping[str, ScheduleEntry]):
             fields.app = self._app
             known = self.local(stored_name_of(name))
             return self._drafted(name, fields, known.keywords if known and known.entry is fields else {})
+        try:
+            fields = with_workflow_as_task(fields)
+        except InvalidError as error:
+            raise InvalidError(f"Schedule {name!r}: {error}", error.field) from None
         theirs = {key: value for key, value in fields.items() if key not in _OURS} | {
             "name": name,
             "app": self._app,

@@ -4,10 +4,11 @@ from functools import partial
 
 from celery_wheel.core.instants import SECOND_US
 from celery_wheel.core.runs import RunState
+from celery_wheel.core.workflow_runs import WORKFLOW_STATES
 from celery_wheel.process.service import Service
 from celery_wheel.scheduler.ownership import Ownership
 from celery_wheel.settings import Settings
-from celery_wheel.store import sweeping
+from celery_wheel.store import sweeping, workflow_runs
 from celery_wheel.store.database import Database
 
 _EVERY_S = 120.0
@@ -21,6 +22,7 @@ class Pruner(Service):
     def __init__(self, database: Database, ownership: Ownership, settings: Settings) -> None:
         super().__init__()
         self._database, self._ownership = database, ownership
+        self._has_workflows = bool(settings.url)
         self._every_s = min(_EVERY_S, max(settings.history, 1))
         self._kept_s: dict[tuple[RunState, ...], float] = {
             ("succeeded", "cancelled"): settings.history,
@@ -42,6 +44,10 @@ class Pruner(Service):
             ):
                 database.transact(partial(sweeping.prune, database=database, ids=old, before_us=before_us))
                 has_more |= len(old) == sweeping.PRUNED_AT_ONCE
+            if self._has_workflows and (ends := [state for state in states if state in WORKFLOW_STATES]):
+                has_more |= database.transact(
+                    partial(workflow_runs.prune, database=database, states=ends, before_us=before_us)
+                )
         has_more |= database.execute(
             lambda connection: sweeping.forget_spent(connection, database, now_us - _SAFE_S * SECOND_US)
         )

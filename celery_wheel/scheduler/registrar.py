@@ -13,7 +13,7 @@ from celery_wheel.process.service import Service
 from celery_wheel.scheduler.entries import Entries
 from celery_wheel.scheduler.heartbeat import Heartbeat
 from celery_wheel.scheduler.ownership import Ownership
-from celery_wheel.store import nodes, schedules
+from celery_wheel.store import nodes, schedules, workflows
 from celery_wheel.store.database import Database
 from celery_wheel.store.store import Store
 
@@ -69,6 +69,7 @@ class Registrar(Service):
         application = _CodeApplication(connection, database)
         application.put(drafts)
         application.prune(CODE_GROUP, {draft.definition.name for draft in drafts})
+        workflows.save(connection, database, self._entries.workflows, application.now_us)
         nodes.update_namespace(connection, database, authority=mine)
         logger.info("This node's %d entries from code are now the stored ones.", len(drafts))
 

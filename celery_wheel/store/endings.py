@@ -12,6 +12,7 @@ from celery_wheel.core.runs import UNFINISHED, RunState
 from celery_wheel.core.schedules import SPOILED, StoredSchedule
 from celery_wheel.core.text import clip
 from celery_wheel.store import schedules, schema
+from celery_wheel.store.advancing import Advance, Outbox
 from celery_wheel.store.bulk import chunks, update_many, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.expanded import update_ids
@@ -38,7 +39,7 @@ _PLAIN = ~exists().where(
 _SUCCEED = (
     using(update(runs), runs)
     .where(*_BY_ID, runs.c.attempt == bindparam("of_attempt"), runs.c.worker == bindparam("by"))
-    .where(runs.c.state == "running", _PLAIN)
+    .where(runs.c.state == "running", runs.c.workflow_run.is_(None), _PLAIN)
     .values(state="succeeded", retried=0, error=None, finished_us=bindparam("at_us"))
 )
 
@@ -51,7 +52,13 @@ class Ended(NamedTuple):
     ending: Ending
 
 
-def end(connection: Connection, database: Database, endings: Sequence[Ending], now_us: int) -> list[Ended]:
+def end(
+    connection: Connection,
+    database: Database,
+    endings: Sequence[Ending],
+    now_us: int,
+    outbox: Outbox | None = None,
+) -> list[Ended]:
     """Every end of a run passes through here. Call it in a transaction. Those that run again are not returned."""
     ended = []
     for some in chunks(sorted(endings, key=lambda ending: ending.id)):
@@ -69,6 +76,10 @@ def end(connection: Connection, database: Database, endings: Sequence[Ending], n
         written = [(id, None, *standing) for id, standing in changed.items()]
         update_many(connection, runs, ("pending", *Standing._fields), written)
     _tell_schedules(connection, database, ended, now_us)
+    advance = Advance(connection, database, now_us)
+    advance.follow(ended)
+    if following := advance.write(outbox):
+        ended += end(connection, database, following, now_us)
     return ended
 
 

@@ -4,14 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, func, or_, select, union_all, update
+from sqlalchemy import Connection, Row, and_, func, or_, select, union_all, update
 
+from celery_wheel.core.graphs import WORKFLOW_PREFIX
 from celery_wheel.core.runs import RUN_STATES, UNFINISHED, RunState
 from celery_wheel.store.bulk import Query, chunks, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
 
 _CAN_BE_SENT = or_(runs.c.call.is_not(None), runs.c.message.is_not(None))
+# What has succeeded of a workflow stands, since later steps may have used its results.
+_MAY_REPEAT = and_(
+    runs.c.counted.is_distinct_from("succeeded"),
+    or_(runs.c.state != "succeeded", ~runs.c.task.startswith(WORKFLOW_PREFIX)),
+)
 
 
 class Position(NamedTuple):
@@ -78,7 +84,7 @@ def count(
 
 def lock_replayable(connection: Connection, database: Database, ids: Sequence[str]) -> list[str]:
     query = using(select(runs.c.id), runs).where(
-        database.holds(runs), runs.c.state.not_in(UNFINISHED), _CAN_BE_SENT
+        database.holds(runs), runs.c.state.not_in(UNFINISHED), _CAN_BE_SENT, _MAY_REPEAT
     )
     query = query.with_for_update()
     return [id for some in chunks(sorted(ids)) for id in connection.scalars(query.where(runs.c.id.in_(some)))]
@@ -86,7 +92,7 @@ def lock_replayable(connection: Connection, database: Database, ids: Sequence[st
 
 def replay(connection: Connection, locked: Sequence[str], now_us: int) -> None:
     """As a new attempt, so that no copy of an earlier one can claim it."""
-    cleared = dict.fromkeys(("error", "worker", "sent_us", "started_us", "finished_us"))
+    cleared = dict.fromkeys(("error", "worker", "sent_us", "started_us", "finished_us", "counted"))
     statement = using(update(runs), runs).values(
         state="waiting", attempt=runs.c.attempt + 1, look_us=now_us, **cleared
     )

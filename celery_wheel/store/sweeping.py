@@ -88,7 +88,10 @@ def old_runs(
     connection: Connection, database: Database, states: Sequence[RunState], before_us: int
 ) -> list[str]:
     query = using(select(runs.c.id), runs, "state").where(database.holds(runs), runs.c.state.in_(states))
-    query = query.where(runs.c.due_us < before_us, runs.c.finished_us < before_us)
+    # A step is pruned with its workflow run.
+    query = query.where(
+        runs.c.due_us < before_us, runs.c.finished_us < before_us, runs.c.workflow_run.is_(None)
+    )
     return list(connection.scalars(query.limit(PRUNED_AT_ONCE)))
 
 
@@ -124,5 +127,7 @@ def _orphans(database: Database, now_us: int, patience_us: int) -> Query:
         database.holds(workers), workers.c.id == runs.c.worker, workers.c.expires_us > now_us
     )
     query = _in(database, "running", runs.c.id, runs.c.attempt, runs.c.worker)
+    # An occurrence that started a workflow has no worker.
+    query = query.where(runs.c.worker.is_not(None))
     # A new worker may claim a run before its first heartbeat.
     return query.where(runs.c.started_us < now_us - patience_us, ~is_alive)

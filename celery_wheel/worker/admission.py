@@ -16,14 +16,13 @@ from celery.worker import state
 
 from celery_wheel.broker.delivery import reaches_many
 from celery_wheel.core.instants import to_us
-from celery_wheel.core.runs import RESULT_HEADER
 from celery_wheel.core.tickets import Ticket, diverted_id, ticket_of
 from celery_wheel.process.service import Service
 from celery_wheel.store.claims import CANCELLED
 from celery_wheel.worker import requests
 from celery_wheel.worker.pools import slots
 from celery_wheel.worker.requests import Tracked
-from celery_wheel.worker.returns import trace_and_return
+from celery_wheel.worker.returns import trace_and_return, use_of_result
 from celery_wheel.worker.tracker import Tracker
 
 logger = logging.getLogger(__name__)
@@ -203,7 +202,7 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
     def _apply_async(
         self, apply_async: Callable[..., Any], target: Any, args: Any = (), **options: Any
     ) -> Any:
-        if len(args) > 2 and isinstance(args[2], dict) and args[2].get(RESULT_HEADER):
+        if len(args) > 2 and isinstance(args[2], dict) and use_of_result(args[2]):
             target, args = trace_and_return, (target, *args)
         for name in ("callback", "error_callback"):
             if options.get(name):

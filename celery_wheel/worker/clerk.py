@@ -11,8 +11,10 @@ from celery_wheel.core.endings import Ending
 from celery_wheel.core.tickets import Ticket
 from celery_wheel.process.service import Service
 from celery_wheel.store import claims, endings
+from celery_wheel.store.advancing import Outbox
 from celery_wheel.store.claims import Claim
 from celery_wheel.store.database import Database
+from celery_wheel.worker.courier import Courier
 
 T = TypeVar("T")
 
@@ -51,14 +53,15 @@ class Clerk:
         self,
         database: Database,
         worker_id: str,
+        courier: Courier,
         on_verdicts: Callable[[Sequence[Claim], dict[Ticket, str]], object],
         on_recorded: Callable[[Sequence[Ending]], object],
     ) -> None:
-        self._database, self._worker_id = database, worker_id
+        self._database, self._worker_id, self._courier = database, worker_id, courier
         self._on_verdicts, self._on_recorded = on_verdicts, on_recorded
         self._claims = _Batcher("claiming of runs", self._write_claims, 0)
         self._endings = _Batcher("reporting of runs", self._write_endings, _BATCH_S)
-        self.services: list[Service] = [self._claims, self._endings]
+        self.services: list[Service] = [self._claims, self._endings, courier]
 
     @property
     def is_stalled(self) -> bool:
@@ -66,7 +69,7 @@ class Clerk:
 
     @property
     def is_done(self) -> bool:
-        return not self._claims.waiting and not self._endings.waiting
+        return not self._claims.waiting and not self._endings.waiting and self._courier.is_done
 
     def claim(self, claim: Claim) -> None:
         """Call `wake` after the last of a batch."""
@@ -91,14 +94,16 @@ class Clerk:
         self._on_verdicts(asked, refusals)
 
     def _write_endings(self, reported: list[Ending]) -> None:
-        database, ended = self._database, []
+        database, ended, outbox = self._database, [], Outbox(self._courier.has_task)
 
         def end_the_rest(connection: Connection) -> list[endings.Ended]:
-            return endings.end(connection, database, rest, database.clock.now_us())
+            outbox.runs.clear()
+            return endings.end(connection, database, rest, database.clock.now_us(), outbox)
 
         if rest := database.execute(
             lambda connection: endings.end_plain_successes(connection, database, reported)
         ):
             ended = database.transact(end_the_rest)
+        self._courier.send(outbox.runs)
         self._on_recorded(reported)
         announce(ended)

@@ -18,7 +18,7 @@ from celery_wheel.core.endings import Outcome
 from celery_wheel.core.runs import PART_HEADER, RETRY_HEADER, RUN_HEADER
 from celery_wheel.core.text import describe_error
 from celery_wheel.core.tickets import Ticket
-from celery_wheel.worker.returns import Returned
+from celery_wheel.worker.returns import Returned, use_of_result
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +74,8 @@ class Tracked:
     def _on_success(self, on_success: Callable[..., Any], answer: Any, **options: Any) -> Any:
         failed, value, runtime_s = answer
         if isinstance(value, Returned):
+            if value.problem and use_of_result(self.request.request_dict) == "needed":
+                self.end("failed", value.problem)
             self.result, value = value.json, value.shown
         if not failed:
             self.end("succeeded")

@@ -20,6 +20,7 @@ from celery_wheel.core.tickets import Ticket
 from celery_wheel.store.claims import Claim
 from celery_wheel.store.delays import NewRun
 from celery_wheel.worker.clerk import Clerk
+from celery_wheel.worker.courier import Courier
 from celery_wheel.worker.requests import Tracked
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Tracker:
         self.verdicts: deque[tuple[Tracked, str | None]] = deque()
         self.on_verdicts: Callable[[], object] = lambda: None
         self.clerks = [
-            Clerk(database, self.id, self._on_verdicts, self._on_recorded)
+            Clerk(database, self.id, Courier(context, database), self._on_verdicts, self._on_recorded)
             for database in context.store.databases
         ]
 

@@ -25,7 +25,8 @@ def file_entry(schedule: Schedule) -> dict[str, Any]:
     """Its keywords as a file holds them, without its name."""
     keywords = schedule.to_dict(markers=True)
     del keywords["name"]
-    return {"task": keywords.pop("task"), **keywords.pop("schedule"), **keywords}
+    what = "workflow" if "workflow" in keywords else "task"
+    return {what: keywords.pop(what), **keywords.pop("schedule"), **keywords}
 
 
 def write_file(sections: Mapping[str, Entries], format: Format, group: str | None) -> str:

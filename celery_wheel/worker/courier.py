@@ -1,0 +1,78 @@
+"""Publishes the next steps of workflows, which this worker committed as it ended the ones before."""
+
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from celery_wheel.broker.message import Message
+from celery_wheel.broker.publisher import Publisher
+from celery_wheel.client.context import Context
+from celery_wheel.client.steps import StepBuilder
+from celery_wheel.core.runs import Sendable
+from celery_wheel.core.text import fit_name
+from celery_wheel.process.service import Service
+from celery_wheel.store import firing
+from celery_wheel.store.database import Database
+
+logger = logging.getLogger(__name__)
+
+# By then an idle worker has claimed the step, and has not had to wait for the row.
+_RECORD_AFTER_S = 0.2
+
+
+class Courier(Service):
+    """It tries each step once. What it drops is still in sending, so a node sends it or says why it cannot."""
+
+    def __init__(self, context: Context, database: Database) -> None:
+        super().__init__("sending of workflow steps")
+        self._context, self._database = context, database
+        self._waiting: deque[Sendable] = deque()
+        # The ids of those that were published, by queue.
+        self._unrecorded: dict[str | None, list[str]] = defaultdict(list)
+        self._record_at_s = 0.0
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._waiting or self._unrecorded or self.busy_s)
+
+    def has_task(self, task: str) -> bool:
+        """Without the task it could not tell which arguments to give it."""
+        return task in self._context.app.tasks
+
+    def send(self, steps: Sequence[Sendable]) -> None:
+        if steps:
+            self._waiting.extend(steps)
+            self.wake()
+
+    def step(self) -> float | None:
+        if not self._unrecorded:
+            self._record_at_s = time.monotonic() + _RECORD_AFTER_S
+        if self._waiting:
+            self._publish([self._waiting.popleft() for _ in range(len(self._waiting))])
+        if (wait_s := self._record_at_s - time.monotonic()) > 0:
+            return wait_s if self._unrecorded else None
+        for queue, ids in list(self._unrecorded.items()):
+            sent: dict[str, Any] = {"state": "sent", "sent_us": self._database.clock.now_us(), "queue": queue}
+            self._database.execute(partial(firing.record, ids=sorted(ids), attempt=0, **sent))
+            del self._unrecorded[queue]
+        return None
+
+    @cached_property
+    def _tools(self) -> tuple[StepBuilder, Publisher]:
+        self._context.app.set_current()
+        return StepBuilder(self._context), Publisher(self._context.app)
+
+    def _publish(self, steps: list[Sendable]) -> None:
+        (builder, publisher), built = self._tools, list[tuple[str, Message]]()
+        for step in steps:
+            try:
+                built.append((step.id, builder.build(step)))
+            except Exception:
+                logger.debug("Building %s failed.", step.id, exc_info=True)
+        refusals = publisher.send([publisher.prepare([message]) for _, message in built])
+        for index, (id, message) in enumerate(built):
+            if index not in refusals:
+                self._unrecorded[fit_name(message.queue)].append(id)
