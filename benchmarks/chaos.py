@@ -11,6 +11,7 @@ LABELS = {
     "Starts": "tracked tasks",
     "Restarts": "acks_late tasks",
     "Delays": "delayed tasks",
+    "Workflows": "workflow runs",
     "Fence": "runs",
 }
 

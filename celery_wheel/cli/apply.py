@@ -18,6 +18,7 @@ from celery_wheel.cli.output import (
     progress,
 )
 from celery_wheel.client.schedule import Changes, Schedule
+from celery_wheel.client.workflow_changes import WorkflowChanges
 from celery_wheel.contrib import files
 from celery_wheel.core.errors import ConflictError, InvalidError
 from celery_wheel.process.collector import collector_paused
@@ -40,14 +41,12 @@ file_options = options(
 
 @click.command()
 @file_options
-@click.option(
-    "--prune", is_flag=True, help="Also delete the schedules of the file's group that are not in it."
-)
+@click.option("--prune", is_flag=True, help="Also delete what is in the file's group and not in the file.")
 @click.option(
     "--group", help="The group of the file's schedules. The default is the one it names, or its path."
 )
 def apply(**given: Any) -> None:
-    """Create and update the schedules of a YAML, TOML or JSON file, all or none. FILE may be - for stdin."""
+    """Store the schedules and workflows of a YAML, TOML or JSON file, all or none. FILE may be - for stdin."""
     apply_file(**given)
 
 
@@ -76,20 +75,31 @@ def apply_file(
         raise click.ClickException("\n".join(map(as_text, error.lines))) from None
     if prune and contents.group is None:
         raise InvalidError(f"{name} forms no group, so there is none to prune. Name one with its key group.")
+    pruned = contents.group if prune else None
+    workflows = WorkflowChanges(wheel.context, contents.workflows, pruned, adopt, dry_run)
     try:
         with progress("Comparing" if dry_run else "Storing", len(contents.schedules)) as progressed:
             changes = wheel.schedules.apply(
                 contents.schedules,
-                prune=contents.group if prune else None,
+                prune=pruned,
                 adopt=adopt,
                 dry_run=dry_run,
                 progressed=progressed,
+                also=workflows.apply if contents.workflows or pruned else None,
             )
     except ConflictError as error:
         raise ConflictError(f"{name}: {error}") from None
     if as_json:
-        print_json({"group": contents.group, "dry_run": dry_run, **_changes_json(changes)})
+        print_json(
+            {
+                "group": contents.group,
+                "dry_run": dry_run,
+                **_changes_json(changes),
+                "workflows": workflows.names,
+            }
+        )
     else:
+        _print_workflows(workflows)
         _print_changes(changes, dry_run)
 
 
@@ -115,6 +125,17 @@ def _changes_json(changes: Changes) -> dict[str, Any]:
             for old, new in changes.updated
         },
     }
+
+
+def _print_workflows(changes: WorkflowChanges) -> None:
+    for kind, sign, color in (("created", "+", "green"), ("updated", "~", "yellow"), ("deleted", "-", "red")):
+        for name in changes.names[kind]:
+            version = f": version {changes.stored[name].version}" if name in changes.stored else ""
+            print_line(f"{sign} workflow {name}{version}", color)
+    if any(changes.names.values()):
+        print_line(
+            f"Workflows: {', '.join(f'{len(some):,} {kind}' for kind, some in changes.names.items())}."
+        )
 
 
 def _print_changes(changes: Changes, dry_run: bool) -> None:

@@ -23,8 +23,9 @@ class WorkflowChanges:
     prune: str | None = None
     adopt: bool = False
     dry_run: bool = False
-    # The names that were created, updated, deleted and unchanged.
-    names: dict[str, list[str]] = field(default_factory=dict)
+    names: dict[str, list[str]] = field(
+        default_factory=lambda: {"created": [], "updated": [], "deleted": [], "unchanged": []}
+    )
     stored: dict[str, Workflow] = field(default_factory=dict)
 
     def apply(self, connection: Connection, database: Database) -> None:

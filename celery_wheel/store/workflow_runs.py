@@ -7,7 +7,7 @@ from kombu.utils import json
 from sqlalchemy import Connection, Row, bindparam, delete, func, or_, select
 
 from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.graphs import LARGEST_HANDOVER_BYTES, read_graph
+from celery_wheel.core.graphs import LARGEST_HANDOVER_BYTES, LARGEST_RESULT_BYTES, read_graph
 from celery_wheel.core.workflow_runs import WORKFLOW_STATES, WorkflowState, read_tallies, step_run_id
 from celery_wheel.store.bulk import CHUNK, chunks, using
 from celery_wheel.store.database import Database
@@ -65,7 +65,7 @@ def results(connection: Connection, id: str, steps: Mapping[str, int | None]) ->
         for step, shards in steps.items()
     }
     batches = list(chunks([one for its in ids.values() for one in its]))
-    if sum(map(len, batches)) > 2:
+    if sum(map(len, batches)) * LARGEST_RESULT_BYTES > LARGEST_HANDOVER_BYTES:
         size = int(sum(connection.scalar(_RESULTS_SIZE, {"ids": some}) or 0 for some in batches))
         if size > LARGEST_HANDOVER_BYTES:
             raise InvalidError(

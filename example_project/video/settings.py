@@ -6,7 +6,14 @@ from pathlib import Path
 DATA = Path(os.environ.get("VIDEO_DATA", "video-data")).absolute()
 DATA.mkdir(parents=True, exist_ok=True)
 
-imports = ["video.broadcasts", "video.marketing", "video.orders", "video.reports"]
+imports = [
+    "video.broadcasts",
+    "video.catalogue",
+    "video.marketing",
+    "video.orders",
+    "video.releases",
+    "video.reports",
+]
 timezone = "Europe/Paris"
 
 broker_url = os.environ.get("VIDEO_BROKER_URL", "filesystem://")

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from tests.chaos.nemesis import Nemesis
 from tests.chaos.rig import Rig
-from tests.chaos.workloads import HARMLESS, Delays, Fence, Occurrences, Restarts, Starts
+from tests.chaos.workloads import HARMLESS, Delays, Fence, Occurrences, Restarts, Starts, Workflows
 from tests.support import PASSWORD, wait_for
 
 SESSION_TIMEOUT_S = 2
@@ -12,7 +12,7 @@ SESSION_TIMEOUT_S = 2
 
 def trial(project, databases, broker_url, ensemble, *, faults, seed, gap_s=1.5, workloads=None):
     """Returns the tally of each workload by its name."""
-    workloads = workloads or [Occurrences(), Starts(6), Restarts(6), Delays()]
+    workloads = workloads or [Occurrences(), Starts(6), Restarts(6), Delays(), Workflows()]
     workloads = [Fence(), *workloads]
     source = "".join(workload.source for workload in workloads)
     settings = {"wheel_session_timeout": SESSION_TIMEOUT_S, "wheel_heartbeat_interval": 1}

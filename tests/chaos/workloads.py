@@ -9,6 +9,7 @@ import random
 import threading
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from datetime import datetime, timezone
 
 from celery_wheel import StoreError, cron, every
@@ -203,3 +204,74 @@ class Delays(Logged):
                 self._unknown.add(key)
                 if self._ending.wait(0.3):
                     return
+
+
+class Workflows(Workload):
+    """A client starts diamonds throughout, by key, repeating a call that fails. Every run must reach its end."""
+
+    source = """
+from celery_wheel import current_run
+
+@app.task(name="step", bind=True)
+def step(task, number, results):
+    run = current_run()
+    fields = dict(number=number, step=run.step, shard=run.shard, worker=os.getppid())
+    record("step started", got=results, **fields)
+    time.sleep(0.02)
+    record("step ended", **fields)
+    return number
+"""
+    SHARDS = 3
+
+    def begin(self, rig):
+        super().begin(rig)
+        step = {"task": "step", "external": True, "retries": 100, "backoff": 0}
+        steps = {
+            "first": step,
+            "left": {**step, "needs": ["first"], "shards": self.SHARDS},
+            "right": {**step, "needs": ["first"]},
+            "join": {**step, "needs": ["left", "right"]},
+        }
+        rig.wheel.workflows.put("diamond", steps)
+        self._started, self._ending = 0, threading.Event()
+        self._client = threading.Thread(target=self._start, daemon=True)
+        self._client.start()
+        rig.callback(self._ending.set)
+
+    def end(self):
+        self._ending.set()
+        self._client.join()
+        # The last call may have failed after it had started its run.
+        self._start_one()
+
+    def tally(self):
+        states = [state for (state,) in self.rig.query("SELECT state FROM celery_wheel_workflow_runs")]
+        joined = {one["number"] for one in self.rig.project.journal("step ended") if one["step"] == "join"}
+        tally = Counter(
+            {
+                "expected": self._started,
+                "lost": self._started - min(states.count("succeeded"), len(joined)),
+                "invented": max(len(states) - self._started, 0),
+                "step started again while its worker lived": 0,
+                "step started without the results that it needs": 0,
+            }
+        )
+        previous = {}
+        for entry in self.rig.project.journal("step started"):
+            number, name, _ = key = entry["number"], entry["step"], entry["shard"]
+            if key in previous and self.rig.killed_s.get(previous[key], math.inf) > entry["at"]:
+                tally["step started again while its worker lived"] += 1
+            previous[key] = entry["worker"]
+            owed = {"first": {}, "join": {"left": [number] * self.SHARDS, "right": number}}
+            if entry["got"] != owed.get(name, {"first": number}):
+                tally["step started without the results that it needs"] += 1
+        return tally
+
+    def _start(self):
+        while not self._ending.wait(0.5):
+            with suppress(StoreError):
+                self._start_one()
+
+    def _start_one(self):
+        self.rig.wheel.workflows.start("diamond", {"number": self._started}, key=str(self._started))
+        self._started += 1

@@ -1,4 +1,4 @@
-"""From a schedule as people write it in a file to the keywords of `put`."""
+"""From a schedule or a workflow as people write it in a file to the keywords of `put`."""
 
 import re
 from collections.abc import Mapping
@@ -33,12 +33,21 @@ def keywords_of(entry: Mapping[str, Any]) -> dict[str, Any]:
     if "every" in spec and not spec.get("relative") and ("start_at" in keywords or "end_at" in keywords):
         # The zone has served for those, and means nothing to the interval itself.
         spec.pop("tz", None)
-    for key in _COUNT_KEYS.intersection(keywords):
-        # Templates write numbers in quotes, and some programs write every number with a point.
-        if whole := _WHOLE.fullmatch(str(keywords[key])):
-            keywords[key] = int(whole[1])
-    keywords["schedule"] = spec
-    return keywords
+    return _with_whole_counts(keywords) | {"schedule": spec}
+
+
+def steps_of(entry: Mapping[str, Any]) -> object:
+    for key in entry.keys() - {"name", "group", "steps"}:
+        raise InvalidError(f"there is no keyword {key!r}. Its steps go under the key steps.", key)
+    if not isinstance(steps := entry.get("steps"), dict):
+        return steps
+    return {name: _with_whole_counts(one) if isinstance(one, dict) else one for name, one in steps.items()}
+
+
+def _with_whole_counts(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Templates write numbers in quotes, and some programs write every number with a point."""
+    counts = {key: _WHOLE.fullmatch(str(keywords[key])) for key in _COUNT_KEYS.intersection(keywords)}
+    return keywords | {key: int(whole[1]) for key, whole in counts.items() if whole}
 
 
 def _with_nested(flat: dict[str, Any], schedule: Any) -> dict[str, Any]:

@@ -6,17 +6,19 @@ from typing import Any, TypeVar
 
 from celery_wheel.client.context import Context
 from celery_wheel.client.drafting import Drafter, check_group
+from celery_wheel.client.graphing import graph_of
 from celery_wheel.contrib.files.document import TWICE, Format, parse
-from celery_wheel.contrib.files.entries import keywords_of
+from celery_wheel.contrib.files.entries import keywords_of, steps_of
 from celery_wheel.contrib.files.problems import MOST_PROBLEMS, FileError, Place, Problem, UnreadableError, at
 from celery_wheel.core.errors import InvalidError, suggest
+from celery_wheel.core.graphs import WorkflowDraft, check_workflow_name
 from celery_wheel.core.schedules import Draft
 from celery_wheel.core.text import check_name
 
 T = TypeVar("T")
 
 LARGEST_FILE_BYTES = 256 * 2**20
-SECTIONS = ("schedules",)
+SECTIONS = ("schedules", "workflows")
 _TOP_KEYS = ("group", *SECTIONS)
 
 
@@ -24,6 +26,7 @@ _TOP_KEYS = ("group", *SECTIONS)
 class Contents:
     group: str | None
     schedules: list[Draft]
+    workflows: list[WorkflowDraft]
 
 
 def read_file(
@@ -76,7 +79,8 @@ class _Reader:
             self._choose_group(group, default_group)
         except InvalidError as error:
             self.problems.append(Problem(str(error), ("group",)))
-        return Contents(self._group, self._section("schedules", self._schedule))
+        workflows = self._section("workflows", self._workflow)
+        return Contents(self._group, self._section("schedules", self._schedule), workflows)
 
     def _choose_group(self, given: str | None, default: str | None) -> None:
         written = self._document.get("group")
@@ -89,12 +93,18 @@ class _Reader:
             self._group = check_group(default)
 
     def _schedule(self, name: str, entry: dict[str, Any]) -> Draft:
-        keywords = keywords_of(entry)
-        if keywords.setdefault("group", self._group) != self._group and self._is_group_named:
-            raise InvalidError(
-                f"group is {entry['group']!r}, but the file's is {self._group!r}. Remove it.", "group"
-            )
-        return self._drafter.draft_named(name, keywords)
+        return self._drafter.draft_named(name, keywords_of(entry) | {"group": self._group_of(entry)})
+
+    def _workflow(self, name: str, entry: dict[str, Any]) -> WorkflowDraft:
+        self._drafter.workflows.add(check_workflow_name(name))
+        return WorkflowDraft(name, graph_of(self._drafter, steps_of(entry)), self._group_of(entry))
+
+    def _group_of(self, entry: dict[str, Any]) -> str | None:
+        if (group := entry.get("group")) is None:
+            return self._group
+        if group != self._group and self._is_group_named:
+            raise InvalidError(f"group is {group!r}, but the file's is {self._group!r}. Remove it.", "group")
+        return check_group(group)
 
     def _section(self, section: str, read: Callable[[str, dict[str, Any]], T]) -> list[T]:
         found = []

@@ -38,7 +38,7 @@ def write_file(sections: Mapping[str, Entries], format: Format, group: str | Non
         lines += ["", f"[{section}]" if format == "toml" else f"{section}:{'' if entries else ' {}'}"]
         for name, entry in entries.items():
             try:
-                pairs = [_pair(key, value, format) for key, value in entry.items()]
+                pairs = [line for key, value in entry.items() for line in _lines(key, value, format)]
             except ValueError as error:
                 raise InvalidError(
                     f"{name!r} cannot be written as {format.upper()}: {error}. Use JSON."
@@ -56,6 +56,16 @@ def _json_file(sections: Mapping[str, Entries], group: str | None) -> str:
         lines = ",".join(f"\n    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
         parts.append(f'"{section}": {{{lines}\n  }}')
     return "{\n  " + ",\n  ".join(parts) + "\n}\n"
+
+
+def _lines(key: str, value: Any, format: Format) -> list[str]:
+    """Each step of a workflow gets a line of its own."""
+    if key != "steps":
+        return [_pair(key, value, format)]
+    steps = [_pair(name, step, format) for name, step in value.items()]
+    return (
+        [f"steps.{one}" for one in steps] if format == "toml" else ["steps:", *(f"  {one}" for one in steps)]
+    )
 
 
 def _pair(key: str, value: object, format: Format) -> str:

@@ -1,0 +1,156 @@
+"""`celery wheel workflows`."""
+
+from typing import Any
+
+import click
+from kombu.utils import json
+
+from celery_wheel.cli.output import (
+    Time,
+    current_wheel,
+    json_option,
+    print_fields,
+    print_json,
+    print_line,
+    print_table,
+)
+from celery_wheel.client.workflow import StepRun, WorkflowRun
+from celery_wheel.core.workflow_runs import WORKFLOW_STATES
+
+
+@click.group()
+def workflows() -> None:
+    """Start workflows, and follow, cancel and resume their runs. `apply` defines them."""
+
+
+@workflows.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """List the workflows."""
+    found = current_wheel().workflows.list()
+    if as_json:
+        print_json({"workflows": [one.to_json() for one in found]})
+    elif not found:
+        print_line("There is no workflow.")
+    else:
+        rows = ([one.name, one.version, len(one.steps), one.group, one.changed_at] for one in found)
+        print_table(["name", "version", "steps", "group", "changed"], rows)
+
+
+@workflows.command()
+@click.argument("name")
+@json_option
+def show(name: str, as_json: bool) -> None:
+    """Show a workflow's steps."""
+    found = current_wheel().workflows.get(name)
+    if as_json:
+        print_json(found.to_json())
+        return
+    print_fields({"Name": name, "Version": found.version, "Group": found.group, "Changed": found.changed_at})
+    rows = []
+    for step, keywords in found.steps.items():
+        rest = (f"{key}={value!r}" for key, value in keywords.items() if key not in ("task", "needs"))
+        rows.append([step, keywords["task"], ", ".join(keywords.get("needs", ())), " ".join(rest)])
+    print_line("")
+    print_table(["step", "task", "needs", "keywords"], rows)
+
+
+@workflows.command()
+@click.argument("name")
+@json_option
+def delete(name: str, as_json: bool) -> None:
+    """Delete a workflow. Its runs go on."""
+    current_wheel().workflows.delete(name)
+    if as_json:
+        print_json({"deleted": name})
+    else:
+        print_line(f"Deleted {name}.")
+
+
+@workflows.command()
+@click.argument("name")
+@click.option("--kwargs", type=json.loads, metavar="JSON", help="The run's input, as a JSON object.")
+@click.option("--key", help="If a run of this workflow has this key, show that one and start nothing.")
+@json_option
+def start(name: str, kwargs: Any, key: str | None, as_json: bool) -> None:
+    """Start a run."""
+    _print_run(current_wheel().workflows.start(name, kwargs, key=key), as_json)
+
+
+@workflows.command()
+@click.argument("workflow", required=False)
+@click.option("--state", type=click.Choice(WORKFLOW_STATES), multiple=True, help="May be repeated.")
+@click.option("--since", type=Time(), help="Created at this time or later, or within a duration such as 2h.")
+@click.option("--until", type=Time(), help="Created at this time or earlier.")
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@click.option("--after", help="Go on from an earlier page.")
+@json_option
+def runs(as_json: bool, **filters: Any) -> None:
+    """List the runs of one workflow or of all, the latest first."""
+    page = current_wheel().workflows.list_runs(**filters)
+    if as_json:
+        print_json({"runs": [run.to_json() for run in page], "next": page.next})
+    elif not page:
+        print_line("No run matches.")
+    else:
+        rows = (
+            [run.id, run.state, run.workflow, _steps_done(run), run.schedule or run.key, run.created_at]
+            for run in page
+        )
+        print_table(["id", "state", "workflow", "steps", "schedule or key", "created"], rows)
+        if page.next:
+            print_line(f"There are more. Add: --after {page.next}", err=True)
+
+
+@workflows.command()
+@click.argument("id")
+@json_option
+def status(id: str, as_json: bool) -> None:
+    """Show a run, with the state of each step."""
+    _print_run(current_wheel().workflows.get_run(id), as_json)
+
+
+@workflows.command()
+@click.argument("id")
+@json_option
+def cancel(id: str, as_json: bool) -> None:
+    """Cancel a run, and stop its running steps."""
+    _print_run(current_wheel().workflows.cancel(id), as_json)
+
+
+@workflows.command()
+@click.argument("id")
+@json_option
+def resume(id: str, as_json: bool) -> None:
+    """Go on with a run from the steps that failed or were cancelled."""
+    _print_run(current_wheel().workflows.resume(id), as_json)
+
+
+def _print_run(run: WorkflowRun, as_json: bool) -> None:
+    if as_json:
+        print_json(run.to_json())
+        return
+    print_fields(
+        {
+            "Id": run.id,
+            "Workflow": f"{run.workflow}, version {run.version}",
+            "State": run.state,
+            "Input": run.kwargs or None,
+            "Key": run.key,
+            "Schedule": run.schedule,
+            "Created": run.created_at,
+            "Finished": run.finished_at,
+            "Error": run.error,
+        }
+    )
+    rows = ([one.name, one.state, _shards_done(one), one.started_at, one.error] for one in run.steps.values())
+    print_line("")
+    print_table(["step", "state", "shards", "started", "error"], rows)
+
+
+def _steps_done(run: WorkflowRun) -> str:
+    return f"{sum(step.state == 'succeeded' for step in run.steps.values())} of {len(run.steps)}"
+
+
+def _shards_done(step: StepRun) -> str | None:
+    return None if step.shards is None else f"{step.succeeded:,} of {step.shards:,}"

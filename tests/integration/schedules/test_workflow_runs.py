@@ -1,0 +1,183 @@
+"""Workflow runs on every database. The test stands in for the node and the workers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy import func, select
+
+from celery_wheel import ConflictError, NotFoundError
+from celery_wheel.core.endings import Ending
+from celery_wheel.core.tickets import Ticket
+from celery_wheel.scheduler.commit import Commit, Terms
+from celery_wheel.scheduler.ledger import Ledger
+from celery_wheel.store import claims, endings, schema, sweeping, workflow_runs
+from celery_wheel.store.advancing import Outbox
+
+TASK = {"task": "shop.report"}
+DIAMOND = {
+    "first": TASK,
+    "left": {**TASK, "needs": ["first"], "shards": 3},
+    "right": {**TASK, "needs": ["first"]},
+    "join": {**TASK, "needs": ["left", "right"]},
+}
+
+
+class Stage:
+    def __init__(self, wheel):
+        self.wheel, self.flows = wheel, wheel.workflows
+        (self.database,) = wheel.context.store.databases
+        self.flows.put("diamond", DIAMOND)
+
+    def start(self):
+        self.id = self.flows.start("diamond").id
+        return self
+
+    def run_of(self, step, shard=0):
+        return self.flows.step_runs(self.id, step)[shard]
+
+    def end(self, step, outcome="succeeded", shard=0, claim=True, outbox=None):
+        run, database = self.run_of(step, shard), self.database
+        if claim:
+            asked = [claims.Claim(Ticket(run.id, run.attempt), False, "celery")]
+            assert not database.transact(lambda c: claims.settle(c, database, asked, "worker"))
+        error = None if outcome == "succeeded" else "no good"
+        ending = Ending(run.id, outcome, database.now_us(), error, run.attempt, result=str(shard))
+        database.transact(lambda c: endings.end(c, database, [ending], database.now_us(), outbox))
+
+    def end_the_middle(self):
+        for step, shard in (("left", 0), ("left", 1), ("left", 2), ("right", 0)):
+            if self.run_of(step, shard).state != "succeeded":
+                self.end(step, shard=shard)
+
+    def commit(self, id):
+        """As a node does when an occurrence is due."""
+        database, now_us = self.database, self.database.now_us()
+        terms = Terms(database, Ledger(database, None, True), None, "", None)
+        database.transact(lambda c: Commit(c, terms, now_us, now_us + 1_000_000).take_runs([id]))
+        self.id = id
+
+    @property
+    def states(self):
+        run = self.flows.get_run(self.id)
+        return " ".join([f"{run.state}:", *(step.state for step in run.steps.values())])
+
+
+@pytest.fixture
+def stage(make_wheel, database_url):
+    return Stage(make_wheel(database_url))
+
+
+def test_a_join_begins_once_however_many_of_its_needs_end_together(stage):
+    assert stage.start().states == "running: waiting pending pending pending"
+    stage.end("first")
+    outboxes = {end: Outbox(bool) for end in (("left", 0), ("left", 1), ("left", 2), ("right", 0))}
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda end: stage.end(end[0], shard=end[1], outbox=outboxes[end]), outboxes))
+    assert [run.id for outbox in outboxes.values() for run in outbox.runs] == [stage.run_of("join").id]
+    assert stage.run_of("join").state == "sending"
+    assert stage.flows.result(stage.id, "left") == [0, 1, 2]
+    # A worker repeats a report whose commit it did not hear of.
+    stage.end("right", claim=False)
+    stage.end("join")
+    assert stage.states == "succeeded: succeeded succeeded succeeded succeeded"
+    for refused in (stage.flows.cancel, stage.flows.resume):
+        with pytest.raises(ConflictError):
+            refused(stage.id)
+    with pytest.raises(ConflictError, match="has succeeded as part of a workflow"):
+        stage.wheel.runs.replay(stage.run_of("first").id)
+
+
+def test_a_failed_run_goes_on_by_resume_by_replay_or_by_a_late_report(stage):
+    stage.start().end("first", "lost")
+    assert stage.states == "failed: failed skipped skipped skipped"
+    stage.end("first", claim=False)
+    assert stage.states == "running: succeeded waiting waiting pending"
+
+    stage.end("left", "failed", shard=1)
+    stage.end("left", shard=0)
+    stage.end("left", shard=2)
+    assert stage.states == "running: succeeded failed waiting pending"
+    stage.end("right")
+    assert stage.flows.get_run(stage.id).error == "Step 'left' failed: no good"
+    stage.flows.put("diamond", {"other": TASK})
+    resumed = stage.flows.resume(stage.id)
+    assert (resumed.version, resumed.error, resumed.steps["left"].error) == (1, None, None)
+    assert [run.attempt for run in stage.flows.step_runs(stage.id, "left")] == [0, 1, 0]
+
+    stage.end_the_middle()
+    stage.end("join", "failed")
+    stage.wheel.runs.replay(stage.run_of("join").id)
+    assert stage.states == "running: succeeded succeeded succeeded waiting"
+    stage.end("join")
+    assert stage.states.startswith("succeeded")
+
+
+def test_cancelling_a_run_or_one_step_ends_the_run_and_can_be_undone(stage):
+    stage.start().end("first")
+    assert stage.wheel.cancel(stage.run_of("right").id)
+    for shard in range(3):
+        stage.end("left", shard=shard)
+    assert stage.states == "cancelled: succeeded succeeded cancelled skipped"
+    stage.flows.resume(stage.id)
+    stage.end("right")
+    stage.flows.cancel(stage.id)
+    assert stage.states == "cancelled: succeeded succeeded succeeded cancelled"
+    assert stage.run_of("join").state == "cancelled"
+
+    stage.start().end("first", "lost")
+    stage.flows.resume(stage.id)
+    stage.flows.cancel(stage.id)
+    stage.end("first", claim=False)
+    assert stage.states == "cancelled: cancelled skipped skipped skipped"
+
+
+def test_an_occurrence_lasts_as_long_as_its_workflow_run_and_its_retry_resumes_it(stage):
+    wheel = stage.wheel
+    keywords = {"kwargs": {"day": 1}, "retries": 1, "backoff": 0, "pause_after_failures": 1}
+    wheel.schedules.put("nightly", workflow="diamond", schedule=3600, **keywords)
+    stage.commit(wheel.schedules.trigger("nightly").id)
+    assert stage.flows.get_run(stage.id).kwargs == {"day": 1}
+    stage.end("first", "failed")
+    assert wheel.runs.get(stage.id).state == "waiting"
+    stage.commit(stage.id)
+    assert (wheel.runs.get(stage.id).state, stage.run_of("first").attempt) == ("running", 1)
+    stage.end("first", "failed")
+    assert wheel.runs.get(stage.id).error == "Step 'first' failed: no good"
+    assert wheel.schedules.get("nightly").state == "paused"
+
+    stage.flows.resume(stage.id)
+    assert wheel.cancel(stage.id, force=True)
+    assert stage.states == "cancelled: cancelled skipped skipped skipped"
+    with pytest.raises(ConflictError, match="started by the schedule 'nightly'"):
+        stage.flows.delete("diamond")
+
+
+def test_a_key_starts_one_run_and_runs_are_listed_in_pages(stage):
+    flows = stage.flows
+    with ThreadPoolExecutor(4) as pool:
+        (keyed,) = set(pool.map(lambda _: flows.start("diamond", key="video 7").id, range(4)))
+    assert len(stage.wheel.runs.list()) == 1
+    flows.put("other", {"only": TASK})
+    ids = [keyed, flows.start("other", key="video 7").id, flows.start("diamond", key="Video 7").id]
+    flows.cancel(keyed)
+    assert flows.start("diamond", key="video 7").state == "cancelled"
+    first = flows.list_runs(limit=2)
+    assert [run.id for run in (*first, *flows.list_runs(after=first.next))] == ids[::-1]
+    assert [run.id for run in flows.list_runs("diamond", state="running")] == ids[2:]
+    assert [run.id for run in flows.list_runs(until=first[1].created_at, since=first[1].created_at)] == ids[
+        1:2
+    ]
+
+
+def test_steps_are_pruned_with_their_run_and_not_before(stage):
+    database = stage.database
+    stage.start().end("first")
+    later_us = database.now_us() + 10**9
+    assert not database.execute(lambda c: sweeping.old_runs(c, database, ["succeeded"], later_us))
+    stage.flows.cancel(stage.id)
+    gone, kept = stage.id, stage.start().id
+    database.transact(lambda c: workflow_runs.prune(c, database, ["cancelled"], later_us))
+    assert [run.id for run in stage.flows.list_runs()] == [kept]
+    assert database.execute(lambda c: c.scalar(select(func.count()).select_from(schema.runs))) == 1
+    with pytest.raises(NotFoundError):
+        stage.flows.get_run(gone)
