@@ -85,7 +85,8 @@ def test_a_missing_argument_is_found_at_the_start_and_a_missing_workflow_in_the_
     ],
 )
 def test_a_task_is_offered_what_its_signature_takes(wheel, function, args, expected):
-    wheel.app.task(name="step", shared=False, typing=False)(function)
+    function.__name__ = "step"
+    wheel.app.task(shared=False, name="step")(function)
     given = (
         {"video": 7, "text": "input", "encode": "input"},
         {"encode": None},
