@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from celery_wheel.core.calendars.zones import checked_zone, load_zone
-from celery_wheel.core.durations import duration_us, format_duration
+from celery_wheel.core.durations import duration_us, rough_duration
 from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import SECOND_US, read_local_instant
+from celery_wheel.core.instants import read_local_instant
 
 if TYPE_CHECKING:
     from celery_wheel.client.wheel import Wheel
@@ -74,18 +74,9 @@ def show_time(at: datetime | None, now: datetime | None = None) -> str:
     if at is None:
         return "-"
     ahead_s = (at - (now or datetime.now(timezone.utc))).total_seconds()
-    length = show_duration(abs(ahead_s))
+    length = rough_duration(abs(ahead_s))
     relative = "now" if abs(ahead_s) < 1 else f"in {length}" if ahead_s > 0 else f"{length} ago"
     return f"{at.astimezone(_zone()):%Y-%m-%d %H:%M:%S %Z} ({relative})"
-
-
-def show_duration(length_s: float) -> str:
-    """Rounded to at most two units, as in "3h20m"."""
-    if length_s < 0.9995:
-        return f"{length_s * 1000:.0f}ms"
-    steps_s = ((864_000, 86_400), (86_400, 3600), (600, 60), (0, 1))
-    step_s = next(step_s for from_s, step_s in steps_s if length_s >= from_s)
-    return format_duration(round(length_s / step_s) * step_s * SECOND_US)
 
 
 def show_count(count: int, noun: str) -> str:

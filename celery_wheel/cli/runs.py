@@ -15,9 +15,9 @@ from celery_wheel.cli.output import (
     print_line,
     print_table,
     show_count,
-    show_duration,
 )
 from celery_wheel.client.run import Run
+from celery_wheel.core.durations import rough_duration
 from celery_wheel.core.runs import RUN_STATES, RunState
 
 
@@ -139,4 +139,4 @@ def replay(
 def _took(run: Run) -> str | None:
     if run.started_at is None or run.finished_at is None:
         return None
-    return show_duration(max((run.finished_at - run.started_at).total_seconds(), 0))
+    return rough_duration(max((run.finished_at - run.started_at).total_seconds(), 0))

@@ -1,6 +1,5 @@
 """`celery wheel status`."""
 
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -11,15 +10,11 @@ from celery_wheel.cli.output import (
     print_json,
     print_line,
     print_table,
-    show_duration,
 )
 from celery_wheel.client.overview import MOST_COUNTED
-from celery_wheel.client.pools import live_workers, pool_states
-from celery_wheel.client.wheel import Wheel
+from celery_wheel.client.status import read_status
+from celery_wheel.core.durations import rough_duration
 from celery_wheel.core.identity import PARTITIONS
-from celery_wheel.core.instants import to_datetime
-from celery_wheel.core.nodes import StoredNode
-from celery_wheel.core.schedules import SCHEDULE_STATES
 
 
 @click.command()
@@ -27,7 +22,7 @@ from celery_wheel.core.schedules import SCHEDULE_STATES
 @json_option
 def status(limit: int, as_json: bool) -> None:
     """Show the nodes, the leader, partitions, pools and the next runs."""
-    report = _report(current_wheel(), limit)
+    report = read_status(current_wheel().context, limit)
     if as_json:
         print_json(report)
         return
@@ -46,7 +41,7 @@ def status(limit: int, as_json: bool) -> None:
                 else pool["workers"],
                 f"{pool['busy']} of {pool['slots']}",
                 pool["depth"],
-                None if pool["wait_s"] is None else show_duration(pool["wait_s"]),
+                None if pool["wait_s"] is None else rough_duration(pool["wait_s"]),
             ]
             for pool in report["pools"]
         ],
@@ -55,41 +50,6 @@ def status(limit: int, as_json: bool) -> None:
         print_line("")
         rows = [[one["at"], one["schedule"] or one["run_id"], one["task"]] for one in report["next"]]
         print_table(["next", "schedule or run", "task"], rows)
-
-
-def _report(wheel: Wheel, limit: int) -> dict[str, Any]:
-    overview = wheel.overview
-    nodes = [_node(node) for node in overview.nodes()]
-    return {
-        "leader": next((node["id"] for node in nodes if node["role"] == "leader"), None),
-        "nodes": nodes,
-        "partitions": {"total": PARTITIONS, "owned": sum(node["partitions"] for node in nodes)},
-        "schedules": {state: overview.count_schedules(state) for state in SCHEDULE_STATES},
-        "runs": {
-            state: overview.count_runs(state) for state in ("waiting", "sent", "running", "failed", "lost")
-        },
-        "pools": [asdict(pool) for pool in pool_states(wheel.context, live_workers(wheel.context))],
-        "next": [asdict(one) for one in overview.upcoming(limit)],
-    }
-
-
-def _node(node: StoredNode) -> dict[str, Any]:
-    status = node.status
-    if status.zookeeper is None:
-        role = "leader" if node.partitions else "standby"
-    else:
-        role = "leader" if status.leader else "member"
-    return {
-        "id": node.id,
-        "role": role,
-        "partitions": node.partitions,
-        "started_at": to_datetime(node.started_us),
-        "firings_per_s": status.firings_per_s,
-        "p99_lateness_s": status.p99_lateness_s,
-        "cpu": status.resources.process_cpu,
-        "rss_bytes": status.resources.rss_bytes,
-        "problem": status.problem,
-    }
 
 
 def _print_nodes(report: dict[str, Any]) -> None:
@@ -101,7 +61,7 @@ def _print_nodes(report: dict[str, Any]) -> None:
         [
             [
                 *(node["id"], node["role"], node["partitions"], f"{node['firings_per_s']:.1f}"),
-                show_duration(node["p99_lateness_s"]) if node["firings_per_s"] else None,
+                rough_duration(node["p99_lateness_s"]) if node["firings_per_s"] else None,
                 *(f"{node['cpu']:.0%}", f"{node['rss_bytes'] / 1e6:.0f} MB", node["started_at"]),
             ]
             for node in report["nodes"]

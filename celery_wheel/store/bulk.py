@@ -4,7 +4,6 @@ SQLAlchemy's handling of each row, and a driver's of each value, would each cost
 burst's commit. So statements are put together here, a column at a time.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
@@ -21,7 +20,7 @@ CHUNK = 2000
 # At up to 4 bytes a character, a statement stays well within the 16 MB that MariaDB accepts.
 _MOST_CHARACTERS = 1_000_000
 # Between single quotes, only these mean anything to a server in any mode, or to a driver.
-_SPECIAL = re.compile(r"['\\%\x00]")
+_SPECIAL = "'\\%\x00"
 
 
 def chunks(items: Sequence[T], size: int = CHUNK) -> Iterator[Sequence[T]]:
@@ -74,37 +73,20 @@ def _write(connection: Connection, insert: str, rows: Rows, ending: str) -> None
 
 def _values(rows: Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """The rows as SQL, in pieces that fit a statement. A column that needs any escaping is left to the driver."""
-    if len(rows) == 1:
-        yield _one_row(rows[0])
+    columns = list(zip(*rows, strict=True))
+    texts = (column for column in columns if isinstance(next(filter(None, column), 0), str | bytes))
+    size = sum(sum(map(len, filter(None, column))) for column in texts)
+    if size > _MOST_CHARACTERS and len(rows) > 1:
+        for some in chunks(rows, max(len(rows) * _MOST_CHARACTERS // size * 3 // 4, 1)):
+            yield from _values(some)
         return
-    cells, bound, size = [], [], 0
-    for column in zip(*rows, strict=True):
-        literals = _literals(column)
-        if literals is None:
+    cells, bound = [], []
+    for column in columns:
+        if (literals := _literals(column)) is None:
             bound.append(column)
-            size += sum(len(value) for value in column if isinstance(value, str | bytes))
         cells.append(literals or ["%s"] * len(rows))
     values = f"({'),('.join(map(','.join, zip(*cells, strict=True)))})"
-    if len(values) + size > _MOST_CHARACTERS:
-        for half in chunks(rows, (len(rows) + 1) // 2):
-            yield from _values(half)
-    else:
-        yield values, tuple(chain.from_iterable(zip(*bound, strict=True)))
-
-
-def _one_row(row: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
-    cells, bound = [], []
-    for value in row:
-        if value is None:
-            cells.append("NULL")
-        elif (kind := type(value)) is int or kind is bool:
-            cells.append(str(value))
-        elif kind is str and not _SPECIAL.search(value):
-            cells.append(f"'{value}'")
-        else:
-            cells.append("%s")
-            bound.append(value)
-    return f"({','.join(cells)})", tuple(bound)
+    yield values, tuple(chain.from_iterable(zip(*bound, strict=True)))
 
 
 def _literals(column: tuple[Any, ...]) -> list[str] | None:
@@ -114,7 +96,7 @@ def _literals(column: tuple[Any, ...]) -> list[str] | None:
     kinds = set(map(type, column))
     if kinds <= {int, bool, type(None)}:
         return ["NULL" if value is None else str(value) for value in column]
-    if kinds <= {str, type(None)} and not _SPECIAL.search("".join(filter(None, column))):
+    if kinds <= {str, type(None)} and not any(map("".join(filter(None, column)).__contains__, _SPECIAL)):
         return ["NULL" if value is None else f"'{value}'" for value in column]
     return None
 
