@@ -19,8 +19,6 @@ Rows = Sequence[tuple[Any, ...]]
 CHUNK = 2000
 # At up to 4 bytes a character, a statement stays well within the 16 MB that MariaDB accepts.
 _MOST_CHARACTERS = 1_000_000
-# Between single quotes, only these mean anything to a server in any mode, or to a driver.
-_SPECIAL = "'\\%\x00"
 
 
 def chunks(items: Sequence[T], size: int = CHUNK) -> Iterator[Sequence[T]]:
@@ -73,10 +71,13 @@ def _write(connection: Connection, insert: str, rows: Rows, ending: str) -> None
 
 def _values(rows: Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """The rows as SQL, in pieces that fit a statement. A column that needs any escaping is left to the driver."""
+    if len(rows) == 1:
+        yield _one_row(rows[0])
+        return
     columns = list(zip(*rows, strict=True))
     texts = (column for column in columns if isinstance(next(filter(None, column), 0), str | bytes))
     size = sum(sum(map(len, filter(None, column))) for column in texts)
-    if size > _MOST_CHARACTERS and len(rows) > 1:
+    if size > _MOST_CHARACTERS:
         for some in chunks(rows, max(len(rows) * _MOST_CHARACTERS // size * 3 // 4, 1)):
             yield from _values(some)
         return
@@ -89,6 +90,26 @@ def _values(rows: Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
     yield values, tuple(chain.from_iterable(zip(*bound, strict=True)))
 
 
+def _one_row(row: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    cells, bound = [], []
+    for value in row:
+        if value is None:
+            cells.append("NULL")
+        elif (kind := type(value)) is int or kind is bool:
+            cells.append(str(value))
+        elif kind is str and _is_plain(value):
+            cells.append(f"'{value}'")
+        else:
+            cells.append("%s")
+            bound.append(value)
+    return f"({','.join(cells)})", tuple(bound)
+
+
+def _is_plain(text: str) -> bool:
+    """Between single quotes, only these mean anything to a server in any mode, or to a driver."""
+    return not ("'" in text or "\\" in text or "%" in text or "\0" in text)
+
+
 def _literals(column: tuple[Any, ...]) -> list[str] | None:
     if len(column) > 1 and column[0] == column[-1] and column.count(column[0]) == len(column):
         one = _literals(column[:1])
@@ -96,7 +117,7 @@ def _literals(column: tuple[Any, ...]) -> list[str] | None:
     kinds = set(map(type, column))
     if kinds <= {int, bool, type(None)}:
         return ["NULL" if value is None else str(value) for value in column]
-    if kinds <= {str, type(None)} and not any(map("".join(filter(None, column)).__contains__, _SPECIAL)):
+    if kinds <= {str, type(None)} and _is_plain("".join(filter(None, column))):
         return ["NULL" if value is None else f"'{value}'" for value in column]
     return None
 
