@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Table, bindparam, func, literal_column, select, true
+from sqlalchemy import Connection, Dialect, Table, bindparam, func, literal_column, select, true
 
 from celery_wheel.core.priority import RANKS
 from celery_wheel.store.bulk import Query, using
@@ -15,6 +15,7 @@ from celery_wheel.store.schema import runs, schedules
 # The probe counts no further, so that a backlog does not slow it.
 MOST_COUNTED = 4000
 KEYS = {schedules: schedules.c.name, runs: runs.c.id}
+_UNTIL: Any = bindparam("until_us")
 
 
 class Outlook(NamedTuple):
@@ -32,7 +33,8 @@ class Scope(NamedTuple):
 def probe(connection: Connection, database: Database, scope: Scope, until_us: int) -> dict[Table, Outlook]:
     """The one statement that an idle node repeats. It also keeps the node's clock true."""
     asked_us = database.clock.local_us()
-    now_us, *found = connection.execute(_probe(scope), _values(database, until_us)).one()
+    statement = _probe(connection.dialect, database.namespace, scope).format(until_us=until_us)
+    now_us, *found = connection.exec_driver_sql(statement).one()
     database.observe_clock(now_us, asked_us)
     return {schedules: Outlook(*found[:2]), runs: Outlook(*found[2:])}
 
@@ -69,13 +71,21 @@ def soonest(connection: Connection, database: Database, table: Table, limit: int
 
 
 @lru_cache(maxsize=64)
-def _probe(scope: Scope) -> Query:
+def _probe(dialect: Dialect, namespace: str, scope: Scope) -> str:
+    """As text, since binding values at each call would be a fifth of its cost."""
     summaries = []
     for table in KEYS:
-        some = _within(table, scope, table.c.look_us).limit(MOST_COUNTED).subquery()
+        some = (
+            _within(table, scope, table.c.look_us, until=literal_column("{until_us:d}"))
+            .limit(MOST_COUNTED)
+            .subquery()
+        )
         summaries.append(select(func.count(), func.min(some.c.look_us)).subquery())
     first, second = summaries
-    return select(DatabaseNow(), first, second).select_from(first.join(second, true()))
+    query = select(DatabaseNow(), first, second).select_from(first.join(second, true()))
+    return str(
+        query.params(namespace=namespace).compile(dialect=dialect, compile_kwargs={"literal_binds": True})
+    )
 
 
 @lru_cache(maxsize=64)
@@ -92,11 +102,11 @@ def _crowds(scope: Scope, at_least: int) -> Query:
     return query.group_by(look_us).having(func.count() >= at_least)
 
 
-def _within(table: Table, scope: Scope, *columns: Any) -> Query:
+def _within(table: Table, scope: Scope, *columns: Any, until: Any = _UNTIL) -> Query:
     query = using(select(*columns), table, "look").where(
         table.c.rank.bool_op("IN")(_listed(range(scope.ranks))),
         table.c.namespace == bindparam("namespace"),
-        table.c.look_us <= bindparam("until_us"),
+        table.c.look_us <= until,
     )
     if scope.partitions is None:
         return query

@@ -168,6 +168,14 @@ def test_an_eager_app_runs_no_task_before_its_time(app, start):
     assert wait_for(lambda: started)[0] >= at.timestamp()
 
 
+def test_entries_fire_on_time_with_sent_events_switched_on(app, start, watcher):
+    app.conf.task_send_sent_event = True
+    start({"plain": entry("plain"), "expiring": entry("expiring", options={"expires": 30})})
+
+    assert all(message.arrived_at >= message.due_at for message in sent(watcher, "plain", 3))
+    assert sent(watcher, "expiring", 3)
+
+
 def test_a_prepared_burst_obeys_later_edits_and_expires_from_its_sending(start, wheel, watcher, monkeypatch):
     monkeypatch.setattr(preparer, "CROWD", 3)
     monkeypatch.setattr(preparer, "LOOK_EVERY_US", 60_000_000)
