@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
 
 from celery_wheel.broker.amqp_link import AmqpLink
 from celery_wheel.broker.kombu_link import KombuLink
 from celery_wheel.broker.link import TIMEOUT_S, Link, Parcel
 from celery_wheel.broker.message import Message
-from celery_wheel.core.errors import BrokerError, InvalidError
+from celery_wheel.core.errors import BrokerError, ConfigError, InvalidError
 
 __all__ = ["Parcel", "Publisher", "open_publisher"]
 
@@ -22,6 +23,9 @@ class Publisher:
 
     def __init__(self, app: Any) -> None:
         self._app = app
+        # Without the package, kombu fails with an error that does not name it.
+        if str(app.conf.broker_write_url).startswith(("redis", "sentinel")) and find_spec("redis") is None:
+            raise ConfigError("broker_url names Redis, which needs the extra celery-wheel[redis].")
         self._unconnected = app.connection_for_write()
         self._kind = _kind_of_link(self._unconnected)
         self._link: Link[Any] | None = None

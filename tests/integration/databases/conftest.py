@@ -52,6 +52,7 @@ def fill():
         )
         tick = wheel.app.tasks["tick"]
         wheel.delay_many([{"signature": tick.s("é'\\%s"), "key": name} for name in names], after=3600)
+        wheel.workflows.put("flow", {"one": {"task": "tick"}})
         return wheel
 
     return fill
