@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from celery_wheel import ConfigError, StoreError
 from celery_wheel.core.definition import Definition
@@ -63,12 +61,6 @@ def candidates(database, scope, until_s):
     with database.connect() as connection:
         found = due.candidates(connection, database, schema.schedules, scope, until_s * SECOND_US, range(100))
     return [name for name, _ in found]
-
-
-def test_the_migrations_make_the_declared_tables(database):
-    with database.connect() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": migrations.VERSION_TABLE})
-        assert compare_metadata(context, schema.metadata) == []
 
 
 def test_processes_that_start_at_once_agree_on_one_store(project, database_url, open_store):

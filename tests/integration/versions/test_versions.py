@@ -1,0 +1,92 @@
+"""The migrations make the declared tables, and what each earlier version wrote can still be used."""
+
+import sqlite3
+from contextlib import closing, nullcontext
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+from celery_wheel import Wheel
+from celery_wheel.store import migrations, schema
+from celery_wheel.store.engine import parse_url
+from celery_wheel.testing import Timeline
+from tests.integration.versions.write_dump import START, WRITTEN_AT, make_app
+
+DUMPS = sorted(Path(__file__).parent.glob("*.sql"))
+
+
+@pytest.fixture
+def connection(database_url):
+    engine = sa.create_engine(parse_url(database_url), isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    with engine.connect() as connection:
+        yield connection
+
+
+def definitions(connection):
+    """As the database reports them, with collations, defaults and the order of keys."""
+    found = sa.MetaData()
+    found.reflect(connection, only=lambda name, _: name != migrations.VERSION_TABLE)
+    tables = found.tables.values()
+    indexes = [sa.schema.CreateIndex(index) for table in tables for index in table.indexes]
+    return sorted(str(one.compile(connection)) for one in (*map(sa.schema.CreateTable, tables), *indexes))
+
+
+def test_the_migrations_make_the_declared_tables_even_after_a_crash(connection):
+    schema.metadata.create_all(connection)
+    declared = definitions(connection)
+    schema.metadata.drop_all(connection)
+
+    def crash(connection, cursor, statement, *_):
+        if "celery_wheel_runs_schedule" in statement and "CREATE" in statement:
+            raise KeyboardInterrupt
+
+    with connection.engine.connect() as doomed:
+        sa.event.listen(doomed, "before_cursor_execute", crash)
+        with pytest.raises(KeyboardInterrupt):
+            migrations.upgrade(doomed, "here")
+    migrations.upgrade(connection, "here")
+
+    assert definitions(connection) == declared
+
+
+def test_this_version_has_a_dump():
+    assert DUMPS[-1].stem == migrations.HEAD
+
+
+@pytest.mark.parametrize("dump", DUMPS, ids=lambda path: path.stem)
+def test_a_store_of_any_version_opens_whole_and_goes_on(dump, tmp_path, monkeypatch):
+    with closing(sqlite3.connect(tmp_path / "wheel.sqlite3")) as file:
+        file.executescript(dump.read_text(encoding="utf-8"))
+    monkeypatch.setattr("celery_wheel.testing.timeline.TemporaryDirectory", lambda **_: nullcontext(tmp_path))
+    app = make_app()
+
+    with Timeline(app, WRITTEN_AT) as timeline:
+        wheel = Wheel(app)
+        active = dict.fromkeys(("every", "cron", "crontab", "once", "solar", "custom"), "active")
+        assert {one.name: one.state for one in wheel.schedules.list()} == {**active, "paused": "paused"}
+        assert wheel.schedules.get("paused").note == "Until the audit."
+        runs = {run.key: run for run in wheel.runs.list()}
+        assert runs["done"].state == "succeeded"
+        assert (runs["broken"].state, runs["broken"].error) == ("failed", "ValueError: no")
+        assert list(wheel.workflows.get("flow").steps) == ["first", "then"]
+        (flow,) = wheel.workflows.list_runs("flow")
+        assert (flow.state, flow.steps["first"].state) == ("running", "succeeded")
+
+        wheel.runs.replay(runs["broken"].id)
+        sent = timeline.advance(hours=23)
+
+    firsts = {one.args[0]: f"{one.at:%H:%M}" for one in reversed(sent) if one.args}
+    assert firsts == {
+        "broken": "14:30",
+        "every": "15:00",
+        "délai": "15:30",
+        "chain": "16:30",
+        "countdown": "17:30",
+        "once": "18:00",
+        "cron": "01:00",
+        "crontab": "07:30",
+        "solar": "08:43",
+    }
+    assert [one.kwargs for one in sent if one.args == ["délai"]] == [{"at": START}]
+    assert [one.kwargs["video"] for one in sent if not one.args] == [7, 7]
