@@ -13,7 +13,7 @@ from celery_wheel.store.database import Database
 SPREAD = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
 # Every database has all the rows of these, which count as partition 0 here.
 WHOLE = [schema.workflows]
-# The rest say where a database stands and who is alive, which each process writes afresh.
+# The rest hold only locks, heartbeats and the place of their database, which are all written afresh.
 TABLES = [*WHOLE, *SPREAD]
 # A row may hold some megabytes.
 ROWS_AT_ONCE = 250

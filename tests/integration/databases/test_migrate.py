@@ -37,7 +37,8 @@ def contents(wheel):
                     assert {row.partition for row in found} <= set(store.partitions_of(database))
                     rows += [repr((table.name, *row)) for row in found]
                 else:
-                    assert whole.setdefault(table.name, sorted(found)) == sorted(found)
+                    graphs = {row.name: (row.version, row.graph) for row in found}
+                    assert whole.setdefault(table.name, graphs) == graphs
     return store.id, sorted(rows), whole
 
 
@@ -79,7 +80,7 @@ def test_adopt_gives_every_database_to_a_renamed_app(client, command, files):
 def test_a_table_either_moves_or_is_known_to_stay():
     staying = set(schema.metadata.sorted_tables) - set(moving_rows.TABLES)
 
-    assert staying == {schema.namespaces, schema.nodes, schema.workers, schema.samples}
+    assert staying == {schema.namespaces, schema.nodes, schema.workers, schema.samples, schema.groups}
 
 
 def test_the_data_goes_whole_through_every_kind_of_database(
