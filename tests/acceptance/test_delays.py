@@ -30,14 +30,15 @@ def held_by_workers(fleet):
 def test_a_countdown_past_the_visibility_timeout_stays_out_of_the_broker_and_runs_once(
     fleet, project, redis_url
 ):
+    workers = [project.worker(wait=False), project.worker(wait=False)]
     project.beat().wait_for_log("owns 256")
     waiting = fleet.app.send_task("echo", ["tomorrow"], countdown=86_400)
     assert fleet.wheel.runs.get(waiting.id).state == "waiting"
+    for worker in workers:
+        assert waiting.id not in worker.wait_for_log(" ready.").log
     assert drain(redis_url) == []
-    for worker in [project.worker(wait=False), project.worker(wait=False)]:
-        worker.wait_for_log(" ready.")
 
-    eta = datetime.now(timezone.utc) + timedelta(seconds=3)
+    eta = datetime.now(timezone.utc) + timedelta(seconds=2)
     options = {"eta": eta, "headers": {"traceparent": "00-abc"}, "link": fleet.app.signature("echo")}
     results = [app.send_task("echo", [app.main], **options) for app in (fleet.app, fleet.plain)]
 
@@ -89,16 +90,15 @@ def test_tasks_due_tomorrow_hold_up_none_that_is_due_now_and_no_worker_holds_the
 
 
 def test_a_revocation_outlives_a_restart_of_everything(fleet, project):
-    node = project.beat().wait_for_log("owns 256")
-    node.kill()
-    revoked = fleet.app.send_task("echo", ["revoked"], countdown=1)
-    revoked.revoke()
-    worker = project.worker()
+    worker = fleet.start()
+    fleet.node.kill()
     by_stranger = fleet.plain.send_task("echo", ["revoked by a plain producer"], countdown=3600)
     fleet.wait(by_stranger.id, "waiting")
     by_stranger.revoke()
     fleet.wait(by_stranger.id, "cancelled")
     worker.kill()
+    revoked = fleet.app.send_task("echo", ["revoked"], countdown=1)
+    revoked.revoke()
 
     later = fleet.app.send_task("echo", ["later"], countdown=1)
     fleet.start()

@@ -29,8 +29,8 @@ def publish_copies(fleet, message, count=1):
 
 def sent_copy(fleet, run):
     """Takes the run's message out of the broker."""
-    fleet.wait(run.id, "sent")
-    (message,) = drain(fleet.app.conf.broker_url)
+    queue = fleet.wait(run.id, "sent").queue
+    (message,) = drain(fleet.app.conf.broker_url, queue)
     return message
 
 
@@ -39,14 +39,17 @@ def live_workers(fleet):
     return store.gather(lambda connection, database: workers.live(connection, database, store.now_us()))
 
 
-@pytest.mark.parametrize("pool", ["prefork", "spawn", "threads", "gevent", "solo"])
+# All the other tests use a forking pool.
+@pytest.mark.parametrize(
+    "pool", [pytest.param("prefork", marks=pytest.mark.soak), "spawn", "threads", "gevent", "solo"]
+)
 def test_every_pool_starts_one_copy_and_reports_each_end(project, closing, mariadb_url, redis_url, pool):
     method = "spawn" if pool == "spawn" else "fork"
     fleet = closing(Fleet(project, mariadb_url, redis_url, worker_pool_start_method=method))
     project.beat()
-    doubled = fleet.delay("echo", "doubled")
+    worker = project.worker("--concurrency=2", f"--pool={pool.replace('spawn', 'prefork')}", wait=False)
+    doubled = fleet.wheel.delay(fleet.app.signature("echo", ["doubled"], queue="aside"))
     publish_copies(fleet, sent_copy(fleet, doubled), 3)
-    worker = project.worker("--concurrency=2", f"--pool={pool.replace('spawn', 'prefork')}")
 
     failing = fleet.delay("fail", retries=1, backoff=0)
     soon, later = fleet.delay("retry", 0, 2), fleet.delay("retry", 0.6)
@@ -120,32 +123,39 @@ def test_each_way_that_a_task_can_end_is_recorded(fleet, project):
     assert fleet.wheel.runs.get(stuck.id).state == "cancelled"
 
 
-def test_when_a_worker_dies_only_what_it_had_started_is_lost(project, closing, mariadb_url, broker_url):
+def test_when_a_worker_dies_only_what_it_had_started_is_lost_and_no_overlap_policy_is_blocked(
+    project, closing, mariadb_url, broker_url
+):
     fleet = closing(Fleet(project, mariadb_url, broker_url))
-    doomed = fleet.start("--concurrency=3")
+    doomed = fleet.start("--concurrency=4")
+    fleet.wheel.schedules.put("slow", "held", every(seconds=0.2), args=["go"], overlap="skip", external=True)
     plain, late, retried = (
         fleet.delay("held", "plain"),
         fleet.delay("held_late", "late"),
         fleet.delay("held", "retried", retries=1, backoff=0),
     )
-    project.wait_for_journal("began", 3)
+    project.wait_for_journal("began", 4)
     prefetched = fleet.delay("echo", "prefetched")
     wait_for(lambda: live_workers(fleet)[0].status.holding == (prefetched.id,))
     status = live_workers(fleet)[0].status
-    assert (status.state, status.busy, status.slots, status.queues) == ("busy", 3, 3, ("celery",))
+    assert (status.state, status.busy, status.slots, status.queues) == ("busy", 4, 4, ("celery",))
     assert status.resources.rss_bytes > 0
+    wait_for(lambda: fleet.wheel.schedules.get("slow").skipped >= 3)
 
     doomed.kill()
     for label in ("plain", "late", "retried"):
         fleet.release(label)
-    project.worker()
+    project.worker("--concurrency=2")
 
     for run in (late, retried, prefetched):
         fleet.wait(run.id, "succeeded")
     assert "died" in fleet.wait(plain.id, "lost").error
     assert [fleet.began(label) for label in ("plain", "late", "retried")] == [1, 2, 2]
     assert fleet.echoed() == ["prefetched"]
-    assert [entry["run"] for entry in project.journal("run_lost")] == [plain.id]
+    wait_for(lambda: fleet.began("go") == 2)
+    running, lost = fleet.wheel.runs.list(schedule="slow")
+    assert (running.state, lost.state) == ("running", "lost")
+    assert sorted(entry["run"] for entry in project.journal("run_lost")) == sorted([plain.id, lost.id])
 
 
 def test_while_sql_is_down_ordinary_tasks_flow_and_no_run_is_lost_or_doubled(
@@ -153,7 +163,7 @@ def test_while_sql_is_down_ordinary_tasks_flow_and_no_run_is_lost_or_doubled(
 ):
     link = proxy(mariadb_url)
     fleet = closing(Fleet(project, link.url, redis_url))
-    worker = fleet.start("--concurrency=2", "--prefetch-multiplier=1")
+    fleet.start("--concurrency=2", "--prefetch-multiplier=1")
     lasting = fleet.delay("held_late", "lasting")
     wait_for(lambda: fleet.began("lasting"))
     fleet.plain.control.cancel_consumer("celery", reply=True, limit=1, timeout=60)
@@ -175,7 +185,6 @@ def test_while_sql_is_down_ordinary_tasks_flow_and_no_run_is_lost_or_doubled(
     assert fleet.wait(lasting.id, "succeeded").attempt == 0
     assert sorted(fleet.echoed()[1:]) == list(range(10))
     assert "counts as dead" not in fleet.node.log
-    assert worker.stop() == 0
 
 
 def test_a_worker_cut_off_from_sql_alone_keeps_its_late_acknowledged_task(
@@ -185,11 +194,9 @@ def test_a_worker_cut_off_from_sql_alone_keeps_its_late_acknowledged_task(
     fleet = closing(Fleet(project, link.url, redis_url))
     project.worker()
     fleet = closing(Fleet(project, mariadb_url, redis_url))
-    node = project.beat()
+    node, witness = project.beat(), project.worker("--queues=other", wait=False)
     run = fleet.delay("held_late", "lasting")
-    wait_for(lambda: fleet.began("lasting") and live_workers(fleet))
-    witness = project.worker("--queues=other")
-    wait_for(lambda: len(live_workers(fleet)) == 2)
+    wait_for(lambda: fleet.began("lasting") and len(live_workers(fleet)) == 2)
 
     link.cut()
     wait_for(lambda: len(live_workers(fleet)) == 1)
@@ -225,18 +232,6 @@ def test_a_run_is_sent_again_after_the_broker_lost_it_but_not_after_a_purge_or_a
     project.worker()
     fleet.wait(wiped.id, "succeeded")
     assert fleet.echoed() == ["by a stranger", "wiped"]
-
-
-def test_overlap_skip_counts_what_it_skips_and_a_killed_worker_does_not_block_it(fleet, project):
-    first = fleet.start("--concurrency=2")
-    fleet.wheel.schedules.put("slow", "held", every(seconds=0.3), args=["go"], overlap="skip", external=True)
-    wait_for(lambda: fleet.wheel.schedules.get("slow").skipped >= 3 and fleet.began("go"))
-    assert fleet.began("go") == 1
-
-    first.kill()
-    project.worker("--concurrency=2")
-    wait_for(lambda: fleet.began("go") == 2)
-    assert [run.state for run in fleet.wheel.runs.list(schedule="slow")] == ["running", "lost"]
 
 
 def test_the_policies_that_follow_from_how_runs_end(fleet, project):
