@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Row
 from celery_wheel.broker.message import Message
 from celery_wheel.client.borrowing import within
 from celery_wheel.client.context import Context
-from celery_wheel.core.errors import InvalidError, WheelError
+from celery_wheel.core.errors import InvalidError, StoreError, WheelError
 from celery_wheel.core.identity import partition_of, partition_of_run
 from celery_wheel.core.runs import RUN_STATES, UNFINISHED, RunState
 from celery_wheel.core.text import check_name, fit_name
@@ -73,8 +73,14 @@ def revoke(context: Context, task_ids: object) -> None:
         found = delays.named(connection, database, ids, _UNSTARTED)
         return _withdraw(connection, database, found, _UNSTARTED, now_us, "The task was revoked.")
 
+    failures = []
     for database in store.databases:
-        _mark_revoked(context, store.transact([database], work)[0])
+        try:
+            _mark_revoked(context, store.transact([database], work)[0])
+        except StoreError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
 
 def try_to_revoke(context: Context, task_ids: object) -> None:

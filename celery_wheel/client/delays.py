@@ -75,16 +75,18 @@ class Delays:
         if "key" in defaults:
             raise InvalidError("A key names one run, so give each item its own.", "key")
         store, each = self._context.store, (_fields_of(item, defaults) for item in items)
-        now_us, batches = store.now_us(), 0
+        now_us, batches, partitions = store.now_us(), 0, set[int]()
         with SpooledTemporaryFile(_IN_MEMORY_BYTES) as spool:
             while some := list(islice(each, _AT_ONCE)):
-                batch = marshal.dumps(
-                    [tuple(row) for row in self._rows(some, now_us, replace, batches * _AT_ONCE)]
-                )
+                rows = self._rows(some, now_us, replace, batches * _AT_ONCE)
+                partitions.update(row.partition for row in rows)
+                batch = marshal.dumps([tuple(row) for row in rows])
                 spool.write(len(batch).to_bytes(8, "big") + batch)
                 batches += 1
             work = partial(self._put_spooled, spool, replace)
-            return sum(store.transact(store.databases, work)) if given is None else within(given, store, work)
+            if given is not None:
+                return within(given, store, work)
+            return sum(store.transact(set(map(store.of_partition, partitions)), work))
 
     def _put_spooled(
         self, spool: IO[bytes], replace: bool, connection: Connection, database: Database

@@ -44,8 +44,8 @@ class Builder(Service):
         if not self._queue:
             return None
         until_s = time.monotonic() + _SLICE_S
-        while time.monotonic() < until_s and (firings := self._queue.take(1)):
-            self._try(firings[0])
+        while time.monotonic() < until_s and (firing := self._queue.pop()):
+            self._try(firing)
         self._flush()
         return 0
 

@@ -56,6 +56,12 @@ class RankedQueue:
         for firing in reversed(firings):
             self._ranks[firing.run.rank].appendleft(firing)
 
+    def pop(self) -> Firing | None:
+        for waiting in self._ranks:
+            if waiting:
+                return waiting.popleft()
+        return None
+
     def take(self, most: int) -> list[Firing]:
         taken: list[Firing] = []
         for waiting in self._ranks:

@@ -83,7 +83,7 @@ def _values(rows: Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
         return
     cells, bound = [], []
     for column in columns:
-        if (literals := _literals(column)) is None:
+        if (literals := literals_of(column)) is None:
             bound.append(column)
         cells.append(literals or ["%s"] * len(rows))
     values = f"({'),('.join(map(','.join, zip(*cells, strict=True)))})"
@@ -110,9 +110,10 @@ def _is_plain(text: str) -> bool:
     return not ("'" in text or "\\" in text or "%" in text or "\0" in text)
 
 
-def _literals(column: tuple[Any, ...]) -> list[str] | None:
+def literals_of(column: tuple[Any, ...]) -> list[str] | None:
+    """The values as SQL, or None if any of them needs escaping."""
     if len(column) > 1 and column[0] == column[-1] and column.count(column[0]) == len(column):
-        one = _literals(column[:1])
+        one = literals_of(column[:1])
         return one and one * len(column)
     kinds = set(map(type, column))
     if kinds <= {int, bool, type(None)}:

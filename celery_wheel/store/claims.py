@@ -11,7 +11,7 @@ from celery_wheel.core.tickets import CLAIMABLE, Ticket
 from celery_wheel.store.bulk import chunks, insert_many, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.delays import NEW_COLUMNS, NewRun
-from celery_wheel.store.expanded import update_ids
+from celery_wheel.store.expanded import IS_LISTED, on_ids
 from celery_wheel.store.schema import runs, spent
 
 CANCELLED = "is cancelled"
@@ -20,7 +20,7 @@ _BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"
 _READ = using(select(runs.c.id, runs.c.state, runs.c.attempt, runs.c.worker), runs).where(*_BY_ID)
 _TAKE = (
     using(update(runs), runs)
-    .where(*_BY_ID)
+    .where(IS_LISTED, runs.c.namespace == bindparam("space"))
     .values(state="running", look_us=None, pending=None, finished_us=None)
     .values(attempt=bindparam("of_attempt"), worker=bindparam("by"), acks_late=bindparam("late"))
     # The node records these only a moment after it has sent the run, and leaves a claimed one alone.
@@ -58,7 +58,7 @@ def take_free(
         )
     for some in alike.values():
         ids = [claim.ticket.id for claim in some]
-        if update_ids(connection, _TAKE_IF_FREE, ids, _values(database, some[0], worker)) < len(ids):
+        if on_ids(connection, _TAKE_IF_FREE, ids, _values(database, some[0], worker)).rowcount < len(ids):
             rest += some
     return rest
 
@@ -75,7 +75,7 @@ def settle(
         if (holder := found.get(ticket.id)) is None:
             refusals[ticket] = "has been pruned, or belongs to another wheel_url or wheel_namespace"
         elif ticket.admits(holder.state, holder.attempt):
-            update_ids(connection, _TAKE, [ticket.id], _values(database, claim, worker))
+            on_ids(connection, _TAKE, [ticket.id], _values(database, claim, worker))
             found[ticket.id] = Holder("running", ticket.attempt, worker)
         elif holder != ("running", ticket.attempt, worker):
             refusals[ticket] = f"is {holder.state}" if holder.attempt == ticket.attempt else "has moved on"

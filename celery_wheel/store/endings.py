@@ -15,7 +15,7 @@ from celery_wheel.store import schedules, schema
 from celery_wheel.store.advancing import Advance, Outbox
 from celery_wheel.store.bulk import chunks, update_many, using
 from celery_wheel.store.database import Database
-from celery_wheel.store.expanded import update_ids
+from celery_wheel.store.expanded import IS_LISTED, on_ids
 from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
 
 _BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
@@ -38,7 +38,8 @@ _PLAIN = ~exists().where(
 )
 _SUCCEED = (
     using(update(runs), runs)
-    .where(*_BY_ID, runs.c.attempt == bindparam("of_attempt"), runs.c.worker == bindparam("by"))
+    .where(IS_LISTED, runs.c.namespace == bindparam("space"))
+    .where(runs.c.attempt == bindparam("of_attempt"), runs.c.worker == bindparam("by"))
     .where(runs.c.state == "running", runs.c.workflow_run.is_(None), _PLAIN)
     .values(state="succeeded", retried=0, error=None, finished_us=bindparam("at_us"))
 )
@@ -96,7 +97,7 @@ def end_plain_successes(
     for attempt, some in alike.items():
         values = {"of_attempt": attempt, "by": some[0].worker, "at_us": max(one.at_us for one in some)}
         ids = [one.id for one in some]
-        if update_ids(connection, _SUCCEED, ids, {"space": database.namespace, **values}) < len(ids):
+        if on_ids(connection, _SUCCEED, ids, {"space": database.namespace, **values}).rowcount < len(ids):
             rest += some
     return rest
 

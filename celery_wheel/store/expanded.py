@@ -1,34 +1,41 @@
-"""Statements over a list of ids that a worker repeats for every task.
+"""Statements over a list of run ids, which a worker repeats for every task and a node for every batch.
 
-SQLAlchemy expands `IN` afresh at each call, which costs twice as much as the driver's whole round trip.
+SQLAlchemy expands `IN` afresh at each call, and the driver then escapes each id. That costs twice as much as the
+round trip, so the statement is compiled once and the ids are written into it.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Connection, Dialect, Update
-from sqlalchemy.sql.compiler import ExpandedState, SQLCompiler
+from sqlalchemy import Connection, CursorResult, Dialect, literal_column
+from sqlalchemy.sql.compiler import ExpandedState
+
+from celery_wheel.store.bulk import Query, literals_of
+from celery_wheel.store.schema import runs
+
+_PLACE = "<ids>"
+IS_LISTED = runs.c.id.bool_op("IN")(literal_column(f"({_PLACE})"))
 
 
-def update_ids(
-    connection: Connection, statement: Update, ids: Sequence[str], values: Mapping[str, Any]
-) -> int:
-    """`statement` has the parameter `ids`, and those in `values`. Returns how many rows it matched."""
-    expanded = _expand(connection.dialect, statement, len(ids), tuple(values))
-    named = {
-        **expanded.parameters,
-        **values,
-        **dict(zip(expanded.parameter_expansion["ids"], ids, strict=True)),
-    }
+def on_ids(
+    connection: Connection, statement: Query, ids: Sequence[str], values: Mapping[str, Any]
+) -> CursorResult[Any]:
+    """`statement` has the condition `IS_LISTED`. In an update, a value named for a column sets it."""
+    expanded = _expand(connection.dialect, statement, tuple(values))
+    named = {**expanded.parameters, **values}
     parameters = (
         named if expanded.positiontup is None else tuple(named[name] for name in expanded.positiontup)
     )
-    return connection.exec_driver_sql(expanded.statement, parameters).rowcount
+    # An id that would need escaping was spoiled by hand, and must not hold up the others.
+    listed = literals_of(tuple(ids)) or [text for id in ids for text in literals_of((id,)) or ()]
+    return connection.exec_driver_sql(
+        expanded.statement.replace(_PLACE, ",".join(listed) or "NULL"), parameters
+    )
 
 
 @lru_cache(maxsize=256)
-def _expand(dialect: Dialect, statement: Update, count: int, names: tuple[str, ...]) -> ExpandedState:
-    compiled = statement.compile(dialect=dialect)
-    assert isinstance(compiled, SQLCompiler)
-    return compiled.construct_expanded_state({**dict.fromkeys(names), "ids": [""] * count})
+def _expand(dialect: Dialect, statement: Query, names: tuple[str, ...]) -> ExpandedState:
+    compiled = statement.compile(dialect=dialect, column_keys=[name for name in names if name in runs.c])
+    expanded: ExpandedState = compiled.construct_expanded_state(dict.fromkeys(names))
+    return expanded

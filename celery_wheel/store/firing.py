@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, and_, bindparam, case, func, select, update
 
@@ -11,17 +11,17 @@ from celery_wheel.core.schedules import ScheduleState
 from celery_wheel.core.timetable import Previous, Progress
 from celery_wheel.store.bulk import chunks, insert_many, update_many, using
 from celery_wheel.store.database import Database
+from celery_wheel.store.expanded import IS_LISTED, on_ids
 from celery_wheel.store.schema import runs, schedules
 
 _NEW_RUN = (*Sendable._fields, "namespace", "state", "look_us", "created_us")
-_BY_ID = runs.c.id.in_(bindparam("ids"))
 _MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message)
 _DUE_RUNS = (
     using(select(runs.c.state, runs.c.look_us, *(runs.c[n] for n in Sendable._fields[:-1]), _MESSAGE), runs)
-    .where(_BY_ID, runs.c.look_us <= bindparam("until_us"))
+    .where(IS_LISTED, runs.c.look_us <= bindparam("until_us"))
     .with_for_update(skip_locked=True)
 )
-_UPDATE = using(update(runs), runs).where(_BY_ID)
+_UPDATE = using(update(runs), runs).where(IS_LISTED)
 _UPDATE_SENDING = _UPDATE.where(runs.c.state == "sending", runs.c.attempt == bindparam("of_attempt"))
 # The runs of a schedule's last occurrence, and any triggered by hand since.
 _SINCE_LAST = and_(
@@ -65,7 +65,7 @@ def add_waiting(
         run.id: (*run, database.namespace, "waiting", at_us, now_us) for some, at_us in timed for run in some
     }
     for ids in chunks(list(rows)):
-        for id in connection.scalars(select(runs.c.id).where(_BY_ID), {"ids": ids}):
+        for id in connection.scalars(select(runs.c.id).where(runs.c.id.in_(ids))):
             del rows[id]
     insert_many(connection, runs, _NEW_RUN, list(rows.values()))
     return len(rows)
@@ -90,21 +90,21 @@ def previous_runs(
 
 
 def lock_due_runs(connection: Connection, ids: Sequence[str], until_us: int) -> list[DueRun]:
-    rows = connection.execute(_DUE_RUNS, {"ids": ids, "until_us": until_us})
+    rows: Sequence[Any] = on_ids(connection, _DUE_RUNS, ids, {"until_us": until_us}).all()
     return [DueRun(row[0], row[1], Sendable(*row[2:])) for row in rows]
 
 
 def mark_sending(connection: Connection, ids: Sequence[str], resend_us: int) -> None:
     """From here on a run cannot be withdrawn, so its key is free for another."""
     if ids:
-        connection.execute(_UPDATE, {"ids": ids, "state": "sending", "look_us": resend_us, "pending": None})
+        on_ids(connection, _UPDATE, ids, {"state": "sending", "look_us": resend_us, "pending": None})
 
 
 def record(connection: Connection, ids: Sequence[str], attempt: int, **values: object) -> None:
     """Change runs that are still in sending. One that a worker has claimed meanwhile is left alone."""
     for some in chunks(ids):
-        connection.execute(_UPDATE_SENDING, {"ids": some, "of_attempt": attempt, "look_us": None, **values})
+        on_ids(connection, _UPDATE_SENDING, some, {"of_attempt": attempt, "look_us": None, **values})
 
 
 def record_task_id(connection: Connection, id: str, task_id: str) -> None:
-    connection.execute(_UPDATE, {"ids": [id], "task_id": task_id})
+    on_ids(connection, _UPDATE, [id], {"task_id": task_id})

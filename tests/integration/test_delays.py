@@ -16,7 +16,7 @@ from sqlalchemy.orm import Session
 from celery_wheel import InvalidError, StoreError, Wheel
 from celery_wheel.broker.message import Message
 from celery_wheel.core.endings import Ending
-from celery_wheel.core.identity import run_id
+from celery_wheel.core.identity import partition_of, run_id
 from celery_wheel.core.nodes import NodeStatus, StoredNode
 from celery_wheel.core.tickets import Ticket
 from celery_wheel.scheduler.commit import Commit, Terms
@@ -155,6 +155,22 @@ def test_delays_spread_over_several_databases_and_are_found_again(tmp_path, clos
     assert all(wheel.cancel(key=f"key {n}") if n % 2 else wheel.cancel(f"task {n}") for n in range(20))
     with pytest.raises(InvalidError, match="several databases"):
         wheel.delay(wheel.echo, connection=object())
+
+
+def test_a_database_that_is_down_holds_up_no_delay_or_revocation_in_another(
+    mariadb_url, sqlite_url, proxy, closing
+):
+    link = proxy(mariadb_url)
+    wheel = closing(Client([link.url, sqlite_url]))
+    task_id = next(id for id in "abcdefgh" if partition_of(id) % 2)
+    assert not wheel.runs.list()
+    link.cut()
+
+    assert wheel.delay_many([wheel.echo.s().set(task_id=task_id)], at=AT) == 1
+    wheel.app.control.revoke(task_id)
+
+    link.heal()
+    assert wheel.runs.get(task_id).state == "cancelled"
 
 
 @pytest.mark.parametrize(
