@@ -43,7 +43,9 @@ class _Batcher(Service, Generic[T]):
         self._write(batch)
         for _ in batch:
             self.waiting.popleft()
-        return self._rest_s if self._rest_s or self.waiting else None
+        # A crowd of endings means a backlog, where fewer transactions matter more than prompt ones.
+        rest_s = self._rest_s * min(max(len(batch) / 3, 1), 5)
+        return rest_s if rest_s or self.waiting else None
 
 
 class Clerk:

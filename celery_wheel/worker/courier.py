@@ -30,8 +30,8 @@ class Courier(Service):
         super().__init__("sending of workflow steps")
         self._context, self._database = context, database
         self._waiting: deque[Sendable] = deque()
-        # The ids of those that were published, by queue.
-        self._unrecorded: dict[str | None, list[str]] = defaultdict(list)
+        # The ids of those that were published, by queue and time. A node judges by the times what has vanished.
+        self._unrecorded: dict[tuple[str | None, int], list[str]] = defaultdict(list)
         self._record_at_s = 0.0
 
     @property
@@ -54,10 +54,10 @@ class Courier(Service):
             self._publish([self._waiting.popleft() for _ in range(len(self._waiting))])
         if (wait_s := self._record_at_s - time.monotonic()) > 0:
             return wait_s if self._unrecorded else None
-        for queue, ids in list(self._unrecorded.items()):
-            sent: dict[str, Any] = {"state": "sent", "sent_us": self._database.clock.now_us(), "queue": queue}
+        for (queue, sent_us), ids in list(self._unrecorded.items()):
+            sent: dict[str, Any] = {"state": "sent", "sent_us": sent_us, "queue": queue}
             self._database.execute(partial(firing.record, ids=sorted(ids), attempt=0, **sent))
-            del self._unrecorded[queue]
+            del self._unrecorded[queue, sent_us]
         return None
 
     @cached_property
@@ -73,6 +73,7 @@ class Courier(Service):
             except Exception:
                 logger.debug("Building %s failed.", step.id, exc_info=True)
         refusals = publisher.send([publisher.prepare([message]) for _, message in built])
+        sent_us = self._database.clock.now_us()
         for index, (id, message) in enumerate(built):
             if index not in refusals:
-                self._unrecorded[fit_name(message.queue)].append(id)
+                self._unrecorded[fit_name(message.queue), sent_us].append(id)
