@@ -8,7 +8,8 @@ from tests.support.reaper import run_folder
 HOST = "127.0.0.1"
 
 # Below the range of outgoing connections, so none of them takes the port of a server that is restarting.
-_PORTS = range(10_000, 32_000)
+# Browsers refuse port 10080.
+_PORTS = range(10_100, 32_000)
 
 
 def free_port():

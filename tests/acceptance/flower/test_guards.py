@@ -1,0 +1,102 @@
+"""Every route, under each of Flower's rules."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from tornado.web import create_signed_value
+
+from celery_wheel.flower.routes import ROUTES
+from tests.support import PASSWORD, wait_for
+from tests.support.flower import Visitor, path_of
+
+REST = [route for route in ROUTES if route.path.startswith("/api/")]
+PAGES = [route for route in ROUTES if route not in REST]
+# Worked out apart from `Route.changes`, which is under test.
+CHANGING = [route for route in REST if route.method != "GET" and route.path != "/api/wheel/preview"]
+READING = [route for route in ROUTES if route not in CHANGING]
+LET_IN = {200, 201, 400, 404}
+
+
+def walk(visitor, routes, **options):
+    return {visitor.request(route.method, path_of(route), **options).status_code for route in routes}
+
+
+@pytest.fixture
+def visit(project, closing, sqlite_url):
+    def start(*arguments, wheel_url=sqlite_url, env=None):
+        project.write(broker_url="memory://", **({"wheel_url": wheel_url} if wheel_url else {}))
+        return closing(Visitor(project.flower(*arguments, env=env).url))
+
+    return start
+
+
+def test_every_route_needs_the_password_and_the_prefix(site, closing):
+    assert walk(site.visitor, ROUTES) <= LET_IN
+    assert walk(site.visitor, ROUTES, auth=None) == walk(site.visitor, ROUTES, auth=("ann", "guess")) == {401}
+    unprefixed = closing(Visitor(site.url.removesuffix("/ops/flower"), auth=("ann", "secret")))
+    assert walk(unprefixed, ROUTES) == {404}
+
+
+@pytest.mark.parametrize("headers", [{"Sec-Fetch-Site": "cross-site"}, {"Origin": "http://elsewhere.test"}])
+def test_another_site_can_change_nothing(site, headers):
+    assert walk(site.visitor, CHANGING, headers=headers) == {403}
+
+
+def test_without_a_login_pages_only_show_and_rest_is_closed(visit):
+    visitor = visit()
+    assert walk(visitor, PAGES) <= LET_IN
+    assert walk(visitor, REST) == {401}
+    page = visitor.get("/wheel/schedules").text
+    assert "Flower has no login" in page
+    assert "New schedule" not in page
+    assert "No scheduler is alive" in visitor.get("/wheel").text
+
+
+def test_read_only_mode_refuses_every_change(visit):
+    visitor = visit("--read-only", env={"FLOWER_UNAUTHENTICATED_API": "true"})
+    assert walk(visitor, READING) <= LET_IN
+    assert walk(visitor, CHANGING) == {403}
+    assert "read-only" in visitor.get("/wheel/runs").text
+
+
+def test_an_oauth_session_is_needed_and_so_is_its_xsrf_token(visit):
+    provider = ["--oauth2-key=a", "--oauth2-secret=b", "--oauth2-redirect-uri=http://127.0.0.1/login"]
+    visitor = visit("--auth=ann@example.test", "--cookie-secret=salt", *provider)
+    assert walk(visitor, PAGES) == {302}
+    assert walk(visitor, REST, headers={"Authorization": "Bearer none"}) == {401}
+
+    visitor.cookies["user"] = create_signed_value("salt", "user", "ann@example.test").decode()
+    assert walk(visitor, PAGES) <= LET_IN
+    assert walk(visitor, CHANGING) == {403}
+    assert walk(visitor, CHANGING, headers={"X-XSRFToken": visitor.cookies["_xsrf"]}) <= LET_IN
+
+
+def test_without_wheel_url_flower_is_as_it_was(visit):
+    visitor = visit(wheel_url=None)
+    assert walk(visitor, PAGES) == {404}
+    assert "Scheduler" not in visitor.get("/tasks").text
+    assert "celery_wheel" not in visitor.get("/metrics").text
+
+
+def test_with_sql_down_our_pages_say_so_and_flowers_own_work(visit, mariadb_url, proxy, closing):
+    link = proxy(mariadb_url)
+    visitor = visit(wheel_url=link.url, env={"FLOWER_UNAUTHENTICATED_API": "true"})
+    assert "celery_wheel_store_up 1.0" in visitor.get("/metrics").text
+
+    link.freeze()
+    threads = closing(ThreadPoolExecutor(41))
+    scrape = threads.submit(visitor.get, "/metrics")
+    waiting = [threads.submit(visitor.get, "/wheel/schedules") for _ in range(40)]
+    # This one runs on Flower's executor.
+    assert visitor.get("/api/workers?refresh=1").status_code == 200
+    assert "Scheduler" in visitor.get("/tasks").text
+    assert not all(one.done() for one in waiting)
+    assert {one.result().status_code for one in waiting} == {503}
+    assert "celery_wheel_store_up 0.0" in scrape.result().text
+
+    link.cut()
+    page = visitor.get("/wheel")
+    assert (page.status_code, "cannot be read" in page.text) == (503, True)
+    assert PASSWORD not in page.text + visitor.api("GET", "/runs", status=503)["error"]
+    link.heal()
+    wait_for(lambda: visitor.get("/wheel").status_code == 200, 60)

@@ -1,0 +1,124 @@
+from datetime import datetime, timedelta, timezone
+from urllib.parse import quote
+
+import pytest
+
+NOTE = {"task": "proj.note", "every": "1h"}
+
+
+def test_a_schedule_is_created_edited_paused_run_and_deleted(api, name, await_run):
+    name = f"{name}/é ?#%2F"
+    path = f"/schedules/{quote(name, safe='')}"
+    entry = {"name": name, "task": "proj.note", "cron": "0 9 * * *", "tz": "Asia/Tokyo", "args": [2**60]}
+    created = api("POST", "/schedules", entry)
+    assert created["next_run_at"].endswith("T00:00:00+00:00")
+    assert api("POST", "/schedules", entry, status=409)
+    assert api("PUT", path, created["definition"]) == api("GET", path) == created
+
+    assert api("PUT", path, NOTE, dry_run=True)["when"] != api("GET", path)["when"]
+    assert api("PUT", path, NOTE)["when"] == api("GET", path)["when"] != created["when"]
+    assert api("POST", f"{path}/pause", {"note": "why"})["note"] == "why"
+    assert await_run(api("POST", f"{path}/trigger")["id"], "succeeded")["schedule"] == name
+    assert api("POST", f"{path}/resume")["state"] == "active"
+    api("DELETE", path)
+    assert name in api("GET", path, status=404)["error"]
+
+
+def test_a_backfill_adds_past_occurrences(api, name):
+    api("PUT", f"/schedules/{name}", {"task": "proj.note", "cron": "0 0 * * *"})
+    span = {"start": "2020-01-01T12:00:00Z", "end": "2020-01-04T12:00:00Z"}
+    assert api("POST", f"/schedules/{name}/backfill", span) == {"added": 3}
+    assert len(api("GET", "/runs", schedule=name, until=span["end"])["items"]) == 3
+
+
+def test_many_schedules_are_put_paged_and_synced(api, name):
+    entries = [{"name": f"{name}-{n}", "group": name, **NOTE} for n in range(3)]
+    api("PATCH", "/schedules", {"schedules": [*entries, {**NOTE, "name": name, "every": "x"}]}, status=400)
+    assert len(api("PATCH", "/schedules", {"schedules": entries})["created"]) == 3
+    first = api("GET", "/schedules", prefix=name, limit=2)
+    last = api("GET", "/schedules", contains=name[3:].upper(), after=first["next"])
+    assert [one["name"] for one in first["items"] + last["items"]] == [one["name"] for one in entries]
+    assert last["next"] is None
+    synced = api("PUT", f"/groups/{name}", {"schedules": [{**entries[0], "every": "2h"}]})
+    assert (synced["updated"], synced["deleted"]) == ([f"{name}-0"], [f"{name}-1", f"{name}-2"])
+
+
+def test_an_entry_in_code_cannot_be_replaced_or_deleted(api):
+    assert "code" in api("PUT", "/schedules/nightly", NOTE, status=409)["error"]
+    assert "code" in api("DELETE", "/schedules/nightly", status=409)["error"]
+
+
+def test_delays_are_added_moved_and_cancelled(api, name):
+    at = datetime.now(timezone.utc) + timedelta(days=1)
+    run = api("POST", "/runs", {"task": "proj.note", "after": "1h", "key": name})
+    moved = api("POST", "/runs", {"task": "proj.note", "at": at.isoformat(), "key": name, "replace": True})
+    assert (moved["id"], moved["send_at"]) == (run["id"], at.isoformat())
+    assert [api("POST", "/runs/cancel", {"key": key})["cancelled"] for key in (name, "none")] == [True, False]
+
+    items = [{"task": "proj.note", "after": 600, "key": f"{name}-{n}"} for n in range(2)]
+    assert "Item 2" in api("POST", "/runs/batch", {"items": [*items, {"task": "x"}]}, status=400)["error"]
+    assert api("POST", "/runs/batch", {"items": items}) == {"added": 2}
+    assert len(api("GET", "/runs", key=f"{name}-1", state="waiting,sent")["items"]) == 1
+
+
+def test_failed_runs_are_replayed_singly_by_id_and_by_filter(api, name, await_run):
+    api("PUT", f"/schedules/{name}", {**NOTE, "task": "proj.fail_once", "args": ["no luck"]})
+    ids = [api("POST", f"/schedules/{name}/trigger")["id"] for _ in range(3)]
+    assert all("no luck" in await_run(id, "failed")["error"] for id in ids)
+    assert api("POST", f"/runs/{ids[0]}/replay")["attempt"] == 1
+    assert api("POST", "/runs/replay", {"ids": ids[1:2]}) == {"replayed": 1}
+    assert api("POST", "/runs/replay-all", {"state": "failed", "schedule": name}) == {"replayed": 1}
+    assert all(await_run(id, "succeeded") for id in ids)
+
+
+def test_the_cluster_is_described(api):
+    cluster = api("GET", "/cluster")
+    assert {one["owner"] for one in cluster["partitions"]} == {api("GET", "/status")["leader"]}
+    assert {pool["name"]: pool["workers"] for pool in cluster["pools"]} == {"reports": 0, "default": 1}
+    assert len(api("GET", "/trend", span="6h")["items"]) == 60
+    assert api("GET", "/openapi.json")["openapi"] == "3.1.0"
+
+
+def test_a_calendar_is_previewed_in_the_apps_zone(api):
+    seen = api("POST", "/preview", {"cron": "0 9 * * *", "after": "2030-03-29T12:00:00Z", "count": 2})
+    assert seen["upcoming"] == ["2030-03-30T08:00:00+00:00", "2030-03-31T07:00:00+00:00"]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "query", "field"),
+    [
+        ("GET", "/schedules", None, {"limit": 1001}, "limit"),
+        ("GET", "/schedules", None, {"stat": "paused"}, "stat"),
+        ("GET", "/schedules", None, {"prefix": "\0"}, "prefix"),
+        ("GET", "/runs", None, {"state": "broken"}, "state"),
+        ("GET", "/runs", None, {"since": "2030-01-01T00:00"}, "since"),
+        ("GET", "/runs", None, {"after": "1"}, "after"),
+        ("GET", "/trend", None, {"span": "2d"}, "span"),
+        ("POST", "/preview", {"cron": "61 * * * *"}, {}, "cron"),
+        ("POST", "/schedules", NOTE, {}, "name"),
+        ("PUT", "/schedules/a", {**NOTE, "name": "b"}, {}, "name"),
+        ("PUT", "/schedules/a", {**NOTE, "task": "proj.nope"}, {}, "task"),
+        ("PUT", "/schedules/a", {**NOTE, "task": "proj.fail_once"}, {}, "args"),
+        ("PUT", "/schedules/a", {**NOTE, "overlap": 3}, {}, "overlap"),
+        ("PUT", "/schedules/a", {**NOTE, "wheel": 3}, {}, "wheel"),
+        ("PUT", "/schedules/a", [NOTE], {}, "body"),
+        ("POST", "/schedules/nightly/backfill", {"start": "2020-01-01T00:00Z"}, {}, "end"),
+        ("POST", "/runs", {"task": "proj.note", "connection": 1}, {}, "connection"),
+        ("POST", "/runs", {"task": "proj.note", "at": 5}, {}, "at"),
+        ("POST", "/runs/cancel", {}, {}, "id"),
+        ("POST", "/runs/replay", {"ids": ["x"]}, {}, "ids"),
+        ("POST", "/runs/replay-all", {}, {}, "state"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_field(api, method, path, body, query, field):
+    assert api(method, path, body, status=400, **query)["field"] == field
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [(b"{", 400), (b"\xff", 400), (b'{"args": [NaN]}', 400), (b"[" * 100_000, 400), (b" " * 16_000_001, 413)],
+    ids=["cut off", "not text", "NaN", "too deep", "too large"],
+)
+def test_a_body_that_cannot_be_read_is_refused(site, body, status):
+    reply = site.visitor.put("/api/wheel/schedules/a", content=body)
+    assert (reply.status_code, "body" in reply.json()["error"]) == (status, True)

@@ -1,0 +1,80 @@
+import inspect
+from datetime import datetime, timezone
+
+import pytest
+
+from celery_wheel.client.overview import Period
+from celery_wheel.core.calendars import SPEC_KEYS
+from celery_wheel.core.policy import Policy
+from celery_wheel.flower import charts
+from celery_wheel.flower.calling import model_of
+from celery_wheel.flower.concerns import concerns
+from celery_wheel.flower.routes import ROUTES
+from tests.support.flower import OPENAPI
+
+REST = {(route.path, route.method.lower()): route for route in ROUTES if route.path.startswith("/api/")}
+WELL = {
+    "nodes": [{"id": "a", "problem": None}],
+    "partitions": {"total": 256, "owned": 256},
+    "backlog": {"schedules": 0, "runs": 0, "oldest_s": 0},
+    "schedules": {"flagged": 0},
+    "workers": 1,
+    "pools": [{"name": "bulk", "workers": 1}],
+}
+
+
+def test_the_openapi_file_has_every_route_and_no_other():
+    assert {(path, method) for path, methods in OPENAPI["paths"].items() for method in methods} == set(REST)
+
+
+@pytest.mark.parametrize(("path", "method"), REST)
+def test_the_openapi_file_has_each_parameter_of_a_route(path, method):
+    route, operation = REST[path, method], OPENAPI["paths"][path][method]
+    body = (
+        operation["requestBody"]["content"]["application/json"]["schema"]
+        if "requestBody" in operation
+        else {}
+    )
+    described = {one["name"]: one.get("required", False) for one in operation.get("parameters", ())}
+    described |= {name: name in body.get("required", ()) for name in body.get("properties", ())}
+    model, is_open = model_of(route.function)
+    assert described == {name: field.is_required() for name, field in model.model_fields.items()}
+    assert ("allOf" in body, str(route.status) in operation["responses"]) == (is_open, True)
+
+
+def test_the_openapi_file_has_each_keyword_of_a_schedule():
+    schemas = OPENAPI["components"]["schemas"]
+    assert schemas["Definition"]["properties"].keys() >= Policy.model_fields.keys()
+    assert schemas["Calendar"]["properties"].keys() >= SPEC_KEYS - {"custom"}
+
+
+def test_flower_still_loads_the_apps_modules_before_it_listens():
+    from flower import app, command
+
+    assert "import_default_modules()" in inspect.getsource(app.Flower.__init__)
+    assert ".start_http_server()" in inspect.getsource(command)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, []),
+        ({"partitions": {"total": 256, "owned": 200}}, ["56 partitions of 256 without a live owner."]),
+        ({"nodes": [{"id": "a", "problem": "It is stopping."}]}, ["Node a is not ready. It is stopping."]),
+        (
+            {"backlog": {"schedules": 0, "runs": 10_000, "oldest_s": 90}},
+            ["10,000+ runs overdue, by up to 1m30s."],
+        ),
+        ({"schedules": {"flagged": 1}}, ["1 schedule flagged with an error."]),
+        ({"pools": [{"name": "bulk", "workers": 0}]}, ["Pool bulk has no worker."]),
+    ],
+)
+def test_what_needs_a_person_is_named(change, expected):
+    assert [concern.text for concern in concerns(WELL | change, failed=0, lost=0)] == expected
+
+
+def test_a_chart_has_a_round_scale_and_keeps_small_bars_visible():
+    now = datetime.now(timezone.utc)
+    chart = charts.firings([Period(now, 30, 1500, 250), Period(now, 30, 1), Period(now, 30)])
+    assert chart.ticks == ["4,000", "2,000"]
+    assert [column.heights for column in chart.columns] == [(87.5, 75), (1, 1), (0, 0)]
