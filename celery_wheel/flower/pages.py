@@ -13,6 +13,7 @@ from celery_wheel.client.wheel import Wheel
 from celery_wheel.contrib.files import file_entry
 from celery_wheel.core.calendars import zone_name
 from celery_wheel.core.errors import ConflictError, NotFoundError
+from celery_wheel.core.graphs import WORKFLOW_PREFIX, workflow_of
 from celery_wheel.core.instants import to_datetime
 from celery_wheel.core.policy import Policy
 from celery_wheel.core.runs import RunState
@@ -81,6 +82,7 @@ def schedule(wheel: Wheel, name: str) -> Shown:
     return {
         "schedule": found,
         "entry": _entry(found),
+        "workflow": workflow_of(found.task),
         "policy_names": Policy.model_fields.keys() - {"description"},
         "upcoming": found.upcoming(5),
         "page": wheel.runs.list(schedule=name, limit=10),
@@ -98,7 +100,8 @@ def editor(wheel: Wheel, name: str | None = None) -> Shown:
         "name": name,
         "kind": kind,
         "boxes": {key: _as_typed(value) for key, value in {**boxes, "more": entry or ""}.items()},
-        "tasks": sorted(task for task in wheel.app.tasks if not task.startswith("celery.")),
+        "tasks": sorted(task for task in wheel.app.tasks if not task.startswith("celery."))
+        + [WORKFLOW_PREFIX + one.name for one in wheel.workflows.list()],
         "zone": zone_name(wheel.app.timezone),
     }
 
@@ -114,6 +117,8 @@ def runs(
         key=q and check_name(q.strip(), "The search"),
         state=state,
         schedule=schedule,
+        # Otherwise delays that are far off would fill the first pages.
+        until=None if q or state else to_datetime(wheel.context.store.now_us()) + timedelta(seconds=1),
         oldest_first=state == "waiting",
         after=after,
         limit=ROWS,
@@ -140,7 +145,8 @@ def _entry(found: Schedule) -> Shown:
     """What a spoiled row still tells, so that an edit can mend it."""
     if found.stored.spoilage():
         return {"task": found.task}
-    return {key: value for key, value in file_entry(found).items() if key != "paused"}
+    entry = {key: value for key, value in file_entry(found).items() if key not in ("paused", "workflow")}
+    return entry | {"task": found.task}
 
 
 def _as_typed(value: object) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from celery_wheel.flower import pages, rest
+from celery_wheel.flower import pages, rest, workflows
 
 
 class Route(NamedTuple):
@@ -25,6 +25,9 @@ ROUTES = [
     Route("GET", "/wheel/new-schedule", pages.editor),
     Route("GET", "/wheel/runs", pages.runs),
     Route("GET", "/wheel/runs/{id}", pages.run),
+    Route("GET", "/wheel/workflows", workflows.workflows),
+    Route("GET", "/wheel/workflows/{name}", workflows.workflow),
+    Route("GET", "/wheel/workflow-runs/{id}", workflows.workflow_run),
     Route("GET", "/wheel/cluster", pages.cluster),
     Route("GET", "/api/wheel/openapi.json", rest.get_openapi),
     Route("GET", "/api/wheel/status", rest.get_status),
@@ -50,4 +53,15 @@ ROUTES = [
     Route("POST", "/api/wheel/runs/replay-all", rest.replay_all),
     Route("GET", "/api/wheel/runs/{id}", rest.get_run),
     Route("POST", "/api/wheel/runs/{id}/replay", rest.replay_run),
+    Route("GET", "/api/wheel/workflows", workflows.list_workflows),
+    Route("GET", "/api/wheel/workflows/{name}", workflows.get_workflow),
+    Route("PUT", "/api/wheel/workflows/{name}", workflows.put_workflow),
+    Route("DELETE", "/api/wheel/workflows/{name}", workflows.delete_workflow),
+    Route("POST", "/api/wheel/workflows/{name}/start", workflows.start_workflow, 201),
+    Route("GET", "/api/wheel/workflow-runs", workflows.list_workflow_runs),
+    Route("GET", "/api/wheel/workflow-runs/{id}", workflows.get_workflow_run),
+    Route("POST", "/api/wheel/workflow-runs/{id}/cancel", workflows.cancel_workflow_run),
+    Route("POST", "/api/wheel/workflow-runs/{id}/resume", workflows.resume_workflow_run),
+    Route("GET", "/api/wheel/workflow-runs/{id}/steps/{step}/runs", workflows.list_step_runs),
+    Route("GET", "/api/wheel/workflow-runs/{id}/steps/{step}/result", workflows.get_step_result),
 ]

@@ -1,6 +1,7 @@
 """What templates use to write links, times and numbers. A method that returns markup escapes what goes in it."""
 
 import json
+import re
 from datetime import datetime
 from html import escape
 from pathlib import Path
@@ -50,8 +51,10 @@ class View:
         self.now = to_datetime(handler.caller.wheel.context.clock.now_us())
 
     def url(self, *parts: str, **query: object) -> str:
-        given = urlencode({name: value for name, value in query.items() if value is not None})
-        return f"{self.home}{_path(parts)}{'?' if given else ''}{given}"
+        return f"{self.home}{_path(parts)}{_query(query)}"
+
+    def here(self, **query: object) -> str:
+        return f"{self._handler.request.path}{_query(query)}"
 
     def api(self, *parts: str) -> str:
         return f"{self._handler.prefix}/api/wheel{_path(parts)}"
@@ -86,6 +89,16 @@ class View:
     def text(self, value: object) -> str:
         return MISSING if value is None or value == "" else escape(str(value))
 
+    def name(self, name: str) -> str:
+        """A long one breaks between its words."""
+        return re.sub("(?<=[._:/])", "<wbr>", escape(name))
+
+    def shortened(self, text: str, most: int) -> str:
+        return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+    def link(self, text: str, *parts: str) -> str:
+        return f'<a href="{escape(self.url(*parts))}">{escape(text)}</a>'
+
     def json(self, value: object) -> str:
         text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
         return f'<code class="wheel-json">{escape(text)}</code>'
@@ -105,6 +118,11 @@ class View:
         values = {"url": url, "done": done, "body": json.dumps(body or {}), **data}
         attributes = "".join(f' data-{name}="{escape(value)}"' for name, value in values.items())
         return f'<button type="button" class="btn btn-sm btn-outline-{kind}"{attributes}>{escape(label)}</button>'
+
+
+def _query(values: dict[str, object]) -> str:
+    given = urlencode({name: value for name, value in values.items() if value is not None})
+    return given and f"?{given}"
 
 
 def _path(parts: tuple[str, ...]) -> str:

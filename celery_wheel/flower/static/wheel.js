@@ -2,6 +2,7 @@
 (() => {
   "use strict";
   const REFRESH_MS = 5000;
+  const SCROLLING = ".wheel-graph, .wheel-json, .detail-code, .task-state-filters, .table-responsive";
   const one = (selector, within = document) => within.querySelector(selector);
   const all = (selector) => [...document.querySelectorAll(selector)];
   const live = one("#wheel-live");
@@ -33,9 +34,9 @@
       // What surrounds the live part of an error page is not that of the page itself.
       if (reply.ok && one("#wheel-error")) return location.reload();
       if (isAsked || !isInUse()) {
-        const scrolled = all("#wheel-live [data-scrolls], #wheel-live .task-state-filters").map((box) => box.scrollLeft);
+        const scrolled = all(SCROLLING).map((box) => [box.scrollLeft, box.scrollTop]);
         live.replaceChildren(...fresh);
-        all("#wheel-live [data-scrolls], #wheel-live .task-state-filters").forEach((box, at) => (box.scrollLeft = scrolled[at] ?? 0));
+        all(SCROLLING).forEach((box, at) => box.scrollTo(...(scrolled[at] ?? [0, 0])));
       }
       stale.hidden = true;
     } catch {
@@ -106,8 +107,10 @@
   }
 
   for (const form of all("dialog form")) {
-    const valueOf = ({ name, type, value }) =>
-      type === "textarea" ? checkedJson(value, name) : JSON.stringify(moment.tz(value, form.dataset.zone).toISOString());
+    function valueOf({ name, type, value }) {
+      if (type === "textarea") return checkedJson(value, name);
+      return JSON.stringify(type === "datetime-local" ? moment.tz(value, form.dataset.zone).toISOString() : value);
+    }
     onSubmit(form, async () => {
       try {
         const boxes = [...form.elements].filter((box) => box.name && box.value.trim());

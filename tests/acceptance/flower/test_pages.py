@@ -146,16 +146,36 @@ def test_failed_runs_are_replayed_together_and_lead_to_flowers_task_page(page, a
     expect(page.locator("#task-page")).to_contain_text(ids[0])
 
 
+def test_a_workflow_is_started_drawn_cancelled_and_resumed(page, api, name):
+    steps = {"a": "proj.note", "b": {"task": "proj.note", "needs": "a", "wait": "1h"}}
+    api("PUT", f"/workflows/{name}", {"steps": steps | {"c": {"task": "proj.note", "needs": ["a", "b"]}}})
+    page.goto("wheel/workflows")
+    press(page, name, "link")
+    press(page, "Start")
+    page.fill("[name=kwargs]", '{"video": 7}')
+    press(page, "Send")
+    boxes = page.locator(".wheel-graph text + text")
+    expect(boxes).to_have_text(["succeeded", "waiting", "pending"])
+    expect(page.locator(".wheel-graph path")).to_have_count(3)
+    expect(page.locator("dl")).to_contain_text('{"video": 7}')
+    press(page, "Cancel")
+    expect(boxes).to_have_text(["succeeded", "cancelled", "skipped"])
+    press(page, "Resume")
+    expect(page.locator("h1")).not_to_contain_text("cancelled")
+
+
 def test_names_arguments_and_errors_stay_text_and_every_page_fits_a_phone(page, api, name, await_run):
     name = f"{MARKUP}{name * 12}"
     path = f"/schedules/{quote(name, safe='')}"
     api("PUT", path, {"task": "proj.fail_once", "every": "30m", "args": [MARKUP], "description": MARKUP})
     run = await_run(api("POST", f"{path}/trigger")["id"], "failed")
-    names = {"name": quote(name, safe=""), "id": run["id"]}
+    api("PUT", f"/workflows/{quote(name, safe='')}", {"steps": {MARKUP: "proj.note"}})
+    started = api("POST", f"/workflows/{quote(name, safe='')}/start", {"key": MARKUP})
     page.set_viewport_size({"width": 360, "height": 640})
     for route in ROUTES:
         if route.path.startswith("/wheel"):
-            assert page.goto(route.path.format(**names)[1:]).status == 200
+            id = (started if "workflow" in route.path else run)["id"]
+            assert page.goto(route.path.format(name=quote(name, safe=""), id=id)[1:]).status == 200
             assert page.locator("main img").count() == 0
             assert page.evaluate("document.documentElement.scrollWidth") == 360, route.path
             if "{" in route.path:

@@ -122,3 +122,23 @@ def test_a_bad_request_is_refused_with_its_field(api, method, path, body, query,
 def test_a_body_that_cannot_be_read_is_refused(site, body, status):
     reply = site.visitor.put("/api/wheel/schedules/a", content=body)
     assert (reply.status_code, "body" in reply.json()["error"]) == (status, True)
+
+
+def test_a_workflow_is_put_started_resumed_and_deleted(api, name, await_run):
+    steps = {
+        "first": {"task": "proj.note", "args": [7], "shards": 2},
+        "second": {"task": "proj.fail_once", "args": ["no luck"], "needs": ["first"]},
+    }
+    stored = api("PUT", f"/workflows/{name}", {"steps": steps})
+    assert stored == api("GET", f"/workflows/{name}")
+    assert stored in api("GET", "/workflows")["items"]
+    id = api("POST", f"/workflows/{name}/start", {"key": "once"})["id"]
+    assert await_run(id, "failed", "/workflow-runs")["steps"]["second"]["state"] == "failed"
+    assert len(api("GET", f"/workflow-runs/{id}/steps/first/runs")["items"]) == 2
+    assert api("GET", f"/workflow-runs/{id}/steps/first/result") == {"result": [[7], [7]]}
+    api("POST", f"/workflow-runs/{id}/resume")
+    assert [await_run(id, "succeeded", "/workflow-runs")] == api("GET", "/workflow-runs", workflow=name)[
+        "items"
+    ]
+    api("POST", f"/workflow-runs/{id}/cancel", status=409)
+    assert api("DELETE", f"/workflows/{name}") == {"deleted": name}
