@@ -1,6 +1,5 @@
 """What each page shows. A function gives the values for the template of its name."""
 
-import json
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Literal
@@ -21,6 +20,7 @@ from celery_wheel.core.schedules import SCHEDULE_STATES, ScheduleState
 from celery_wheel.core.text import check_name
 from celery_wheel.flower import charts
 from celery_wheel.flower.concerns import concerns
+from celery_wheel.flower.view import readable_json
 
 Shown = dict[str, Any]
 
@@ -150,4 +150,4 @@ def _entry(found: Schedule) -> Shown:
 
 
 def _as_typed(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else readable_json(value)

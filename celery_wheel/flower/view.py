@@ -38,6 +38,11 @@ def lateness_text(length_s: float) -> str:
     )
 
 
+def readable_json(value: object) -> str:
+    """Only half of a surrogate pair, which no page can hold, is escaped."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
 class View:
     count, lateness = staticmethod(counted), staticmethod(lateness_text)
 
@@ -100,8 +105,7 @@ class View:
         return f'<a href="{escape(self.url(*parts))}">{escape(text)}</a>'
 
     def json(self, value: object) -> str:
-        text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
-        return f'<code class="wheel-json">{escape(text)}</code>'
+        return f'<code class="wheel-json">{escape(readable_json(value))}</code>'
 
     def tone(self, state: str) -> str:
         return "wheel-" + next((tone for tone, states in _TONES.items() if state in states), "plain")

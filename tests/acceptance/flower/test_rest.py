@@ -142,3 +142,9 @@ def test_a_workflow_is_put_started_resumed_and_deleted(api, name, await_run):
     ]
     api("POST", f"/workflow-runs/{id}/cancel", status=409)
     assert api("DELETE", f"/workflows/{name}") == {"deleted": name}
+
+
+def test_an_argument_that_is_not_valid_unicode_can_still_be_shown_and_edited(site, name):
+    body = rb'{"task": "proj.note", "every": "1h", "args": ["\ud800"]}'
+    site.visitor.put(f"/api/wheel/schedules/{name}", content=body).raise_for_status()
+    assert all(r"\ud800" in site.visitor.get(f"/wheel/schedules/{name}{end}").text for end in ("", "/edit"))
