@@ -23,9 +23,6 @@ class Publisher:
 
     def __init__(self, app: Any) -> None:
         self._app = app
-        # Without the package, kombu fails with an error that does not name it.
-        if str(app.conf.broker_write_url).startswith(("redis", "sentinel")) and find_spec("redis") is None:
-            raise ConfigError("broker_url names Redis, which needs the extra celery-wheel[redis].")
         self._unconnected = app.connection_for_write()
         self._kind = _kind_of_link(self._unconnected)
         self._link: Link[Any] | None = None
@@ -107,6 +104,12 @@ class Publisher:
             f"The broker at {self._unconnected.as_uri()} failed ({cause}). "
             "Check that it is running, and that broker_url is right."
         )
+
+
+def check_installed(app: Any) -> None:
+    """Without redis-py, kombu fails with an error that does not name it."""
+    if str(app.conf.broker_write_url).startswith(("redis", "sentinel")) and find_spec("redis") is None:
+        raise ConfigError("broker_url names Redis, which needs the extra celery-wheel[redis].")
 
 
 def open_publisher(app: Any) -> Publisher:

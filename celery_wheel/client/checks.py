@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from celery_wheel.broker.priority_problems import Use, priority_problems
-from celery_wheel.broker.publisher import open_publisher
+from celery_wheel.broker.publisher import check_installed, open_publisher
 from celery_wheel.broker.routing import check_claims
 from celery_wheel.client.context import Context
 from celery_wheel.client.drafting import Drafter
@@ -87,6 +87,7 @@ class _Checkup:
 
     def _settings(self) -> Results:
         settings = self._context.settings
+        check_installed(self._app)
         check_claims(self._app, settings)
         if settings.node_address:
             split_address(settings.node_address)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from celery import beat
 from celery.beat import ScheduleEntry, Scheduler
 
-from celery_wheel.broker.publisher import open_publisher
+from celery_wheel.broker.publisher import check_installed, open_publisher
 from celery_wheel.broker.routing import check_claims, install_routing
 from celery_wheel.client.context import Context, default_file
 from celery_wheel.core.errors import ConfigError, InvalidError
@@ -52,6 +52,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         self._is_started = self._is_closed = False
         try:
             self._refuse_overrides()
+            check_installed(app)
             self._settings = self._context.settings
             self._urls = self._context.urls(self.schedule_filename)
             self._labels = [label_of(parse_url(url)) for url in self._urls]

@@ -8,8 +8,7 @@ from zipfile import ZipFile
 import pytest
 from celery import Celery
 
-from celery_wheel import ConfigError, Wheel
-from celery_wheel.broker.publisher import open_publisher
+from celery_wheel import ConfigError, Wheel, WheelScheduler
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,8 +34,8 @@ def test_the_wheel_holds_every_file_of_the_packages_and_no_other(tmp_path):
 def test_a_redis_broker_without_its_extra_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
 
-    with pytest.raises(ConfigError, match=r"celery-wheel\[redis\]"):
-        open_publisher(Celery(broker="redis://127.0.0.1:1", set_as_current=False))
+    with pytest.raises(SystemExit, match=r"celery-wheel\[redis\]"):
+        WheelScheduler(Celery(broker="redis://127.0.0.1:1", set_as_current=False))
 
 
 def test_postgresql_without_its_extra_names_it(monkeypatch):
