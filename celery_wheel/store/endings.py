@@ -16,12 +16,14 @@ from celery_wheel.store.advancing import Advance, Outbox
 from celery_wheel.store.bulk import chunks, update_many, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.expanded import IS_LISTED, on_ids
-from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
+from celery_wheel.store.schema import CAN_BE_SENT, SMALL_RUN_COLUMNS, runs
 
 _BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
-_CAN_BE_SENT = or_(runs.c.call.is_not(None), runs.c.message.is_not(None)).label("can_be_sent")
 _LOCK = (
-    using(select(*SMALL_RUN_COLUMNS, _CAN_BE_SENT), runs).where(*_BY_ID).order_by(runs.c.id).with_for_update()
+    using(select(*SMALL_RUN_COLUMNS, CAN_BE_SENT.label("can_be_sent")), runs)
+    .where(*_BY_ID)
+    .order_by(runs.c.id)
+    .with_for_update()
 )
 
 # Matching a little too much only sends a run the long way.

@@ -10,9 +10,8 @@ from celery_wheel.core.graphs import WORKFLOW_PREFIX
 from celery_wheel.core.runs import RUN_STATES, UNFINISHED, RunState
 from celery_wheel.store.bulk import Query, chunks, using
 from celery_wheel.store.database import Database
-from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
+from celery_wheel.store.schema import CAN_BE_SENT, SMALL_RUN_COLUMNS, runs
 
-_CAN_BE_SENT = or_(runs.c.call.is_not(None), runs.c.message.is_not(None))
 # What has succeeded of a workflow stands, since later steps may have used its results.
 _MAY_REPEAT = and_(
     runs.c.counted.is_distinct_from("succeeded"),
@@ -84,7 +83,7 @@ def count(
 
 def lock_replayable(connection: Connection, database: Database, ids: Sequence[str]) -> list[str]:
     query = using(select(runs.c.id), runs).where(
-        database.holds(runs), runs.c.state.not_in(UNFINISHED), _CAN_BE_SENT, _MAY_REPEAT
+        database.holds(runs), runs.c.state.not_in(UNFINISHED), CAN_BE_SENT, _MAY_REPEAT
     )
     query = query.with_for_update()
     return [id for some in chunks(sorted(ids)) for id in connection.scalars(query.where(runs.c.id.in_(some)))]

@@ -220,6 +220,7 @@ runs = _table(
 # These may be large, and only sending needs them.
 _LARGE = ("call", "message", "retry_message", "result")
 SMALL_RUN_COLUMNS = [column for column in runs.c if column.name not in _LARGE]
+CAN_BE_SENT = runs.c.call.is_not(None) | runs.c.message.is_not(None)
 
 # Every database has them all, so that a run can start in any partition.
 workflows = _table(
