@@ -101,7 +101,8 @@ def test_the_data_goes_whole_through_every_kind_of_database(
     assert contents(client(one, wheel_namespace="other")) == neighbour
 
 
-def test_a_move_that_is_killed_at_any_write_resumes(client, fill, files, monkeypatch, tmp_path):
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.soak)])
+def test_a_move_that_is_killed_at_any_write_resumes(client, fill, files, monkeypatch, stride):
     monkeypatch.setattr(moving.leasing, "LEASE_S", 0)
     old, new = files[:2], [files[2], files[0]]
     before = contents(fill(client(*old)))
@@ -113,7 +114,7 @@ def test_a_move_that_is_killed_at_any_write_resumes(client, fill, files, monkeyp
         source.backup(copy)
     write = Move._write
 
-    for fatal in count():
+    for fatal in count(step=stride):
         writes = count()
 
         def write_or_die(*arguments, writes=writes, fatal=fatal):
