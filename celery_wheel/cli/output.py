@@ -17,6 +17,7 @@ from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import read_local_instant
 
 if TYPE_CHECKING:
+    from celery_wheel.client.page import Page
     from celery_wheel.client.wheel import Wheel
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
@@ -104,6 +105,19 @@ def print_json(value: object) -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Cells go through `as_text`. Nothing is cut off: a terminal folds long cells, and a pipe gets whole lines."""
     _print_columns([heading.upper() for heading in headings], [list(map(as_text, row)) for row in rows])
+
+
+def print_runs(
+    page: "Page[Any]", as_json: bool, headings: Sequence[str], cells: Callable[[Any], Sequence[object]]
+) -> None:
+    if as_json:
+        print_json({"runs": [run.to_json() for run in page], "next": page.next})
+    elif not page:
+        print_line("No run matches.")
+    else:
+        print_table(headings, map(cells, page))
+        if page.next:
+            print_line(f"There are more. Add: --after {page.next}", err=True)
 
 
 def print_fields(fields: Mapping[str, object]) -> None:

@@ -13,7 +13,7 @@ from celery_wheel.cli.output import (
     print_fields,
     print_json,
     print_line,
-    print_table,
+    print_runs,
     show_count,
 )
 from celery_wheel.client.run import Run
@@ -50,17 +50,12 @@ def runs() -> None:
 def list_(as_json: bool, **filters: Any) -> None:
     """List runs by due time, the latest first."""
     page = current_wheel().runs.list(**filters)
-    if as_json:
-        print_json({"runs": [run.to_json() for run in page], "next": page.next})
-    elif not page:
-        print_line("No run matches.")
-    else:
-        rows = (
-            [run.id, run.state, run.task, run.schedule or run.key, run.due_at, _took(run)] for run in page
-        )
-        print_table(["id", "state", "task", "schedule or key", "due", "took"], rows)
-        if page.next:
-            print_line(f"There are more. Add: --after {page.next}", err=True)
+    print_runs(
+        page,
+        as_json,
+        ["id", "state", "task", "schedule or key", "due", "took"],
+        lambda run: [run.id, run.state, run.task, run.schedule or run.key, run.due_at, _took(run)],
+    )
 
 
 @runs.command()

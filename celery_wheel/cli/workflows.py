@@ -12,6 +12,7 @@ from celery_wheel.cli.output import (
     print_fields,
     print_json,
     print_line,
+    print_runs,
     print_table,
 )
 from celery_wheel.client.workflow import StepRun, WorkflowRun
@@ -88,18 +89,19 @@ def start(name: str, kwargs: Any, key: str | None, as_json: bool) -> None:
 def runs(as_json: bool, **filters: Any) -> None:
     """List the runs of one workflow or of all, the latest first."""
     page = current_wheel().workflows.list_runs(**filters)
-    if as_json:
-        print_json({"runs": [run.to_json() for run in page], "next": page.next})
-    elif not page:
-        print_line("No run matches.")
-    else:
-        rows = (
-            [run.id, run.state, run.workflow, _steps_done(run), run.schedule or run.key, run.created_at]
-            for run in page
-        )
-        print_table(["id", "state", "workflow", "steps", "schedule or key", "created"], rows)
-        if page.next:
-            print_line(f"There are more. Add: --after {page.next}", err=True)
+    print_runs(
+        page,
+        as_json,
+        ["id", "state", "workflow", "steps", "schedule or key", "created"],
+        lambda run: [
+            run.id,
+            run.state,
+            run.workflow,
+            _steps_done(run),
+            run.schedule or run.key,
+            run.created_at,
+        ],
+    )
 
 
 @workflows.command()

@@ -17,7 +17,7 @@ from celery_wheel.core.errors import InvalidError, StoreError, WheelError
 from celery_wheel.core.identity import partition_of, partition_of_run
 from celery_wheel.core.runs import RUN_STATES, UNFINISHED, RunState
 from celery_wheel.core.text import check_name, fit_name
-from celery_wheel.store import delays, endings, workers
+from celery_wheel.store import delays, endings
 from celery_wheel.store.database import Database
 
 logger = logging.getLogger(__name__)
@@ -45,11 +45,14 @@ def cancel(context: Context, id: str | None, key: str | None, force: bool, given
         else:
             holders = delays.holders(connection, database, [name], lock=True)
             found = list(holders.values()) or delays.last_with_key(connection, database, name)
-        states = UNFINISHED if force else _within_reach(connection, database, found, now_us)
+        # A message in the broker may reach a worker without wheel_url, which would run it all the same.
+        states: Sequence[RunState] = UNFINISHED if force else ("waiting",)
         if withdrawn := _withdraw(connection, database, found, states, now_us, "It was cancelled."):
             return True, withdrawn
         last = max(found, key=lambda row: row.created_us, default=None)
-        return last is not None and last.state == "cancelled" and (force or last.started_us is None), []
+        if last is None or last.state != "cancelled":
+            return False, []
+        return force or (last.started_us is None and last.sent_us is None), []
 
     if given is not None:
         return within(given, store, work)[0]
@@ -88,17 +91,6 @@ def try_to_revoke(context: Context, task_ids: object) -> None:
         revoke(context, task_ids)
     except WheelError as error:
         logger.warning("This revocation will last only if a worker receives it. %s", error)
-
-
-def _within_reach(
-    connection: Connection, database: Database, found: Sequence[Row[Any]], now_us: int
-) -> tuple[RunState, ...]:
-    """Only a worker that claims runs refuses a cancelled one. Any other may have run it already."""
-    if queues := {row.queue for row in found if row.state == "sent"}:
-        alive = workers.live(connection, database, now_us)
-        if queues <= {queue for worker in alive for queue in worker.status.queues}:
-            return "waiting", "sent"
-    return ("waiting",)
 
 
 def _withdraw(

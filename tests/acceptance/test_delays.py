@@ -164,7 +164,8 @@ def test_what_is_withdrawn_on_its_way_never_runs_and_keeps_nobody_waiting(fleet)
     keyed = fleet.delay("echo", 4, key="order")
     for id in (queued, keyed.id):
         fleet.wait(id, "sent")
-    assert fleet.wheel.cancel(queued)
+    assert not fleet.wheel.cancel(queued)
+    assert fleet.wheel.cancel(queued, force=True)
     assert fleet.wheel.cancel(key="order")
     fleet.release("busy")
 

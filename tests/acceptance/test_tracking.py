@@ -226,7 +226,7 @@ def test_a_run_is_sent_again_after_the_broker_lost_it_but_not_after_a_purge_or_a
 
     wiped = fleet.delay("echo", "wiped")
     fleet.wait(wiped.id, "sent")
-    assert not fleet.wheel.cancel(wiped.id), "no worker is in sight that would refuse it"
+    assert not fleet.wheel.cancel(wiped.id)
     redis_server.restart(wipe=True)
     node.wait_for_log("have vanished from the broker")
     project.worker()
