@@ -24,10 +24,11 @@ if TYPE_CHECKING:
 _MOST_SENT_BY_WORKER = 500
 
 _WRITTEN = ("state", "tallies", "finished_us", "error")
-_SHORT_INPUT = case((func.length(workflow_runs.c.input) <= LONGEST_COPIED_INPUT, workflow_runs.c.input))
+_INPUT = workflow_runs.c.input
+_SHORT_INPUT = case((func.length(_INPUT) <= LONGEST_COPIED_INPUT, _INPUT)).label("input")
 _LOCK = (
-    using(select(*workflow_runs.c["id", "workflow", "graph"], _SHORT_INPUT), workflow_runs)
-    .add_columns(*workflow_runs.c[("schedule", *_WRITTEN)])
+    using(select(workflow_runs.c.graph.label("graph_text"), _SHORT_INPUT), workflow_runs)
+    .add_columns(*workflow_runs.c[("id", "workflow", "schedule", *_WRITTEN)])
     .where(workflow_runs.c.id.in_(bindparam("ids")), workflow_runs.c.namespace == bindparam("space"))
     .order_by(workflow_runs.c.id)
     .with_for_update()
@@ -74,7 +75,7 @@ class Advance:
     def lock(self, ids: Collection[str]) -> None:
         for some in chunks(sorted(ids)):
             for row in self._connection.execute(_LOCK, {"ids": some, "space": self._database.namespace}):
-                self.flows[row.id] = Flow(*(*row[:6], read_tallies(row.tallies), *row[7:]))
+                self.flows[row.id] = Flow(**row._asdict() | {"tallies": read_tallies(row.tallies)})
                 if row.state == "running":
                     self._was_running.add(row.id)
 
