@@ -75,7 +75,8 @@ class Advance:
     def lock(self, ids: Collection[str]) -> None:
         for some in chunks(sorted(ids)):
             for row in self._connection.execute(_LOCK, {"ids": some, "space": self._database.namespace}):
-                self.flows[row.id] = Flow(**row._asdict() | {"tallies": read_tallies(row.tallies)})
+                fields = row._asdict()
+                self.flows[row.id] = Flow(tallies=read_tallies(fields.pop("tallies")), **fields)
                 if row.state == "running":
                     self._was_running.add(row.id)
 
