@@ -1,4 +1,4 @@
-"""Three nodes, three ZooKeeper servers, MariaDB, a broker and workers, under random faults."""
+"""Three nodes, three ZooKeeper servers, one or two MariaDB instances, a broker and workers, under random faults."""
 
 import os
 import random
@@ -18,7 +18,8 @@ def test_nothing_is_lost_early_or_started_twice(project, broker_url, closing, fa
     usual_seed = random.randrange(10**6) if faults > 10 else broker_url.startswith("redis")
     seed = int(os.environ.get("WHEEL_TEST_SEED", usual_seed))
     print(f"WHEEL_TEST_SEED={seed}")
-    databases, ensemble = [closing(mysql_family()())], closing(Ensemble())
+    instances = 2 if broker_url.startswith("redis") else 1
+    databases, ensemble = [closing(mysql_family()()) for _ in range(instances)], closing(Ensemble())
     tallies = trial(project, databases, broker_url, ensemble, faults=faults, seed=seed, gap_s=gap_s)
     print(tallies)
     assert not broken_promises(tallies)
