@@ -166,7 +166,7 @@ def test_what_is_withdrawn_on_its_way_never_runs_and_keeps_nobody_waiting(fleet)
         fleet.wait(id, "sent")
     assert not fleet.wheel.cancel(queued)
     assert fleet.wheel.cancel(queued, force=True)
-    assert fleet.wheel.cancel(key="order")
+    assert fleet.wheel.cancel(key="order", force=True)
     fleet.release("busy")
 
     fleet.wait(retrying.id, "cancelled")
