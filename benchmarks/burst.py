@@ -25,6 +25,7 @@ def run(bench):
     }
     largest = bench.size(100_000, quick=200)
     cases[f"{largest:,} at once, Redis"] = (largest, Variant())
+    cases[f"{largest:,} at once, Redis, two nodes"] = (largest, Variant(nodes=2))
     for work, case in bench.cases(cases).items():
         compare(bench, work, *case)
 

@@ -34,7 +34,9 @@ class Caller:
         answer.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([answer], timeout=PATIENCE_S)
         if not job.done() and (job.cancel() or not changes):
-            raise StoreError(f"The database or the broker has not answered for {PATIENCE_S} s. Nothing was changed.")
+            raise StoreError(
+                f"The database or the broker has not answered for {PATIENCE_S} s. Nothing was changed."
+            )
         return await answer
 
 

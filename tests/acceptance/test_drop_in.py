@@ -125,7 +125,10 @@ def test_an_embedded_beat_runs_canvases_whole_and_sends_its_signals(project, red
             sender.add_periodic_task(1, group(add.s(10), add.s(20)), name="group")
             sender.add_periodic_task(1, chord([add.s(100), add.s(200)], add.s(400)), name="chord")
 
-        signals.beat_init.connect(lambda sender, **_: record("init", scheduler=type(sender.scheduler).__name__), weak=False)
+        @signals.beat_init.connect
+        def note(sender, **_):
+            record("init", scheduler=type(sender.scheduler).__name__)
+
         signals.beat_embedded_init.connect(lambda **_: record("embedded"), weak=False)
     """
     settings = {"beat_scheduler": "celery_wheel:WheelScheduler", "result_backend": redis_url}
@@ -173,7 +176,8 @@ def test_a_one_off_is_not_sent_again_after_a_kill(project, redis_url):
     source = """
         from celery_wheel import once
         at = datetime.datetime.fromisoformat(os.environ["AT"])
-        app.conf.beat_schedule = {"once": {"task": "once", "schedule": once(at)}, "tick": {"task": "tick", "schedule": 1}}
+        app.conf.beat_schedule["once"] = {"task": "once", "schedule": once(at)}
+        app.conf.beat_schedule["tick"] = {"task": "tick", "schedule": 1}
     """
     project.write(source, broker_url=redis_url)
     project.env["AT"] = datetime.now(timezone.utc).isoformat()
@@ -198,11 +202,11 @@ def test_sentry_checks_in_with_fresh_headers_at_each_firing(project, redis_url, 
                     if item.type == "check_in":
                         record("check-in", **item.payload.json)
 
-        sentry_sdk.init("http://key@127.0.0.1:1/1", transport=Journal, integrations=[CeleryIntegration(monitor_beat_tasks=True)])
+        integration = CeleryIntegration(monitor_beat_tasks=True)
+        sentry_sdk.init("http://key@127.0.0.1:1/1", transport=Journal, integrations=[integration])
         began = app.now() - datetime.timedelta(minutes=11)
-        app.conf.beat_schedule = {
-            "report": {"task": "t", "schedule": crontab("*/5"), "last_run_at": began, "missed": "all", "options": {"headers": {"a": 1}}}
-        }
+        entry = {"task": "t", "schedule": crontab("*/5"), "options": {"headers": {"a": 1}}}
+        app.conf.beat_schedule = {"report": {**entry, "last_run_at": began, "missed": "all"}}
     """
     project.write(source, broker_url=redis_url)
     watcher = watch(redis_url)
