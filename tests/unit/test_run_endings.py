@@ -13,7 +13,7 @@ from celery_wheel.core.policy import RunPolicy
 from celery_wheel.core.runs import MOVES, RUN_STATES, RunState
 from celery_wheel.core.tickets import Ticket, ticket_of
 
-ID = run_id(1_798_761_600_123_456, 7)
+ID = run_id(1_798_761_600_123_456, 7, "seed")
 RUNNING = Standing("running", attempt=2, worker="w", started_us=5)
 SECOND = 1_000_000
 
