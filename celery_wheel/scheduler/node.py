@@ -88,6 +88,8 @@ class Node:
 
     def stop(self) -> None:
         """Go on firing until others have taken over, send what is committed, and leave."""
+        if self.presence.stopping:
+            return
         self.presence.stopping = True
         self.vitals.wake()
         _wait_until(self._is_relieved, _HANDOVER_S)
