@@ -205,4 +205,4 @@ def _favour_punctuality() -> None:
     gc.collect()
     gc.freeze()
     # A burst makes objects by the hundred thousand and hardly a cycle, so searching them often only delays it.
-    gc.set_threshold(20_000, 10, 50)
+    gc.set_threshold(20_000)
