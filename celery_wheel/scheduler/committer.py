@@ -144,6 +144,7 @@ class Committer(Service):
             stale_us = max(commit.stale_us, commit.terms.database.clock.now_us() + SECOND_US)
             for firing in (*commit.firings, *commit.extended):
                 firing.stale_us = stale_us
+            ledger.vouch(self._ownership.held.epochs, stale_us)
             ledger.open(commit.firings)
             if commit.missed or commit.skipped:
                 self._meter.count(missed=sum(one.number for one in commit.missed), skipped=commit.skipped)

@@ -79,7 +79,7 @@ class Dispatcher(Service):
         sendable, unbuilt = [], []
         for firing in firings:
             built = firing.built
-            if firing.stale_us < now_us:
+            if firing.stale_us < now_us and not firing.ledger.may_send_stale(firing.run, now_us):
                 firing.ledger.close([firing])
             elif built is None or (built.timed_for_us or now_us) < now_us - _RETIME_AFTER_US:
                 unbuilt.append(firing)

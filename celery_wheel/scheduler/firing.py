@@ -31,7 +31,7 @@ class Built(NamedTuple):
 class Firing:
     run: Sendable
     fire_us: int
-    # From then on SQL offers the run to its owner again, and this copy must not be sent.
+    # From then on SQL offers the run to its owner again, and this copy is sent only if that is still this node.
     stale_us: int
     ledger: "Ledger"
     # Its schedule as it was before this occurrence. A run that is sent again has none.

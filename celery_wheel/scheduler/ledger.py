@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -60,6 +60,7 @@ class Ledger(Service):
         self._lock = threading.Lock()
         self._open: dict[tuple[str, int], Firing] = {}
         self._places = [0] * len(RANKS)
+        self._vouched: tuple[Container[int], int] = (), 0
         self._sent: deque[Sent] = deque()
         self._unsent: deque[Unsent] = deque()
         self._missed: deque[Missed] = deque()
@@ -71,6 +72,15 @@ class Ledger(Service):
     @property
     def ranks_with_room(self) -> int:
         return sum(places < MOST_OPEN for places in accumulate(self._places))
+
+    def vouch(self, partitions: Container[int], until_us: int) -> None:
+        """A fenced commit has just shown that no other node is offered the runs of these partitions."""
+        self._vouched = partitions, until_us
+
+    def may_send_stale(self, run: Sendable, now_us: int) -> bool:
+        """Behind a long backlog, a firing's turn comes before SQL offers it again to be given more time."""
+        partitions, until_us = self._vouched
+        return now_us <= until_us and run.partition in partitions
 
     def find(self, run: Sendable) -> Firing | None:
         return self._open.get((run.id, run.attempt))

@@ -11,7 +11,7 @@ from celery.beat import BeatLazyFunc, ScheduleEntry
 from celery.schedules import BaseSchedule
 
 from celery_wheel import InvalidError, Wheel, WheelScheduler, cron, once
-from celery_wheel.scheduler import beat, preparer
+from celery_wheel.scheduler import beat, commit, committer, ledger, preparer
 from tests.support import wait_for
 
 
@@ -346,3 +346,21 @@ def test_a_name_that_beat_accepts_is_never_too_long(start, watcher):
         sent(watcher, "a")[0].headers["periodic_task_name"]
         != sent(watcher, "b")[0].headers["periodic_task_name"]
     )
+
+
+def test_a_backlog_that_takes_longer_than_the_grace_to_build_is_built_once(
+    start, wheel, watcher, monkeypatch
+):
+    monkeypatch.setattr(commit, "GRACE_US", 0)
+    monkeypatch.setattr(ledger, "MOST_OPEN", 150)
+    monkeypatch.setattr(committer, "_MOST_ROWS", 10)
+    monkeypatch.setattr(committer.Round.__new__, "__defaults__", (0, 10))
+    built = []
+    slow = BeatLazyFunc(lambda: built.append(time.sleep(0.01)))
+    start({"sweep": entry("t", "1d", args=[slow], shards=400)})
+
+    wheel.schedules.trigger("sweep")
+
+    watcher.wait(400)
+    # A stall of over a second, on a busy machine, may rightly drop the few that are built by then.
+    assert len(built) < 440
