@@ -18,7 +18,8 @@ timezone = "Europe/Paris"
 
 broker_url = os.environ.get("VIDEO_BROKER_URL", "filesystem://")
 if broker_url == "filesystem://":
-    # This broker suits a demo only: it has no priorities, and can lose a message.
+    # This broker suits a demo only: it has no priorities, and a crash can lose a message.
+    broker_transport = "video.file_broker:Transport"
     (DATA / "messages").mkdir(exist_ok=True)
     broker_transport_options = {
         "data_folder_in": str(DATA / "messages"),
