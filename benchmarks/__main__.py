@@ -9,7 +9,7 @@ from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import Bench, machine, report
+from benchmarks.harness import Bench, charts, machine, report
 
 FOLDER = Path(__file__).parent
 
@@ -36,13 +36,13 @@ def run_here(name, summary, quick, only, output):
             import_module(f"benchmarks.{name}").run(bench)
         complete = True
     finally:
-        if bench.figures:
-            table = report.table(bench.figures)
-            print(f"\n{table}\n\nTook {time.monotonic() - began:.0f} s.", flush=True)
+        if (grids := [grid for grid in bench.grids if grid.rows]) or bench.figures:
+            tables = report.tables(bench.figures, grids)
+            print(f"\n{tables}\n\nTook {time.monotonic() - began:.0f} s.", flush=True)
             output.mkdir(parents=True, exist_ok=True)
-            (output / f"{name}.md").write_text(table + "\n")
-            report.save_json(output / f"{name}.json", bench.figures, complete=complete, **context)
-            report.save_chart(output / f"{name}.svg", summary, bench.figures)
+            (output / f"{name}.md").write_text(tables + "\n")
+            report.save_json(output / f"{name}.json", bench.figures, grids, complete=complete, **context)
+            charts.save(output / f"{name}.svg", summary, bench.figures, grids)
 
 
 def main():

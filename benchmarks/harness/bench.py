@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 
-from benchmarks.harness.figures import Figure
+from benchmarks.harness.figures import Figure, Grid
 from tests.support import MariaDB, PostgreSQL, Project, RabbitMQ, Redis, ZooKeeper
 from tests.support.reaper import run_folder
 
@@ -17,6 +17,7 @@ class Bench:
         self.quick = quick
         self._only = only.lower()
         self.figures = []
+        self.grids = []
         self._servers = {}
         self._stack = contextlib.ExitStack()
 
@@ -33,6 +34,11 @@ class Bench:
         figure = Figure(work, ours, unit, **details)
         self.figures.append(figure)
         print(f"  {work}: {figure.show(ours)}", flush=True)
+
+    def grid(self, title, unit, better="lower"):
+        """Add a table with a column for each setup, to `put` figures in."""
+        self.grids.append(Grid(title, unit, better))
+        return self.grids[-1]
 
     def enter(self, context):
         """Enter a context manager, and leave it when the benchmark or the enclosing `trial` ends."""

@@ -1,4 +1,4 @@
-"""A measured figure, and how it compares with a peer's."""
+"""Measured figures, and how they compare: with a peer's, or across setups."""
 
 import math
 from dataclasses import dataclass, field
@@ -21,6 +21,10 @@ class Figure:
     target: str = ""
     note: str = ""
 
+    @property
+    def values(self):
+        return [(OURS, self.ours), *self.peers.items()]
+
     def ratio(self, peer):
         """How many times better than the peer we are, as text. Under 1, we lose."""
         above, below = self.peers[peer], self.ours
@@ -32,7 +36,39 @@ class Figure:
         return f"{bound}{rounded(above / below)}x"
 
     def show(self, value):
-        return f"{'> ' if isinstance(value, AtLeast) else ''}{rounded(value)} {self.unit}".strip()
+        return f"{shown(value)} {self.unit}".strip()
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Figures in one unit, by row and then by column. A row need not have every column."""
+
+    title: str
+    unit: str
+    better: Literal["lower", "higher"] = "lower"
+    rows: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    @property
+    def columns(self):
+        return list(dict.fromkeys(column for row in self.rows.values() for column in row))
+
+    def put(self, row, column, value):
+        self.rows.setdefault(row, {})[column] = value
+
+    def texts(self, row):
+        cells = self.rows[row]
+        return [shown(cells[column]) if column in cells else "" for column in self.columns]
+
+    def shortfalls(self, row):
+        """How many times worse than the best of its row each figure is, or NaN where that is unknown."""
+        values = [self.rows[row].get(column) or math.nan for column in self.columns]
+        costs = [1 / value for value in values] if self.better == "higher" else values
+        least = min((cost for cost in costs if cost > 0), default=math.nan)
+        return [cost / least for cost in costs]
+
+
+def shown(value):
+    return f"{'> ' if isinstance(value, AtLeast) else ''}{rounded(value)}"
 
 
 def rounded(value):

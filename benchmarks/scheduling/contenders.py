@@ -19,9 +19,14 @@ from celery import signals
 from benchmarks.scheduling import storing, workloads
 
 
-@app.task(name={TASK!r})
+@app.task(name={TASK!r}, shared=False)
 def noop(*args):
     pass
+
+
+@app.task(name="fail", shared=False)
+def fail(*args):
+    raise ValueError("It was meant to fail.")
 
 
 @signals.beat_init.connect

@@ -1,4 +1,4 @@
-"""An app with one empty task on MariaDB and Redis, as a client with `Wheel(app)` and as a plain one."""
+"""An app with one empty task, as a client with `Wheel(app)` and as a plain one."""
 
 import time
 
@@ -25,8 +25,8 @@ def empty(number=0):
 
 
 class Site:
-    def __init__(self, bench):
-        self.broker_url, wheel_url = bench.broker("redis"), bench.database("mariadb")
+    def __init__(self, bench, database="mariadb", broker="redis"):
+        self.broker_url, wheel_url = bench.broker(broker), bench.database(database)
         self.project = bench.project().write(SOURCE, broker_url=self.broker_url, wheel_url=wheel_url)
         self.plain, self.app = (
             Celery("proj", broker=self.broker_url, set_as_current=False) for _ in range(2)
