@@ -127,7 +127,11 @@ class Commit:
         occurrences, after, look_us = timetable.plan(
             definition.name, before, previous, self.now_us, self.horizon_us
         )
-        for due_us, fire_us in occurrences:
+        for number, (due_us, fire_us) in enumerate(occurrences):
+            if number:
+                # An override of `apply_entry` sees each occurrence of a catch-up follow the one before.
+                last_us, fired = occurrences[number - 1].due_us, before.fired + number
+                stored = stored._replace(progress=before._replace(last_us=last_us, fired=fired))
             for run in runs_of(definition, due_us, self.terms.store_id):
                 self.firings.append(Firing(run, fire_us, self.stale_us, self.terms.ledger, stored))
         if after.missed > before.missed:

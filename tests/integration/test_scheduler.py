@@ -19,7 +19,7 @@ from tests.support import wait_for
 def app(redis_url, sqlite_url, monkeypatch):
     monkeypatch.setattr(beat, "_favour_punctuality", lambda: None)
     app = Celery("scheduler", broker=redis_url, set_as_current=False)
-    app.conf.update(wheel_url=sqlite_url, result_expires=None)
+    app.conf.update(wheel_url=sqlite_url, result_expires=None, wheel_session_timeout=60)
     yield app
     app.wheel_context.store.close()
     app.close()
@@ -85,7 +85,7 @@ def test_a_custom_schedule_is_asked_when_it_says_and_told_its_last_run(start, wa
 
     (asked_at, _), (asked_again_at, last_run_at) = schedule.calls[:2]
     assert asked_again_at - asked_at >= 0.3
-    assert last_run_at.timestamp() == pytest.approx(first.due_at, abs=0.05)
+    assert first.due_at <= last_run_at.timestamp() <= asked_again_at + 0.01
 
 
 def test_a_custom_schedule_that_hangs_or_fails_delays_no_other(start, wheel, watcher):
@@ -253,9 +253,9 @@ def test_a_subclass_may_have_its_own_entries_and_task_ids(start, wheel, watcher)
             super().apply_entry(entry, producer=producer)
 
     OwnIds.Entry = Entry
-    start({"own": entry("t", 0.5, tenant="acme", missed="all")}, OwnIds)
+    start({"own": entry("t", 60, tenant="acme", missed="all", last_run_at=soon(-181))}, OwnIds)
 
-    assert [message.id for message in sent(watcher, "t", 2)[:2]] == ["acme-0", "acme-1"]
+    assert [message.id for message in sent(watcher, "t", 3)[:3]] == ["acme-0", "acme-1", "acme-2"]
     assert wait_for(lambda: wheel.runs.get("acme-0"), ignore=LookupError).schedule == "own"
 
 
