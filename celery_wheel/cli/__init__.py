@@ -1,8 +1,12 @@
 """`celery wheel`. Celery imports this module on every invocation, so commands load only when asked for."""
 
+import gc
 from importlib import import_module
 
 import click
+
+from celery_wheel.core.errors import WheelError
+from celery_wheel.process.collector import collector_paused
 
 # Each is the function of that name in the module of that name, with "_" appended to a Python keyword.
 COMMANDS = (
@@ -27,12 +31,13 @@ class LazyGroup(click.Group):
         if cmd_name not in COMMANDS:
             return None
         name = "import_" if cmd_name == "import" else cmd_name
-        command: click.Command = getattr(import_module(f"{__name__}.{name}"), name)
+        # Searching what is imported for cycles, now and again at exit, would take longer than most commands.
+        with collector_paused():
+            command: click.Command = getattr(import_module(f"{__name__}.{name}"), name)
+            gc.freeze()
         return command
 
     def invoke(self, ctx: click.Context) -> object:
-        from celery_wheel.core.errors import WheelError
-
         try:
             return super().invoke(ctx)
         except WheelError as error:

@@ -116,10 +116,7 @@ def _group_of(path: Path) -> str:
 
 def _changes_json(changes: Changes) -> dict[str, Any]:
     return {
-        "created": [schedule.name for schedule in changes.created],
-        "updated": [new.name for _, new in changes.updated],
-        "deleted": [schedule.name for schedule in changes.deleted],
-        "unchanged": [schedule.name for schedule in changes.unchanged],
+        **changes.names(),
         "differences": {
             new.name: {key: {"old": was, "new": now} for key, was, now in _differences(old, new)}
             for old, new in changes.updated

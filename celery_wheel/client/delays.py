@@ -17,7 +17,7 @@ from celery_wheel.broker.routing import named_priority
 from celery_wheel.client.borrowing import within
 from celery_wheel.client.building import Builder, run_of
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import call_of, policy_of
+from celery_wheel.client.keywords import call_of, policy_of
 from celery_wheel.client.run import Run
 from celery_wheel.core.connections import HTTP_TASK, check_call
 from celery_wheel.core.durations import LONGEST_S, duration_us

@@ -2,45 +2,36 @@
 
 import inspect
 from collections.abc import Hashable, Mapping
-from datetime import timedelta
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from celery.canvas import Signature
-from celery.local import Proxy
 from celery.schedules import crontab
 
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.broker.routing import named_priority
 from celery_wheel.client.context import Context
+from celery_wheel.client.keywords import (
+    PLAIN_TYPES,
+    call_of,
+    check_group,
+    check_keywords,
+    policy_of,
+    with_workflow_as_task,
+)
 from celery_wheel.core.calendars import Calendar, Custom, Every, to_calendar, zone_name
 from celery_wheel.core.calendars.zones import checked_zone
 from celery_wheel.core.connections import HTTP_TASK, check_call
 from celery_wheel.core.definition import CODE_GROUP, Call, Definition, calendar_text
 from celery_wheel.core.errors import InvalidError, suggest
-from celery_wheel.core.graphs import WORKFLOW_PREFIX, check_workflow_name, workflow_of
+from celery_wheel.core.graphs import workflow_of
 from celery_wheel.core.policy import Policy
 from celery_wheel.core.priority import Priority, rank_of
 from celery_wheel.core.schedules import Draft
 from celery_wheel.core.text import check_name, clip
-from celery_wheel.core.validation import check_priority, validate
+from celery_wheel.core.validation import check_priority
 
-_OWN_KEYWORDS = (
-    "name",
-    "task",
-    "workflow",
-    "schedule",
-    "args",
-    "kwargs",
-    "options",
-    "tz",
-    "relative",
-    "group",
-    "paused",
-)
-KEYWORDS = frozenset((*_OWN_KEYWORDS, *Policy.model_fields))
-_RULE_KEYWORDS = frozenset(("tz", "relative", *Policy.model_fields))
-_PLAIN = frozenset((str, int, float, bool, timedelta))
+# These differ from one schedule of a batch to the next. The rest make its rule.
+_OWN_KEYWORDS = frozenset(("name", "task", "workflow", "args", "kwargs", "options"))
 _MOST_REMEMBERED = 20_000
 
 
@@ -51,8 +42,10 @@ class _Rule(NamedTuple):
     is_custom: bool
     policy: Policy
     policy_text: str
+    group: str | None
+    paused: bool | None
     # Kept alive, so that its id goes to no other object.
-    source: object
+    schedule: object
 
 
 class Drafter:
@@ -77,6 +70,23 @@ class Drafter:
         except InvalidError as error:
             raise InvalidError(f"Schedule {name!r}: {error}", error.field) from None
 
+    def draft_named(self, name: str, fields: Mapping[str, Any], from_code: bool = False) -> Draft:
+        """For a caller that has checked the name, and itself says which schedule an error is about."""
+        rule = self._rule(fields) if from_code else self._storable_rule(fields)
+        if (task := with_workflow_as_task(fields).get("task")) is None:
+            raise InvalidError("task is required.", "task")
+        task, call = call_of(task, fields.get("args"), fields.get("kwargs"), fields.get("options"))
+        call_text, live = _describe(call) if from_code else (call.to_text(), False)
+        if workflow := workflow_of(task):
+            self._check_start(workflow, call, rule.policy, live, from_code)
+        elif not from_code or (task == HTTP_TASK and not live):
+            self.check_task(task, call, rule.policy.external)
+        rank = self.rank(task, call, rule.policy)
+        definition = Definition(
+            name, task, rule.calendar, rule.policy_text, call_text, rank, live or rule.is_custom
+        )
+        return Draft(definition, CODE_GROUP if from_code else rule.group, rule.paused)
+
     def calendar(self, schedule: object, tz: str | None = None, relative: bool = False) -> Calendar:
         tz = None if tz is None else checked_zone(tz)
         calendar = to_calendar(schedule, tz or self._zone, relative)
@@ -90,14 +100,14 @@ class Drafter:
         if task == HTTP_TASK:
             check_call(self._context.settings.connections, call.args, call.kwargs)
             return
-        known = self._app.tasks.get(task)
+        known = self._tasks.get(task)
         if known is None and not external and not self._imported:
             self._imported = True
             self._app.loader.import_default_modules()
-            known = self._app.tasks.get(task)
+            known = self._tasks.get(task)
         if known is None and not external:
             raise InvalidError(
-                f"the app has no task {task!r}.{suggest(task, self._app.tasks)} "
+                f"the app has no task {task!r}.{suggest(task, self._tasks)} "
                 "If the task lives in another app, set external to true.",
                 "task",
             )
@@ -140,49 +150,38 @@ class Drafter:
     def _zone(self) -> str:
         return zone_name(self._app.timezone)
 
-    def draft_named(self, name: str, fields: Mapping[str, Any], from_code: bool = False) -> Draft:
-        """For a caller that has checked the name, and itself says which schedule an error is about."""
-        check_keywords(fields)
-        fields = with_workflow_as_task(fields)
-        for required in ("task", "schedule"):
-            if fields.get(required) is None:
-                raise InvalidError(f"{required} is required.", required)
-        task, call = call_of(fields["task"], fields.get("args"), fields.get("kwargs"), fields.get("options"))
-        rule = self._rule(fields) if from_code else self._remembered_rule(fields)
-        policy = rule.policy
-        group: str | None
-        if from_code:
-            group, (call_text, live) = CODE_GROUP, _describe(call)
-        else:
-            group, call_text, live = fields.get("group"), call.to_text(), False
-            _check_storable(rule, group)
-        if workflow := workflow_of(task):
-            self._check_start(workflow, call, policy, live, from_code)
-        elif not from_code or (task == HTTP_TASK and not live):
-            self.check_task(task, call, policy.external)
-        paused = fields.get("paused")
-        if paused is not None and not isinstance(paused, bool):
-            raise InvalidError(f"paused is {paused!r}, but must be true or false.", "paused")
-        rank = self.rank(task, call, policy)
-        definition = Definition(
-            name, task, rule.calendar, rule.policy_text, call_text, rank, live or rule.is_custom
-        )
-        return Draft(definition, group, paused)
+    @cached_property
+    def _tasks(self) -> Any:
+        return self._app.tasks
 
     def _rule(self, fields: Mapping[str, Any]) -> _Rule:
-        calendar = self.calendar(fields["schedule"], fields.get("tz"), fields.get("relative", False))
+        check_keywords(fields)
+        schedule, group, paused = map(fields.get, ("schedule", "group", "paused"))
+        if schedule is None:
+            raise InvalidError("schedule is required.", "schedule")
+        if paused is not None and not isinstance(paused, bool):
+            raise InvalidError(f"paused is {paused!r}, but must be true or false.", "paused")
+        calendar = self.calendar(schedule, fields.get("tz"), fields.get("relative", False))
         policy, policy_text = policy_of(fields)
         self._check_tracking(calendar, policy)
-        return _Rule(
-            calendar_text(calendar), isinstance(calendar, Custom), policy, policy_text, fields["schedule"]
-        )
+        when = calendar_text(calendar), isinstance(calendar, Custom)
+        return _Rule(*when, policy, policy_text, group, paused, schedule)
 
-    def _remembered_rule(self, fields: Mapping[str, Any]) -> _Rule:
+    def _storable_rule(self, fields: Mapping[str, Any]) -> _Rule:
         key = _rule_key(fields)
-        if (rule := self._rules.get(key)) is None:
-            rule = self._rule(fields)
-            if key is not None and len(self._rules) < _MOST_REMEMBERED:
-                self._rules[key] = rule
+        if (rule := self._rules.get(key)) is not None:
+            return rule
+        rule = self._rule(fields)
+        if rule.is_custom:
+            raise InvalidError(
+                "a custom schedule class cannot be stored. Define the entry in beat_schedule, "
+                "or use cron(...), every(...) or once(...).",
+                "schedule",
+            )
+        if rule.group is not None:
+            check_group(rule.group)
+        if key is not None and len(self._rules) < _MOST_REMEMBERED:
+            self._rules[key] = rule
         return rule
 
     def _find_rank(self, task: str, priority: Priority | None) -> int:
@@ -199,80 +198,23 @@ class Drafter:
             )
 
 
-def check_keywords(fields: Mapping[str, Any]) -> None:
-    if not KEYWORDS.issuperset(fields):
-        unknown = next(str(key) for key in fields if key not in KEYWORDS)
-        raise InvalidError(f"there is no keyword {unknown!r}.{suggest(unknown, KEYWORDS)}", unknown)
-
-
-def check_periodic(schedule: object, keywords: Mapping[str, Any]) -> None:
-    """What the decorator can check before the app is configured."""
-    if isinstance(schedule, Proxy) or callable(schedule):
-        raise InvalidError("@wheel.periodic needs a schedule, as in @wheel.periodic(every(minutes=5)).")
-    check_keywords(keywords)
-    refuse_group_in_code(keywords)
-    policy_of(keywords)
-
-
-def refuse_group_in_code(fields: Mapping[str, Any]) -> None:
-    if "group" in fields:
-        raise InvalidError(
-            f"an entry in code is always in the group {CODE_GROUP!r}. Remove group, or use schedules.sync.",
-            "group",
-        )
-
-
-def with_workflow_as_task(fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    if fields.get("workflow") is None:
-        return fields
-    if fields.get("task") is not None:
-        raise InvalidError("give either task or workflow, not both.", "workflow")
-    task = WORKFLOW_PREFIX + check_workflow_name(fields["workflow"], "workflow")
-    return {**fields, "task": task, "workflow": None}
-
-
-def check_group(group: object) -> str:
-    if group == CODE_GROUP:
-        raise InvalidError(f"group is {CODE_GROUP!r}, which is kept for entries defined in code.", "group")
-    return check_name(group, "group")
-
-
-def call_of(task: Any, args: object, kwargs: object, options: object) -> tuple[str, Call]:
-    """`task` is a name, a task or a signature."""
-    call = Call.of(args, kwargs, options)
-    if isinstance(task, str):
-        return check_name(task, "task"), call
-    if isinstance(task, Signature):
-        task = task.clone(call.args, call.kwargs, **call.options)
-        call = Call.of(task.args, task.kwargs, task.options)
-    return check_name(getattr(task, "name", task), "task"), call
-
-
-def policy_of(fields: Mapping[str, Any]) -> tuple[Policy, str]:
-    given = {key: value for key, value in fields.items() if key not in _OWN_KEYWORDS and value is not None}
-    # Only these are sure to mean the same when they are equal. Two datetimes in a repeated hour are not.
-    is_plain = _PLAIN.issuperset(map(type, given.values()))
-    return _read_policy(**given) if is_plain else _read_policy.__wrapped__(**given)
-
-
-@lru_cache(maxsize=1024, typed=True)
-def _read_policy(**given: object) -> tuple[Policy, str]:
-    policy = validate(Policy, given)
-    return policy, policy.to_text()
-
-
 def _rule_key(fields: Mapping[str, Any]) -> Hashable:
     """Equal only for fields that give the same rule. None if there is no quick way to tell."""
-    schedule = fields["schedule"]
-    given = [(key, fields[key]) for key in _RULE_KEYWORDS.intersection(fields)]
-    if type(schedule) is dict:
-        given += [("", ""), *schedule.items()]
-    elif type(schedule) is crontab or isinstance(schedule, Calendar):
-        given.append(("id", id(schedule)))
-    else:
-        given.append(("every", schedule))
-    kinds = [type(value) for _, value in given]
-    return (*given, *kinds) if _PLAIN.issuperset(kinds) else None
+    key: list[object] = []
+    for keyword, value in fields.items():
+        if keyword in _OWN_KEYWORDS:
+            continue
+        if (kind := type(value)) in PLAIN_TYPES:
+            key += keyword, kind, value
+        elif keyword != "schedule":
+            return None
+        elif kind is crontab or isinstance(value, Calendar):
+            key += keyword, kind, id(value)
+        elif kind is dict and PLAIN_TYPES.issuperset(kinds := tuple(map(type, value.values()))):
+            key += keyword, kinds, tuple(value.items())
+        else:
+            return None
+    return tuple(key)
 
 
 def _priority_in(call: Call) -> Priority | None:
@@ -296,14 +238,3 @@ def _describe(call: Call) -> tuple[str, bool]:
         )
         return shown.to_text(), True
     return text, Call.from_text(text) != call
-
-
-def _check_storable(rule: _Rule, group: object) -> None:
-    if rule.is_custom:
-        raise InvalidError(
-            "a custom schedule class cannot be stored. Define the entry in beat_schedule, "
-            "or use cron(...), every(...) or once(...).",
-            "schedule",
-        )
-    if group is not None:
-        check_group(group)

@@ -5,7 +5,8 @@ from typing import Any
 
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import Drafter, call_of, policy_of
+from celery_wheel.client.drafting import Drafter
+from celery_wheel.client.keywords import call_of, policy_of
 from celery_wheel.core.definition import CODE_GROUP
 from celery_wheel.core.durations import duration_us
 from celery_wheel.core.errors import ConfigError, InvalidError, suggest

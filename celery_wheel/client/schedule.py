@@ -189,5 +189,14 @@ class Changes:
     unchanged: list[Schedule] = field(default_factory=list)
     deleted: list[Schedule] = field(default_factory=list)
 
+    @property
+    def stored(self) -> list[Schedule]:
+        """All that were given, as they now are."""
+        return [*self.created, *(new for _, new in self.updated), *self.unchanged]
+
+    def names(self) -> dict[str, list[str]]:
+        kinds = vars(self) | {"updated": [new for _, new in self.updated]}
+        return {kind: [one.name for one in some] for kind, some in kinds.items()}
+
     def __repr__(self) -> str:
         return f"<Changes: {', '.join(f'{len(some)} {kind}' for kind, some in vars(self).items())}>"

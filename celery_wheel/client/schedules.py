@@ -12,17 +12,19 @@ from sqlalchemy import Connection
 
 from celery_wheel.client.applying import PAUSED, Application, Progressed, refuse_if_in_code
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import Drafter, check_group
+from celery_wheel.client.drafting import Drafter
+from celery_wheel.client.keywords import check_group
 from celery_wheel.client.page import Page, check_limit
 from celery_wheel.client.run import Run
 from celery_wheel.client.schedule import Changes, Schedule
-from celery_wheel.core.errors import InvalidError, NotFoundError, suggest
+from celery_wheel.core.errors import ConflictError, InvalidError, NotFoundError, suggest
 from celery_wheel.core.identity import partition_of
 from celery_wheel.core.instants import to_datetime, to_us
 from celery_wheel.core.occurrences import backfill_runs, runs_by_hand
 from celery_wheel.core.runs import Sendable
 from celery_wheel.core.schedules import SCHEDULE_STATES, Draft, ScheduleState, StoredSchedule
 from celery_wheel.core.text import check_name, clip
+from celery_wheel.process.collector import collector_paused
 from celery_wheel.store import endings, firing, schedules
 from celery_wheel.store.bulk import CHUNK
 from celery_wheel.store.database import Database
@@ -47,15 +49,30 @@ class Schedules:
 
         `task` is a name, a task or a signature. With `workflow=` in its place, each occurrence starts that workflow.
         """
-        changes = self.put_many([{"name": name, "task": task, "schedule": schedule, **keywords}])
-        return (changes.created or changes.unchanged or changes.updated[0][1:])[0]
+        definition = {"name": name, "task": task, "schedule": schedule, **keywords}
+        return self.apply(self._drafts([definition])).stored[0]
 
+    def create(self, name: str, task: Any = None, schedule: Any = None, **keywords: Any) -> Schedule:
+        """As `put`, but raises `ConflictError` if the name is taken."""
+        (draft,) = self._drafts([{"name": name, "task": task, "schedule": schedule, **keywords}])
+        database = self._database_of(name)
+        new = StoredSchedule.create(draft, now_us := database.now_us())
+        try:
+            database.transact(lambda connection: schedules.insert(connection, database, [new], now_us))
+        except RacedError:
+            raise ConflictError(
+                f"There is a schedule {name!r} already. Edit it, or choose another name."
+            ) from None
+        return Schedule(new, now_us)
+
+    @collector_paused()
     def put_many(
         self, definitions: Definitions, *, dry_run: bool = False, progressed: Progressed | None = None
     ) -> Changes:
         """Each is a mapping of the arguments of `put`. If any is refused, nothing changes."""
         return self.apply(self._drafts(definitions), dry_run=dry_run, progressed=progressed)
 
+    @collector_paused()
     def sync(
         self,
         group: str,

@@ -9,7 +9,8 @@ from celery import Celery, Task
 from celery.local import Proxy
 
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import Drafter, check_periodic
+from celery_wheel.client.drafting import Drafter
+from celery_wheel.client.keywords import check_periodic
 from celery_wheel.core.calendars import Custom, upcoming
 from celery_wheel.core.durations import Duration
 from celery_wheel.core.errors import InvalidError

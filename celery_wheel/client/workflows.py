@@ -10,8 +10,9 @@ from sqlalchemy import Connection, Row
 
 from celery_wheel.client.alerts import announce
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import Drafter, check_group
+from celery_wheel.client.drafting import Drafter
 from celery_wheel.client.graphing import draft_workflow, require_url
+from celery_wheel.client.keywords import check_group
 from celery_wheel.client.page import Page, check_limit
 from celery_wheel.client.run import Run
 from celery_wheel.client.runs import position_of, states_of

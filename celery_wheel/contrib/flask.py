@@ -7,7 +7,7 @@ from celery import Celery, Task, shared_task
 from celery.local import Proxy
 from flask import Flask, current_app, has_app_context
 
-from celery_wheel.client.drafting import check_periodic
+from celery_wheel.client.keywords import check_periodic
 from celery_wheel.client.wheel import Wheel
 from celery_wheel.core.errors import ConfigError
 

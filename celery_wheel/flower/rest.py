@@ -1,8 +1,7 @@
 """What each REST route does. Its parameters come from the path, the query and the JSON body."""
 
 import json
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.resources import files
 from typing import Annotated, Any
@@ -12,12 +11,11 @@ from pydantic import Field
 from celery_wheel.client.drafting import Drafter
 from celery_wheel.client.overview import MOST_COUNTED
 from celery_wheel.client.page import Page
-from celery_wheel.client.schedule import Changes, Schedule
 from celery_wheel.client.status import read_cluster, read_status
 from celery_wheel.client.wheel import Wheel
 from celery_wheel.contrib.files.entries import keywords_of
 from celery_wheel.core.definition import Call
-from celery_wheel.core.errors import ConflictError, InvalidError, NotFoundError
+from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import read_instant
 from celery_wheel.core.policy import Instant, RunPolicy
 from celery_wheel.core.schedules import ScheduleState
@@ -71,10 +69,7 @@ def list_schedules(
 
 
 def create_schedule(wheel: Wheel, /, name: str, **entry: Any) -> Json:
-    with suppress(NotFoundError):
-        wheel.schedules.get(name)
-        raise ConflictError(f"There is a schedule {name!r} already. Edit it, or choose another name.")
-    return put_schedule(wheel, name, **entry)
+    return wheel.schedules.create(**keywords_of({"name": name, **entry})).to_json()
 
 
 def get_schedule(wheel: Wheel, name: str) -> Json:
@@ -83,7 +78,7 @@ def get_schedule(wheel: Wheel, name: str) -> Json:
 
 def put_schedule(wheel: Wheel, /, name: str, dry_run: bool = False, **entry: Any) -> Json:
     changes = wheel.schedules.put_many([keywords_of({"name": name, **entry})], dry_run=dry_run)
-    return (changes.created or changes.unchanged or changes.updated[0][1:])[0].to_json()
+    return changes.stored[0].to_json()
 
 
 def delete_schedule(wheel: Wheel, name: str) -> Json:
@@ -108,15 +103,13 @@ def backfill_schedule(wheel: Wheel, name: str, start: Instant, end: Instant) -> 
 
 
 def put_schedules(wheel: Wheel, schedules: Batch, dry_run: bool = False) -> Json:
-    return _named(wheel.schedules.put_many(list(map(keywords_of, schedules)), dry_run=dry_run))
+    return wheel.schedules.put_many(map(keywords_of, schedules), dry_run=dry_run).names()
 
 
 def sync_group(
     wheel: Wheel, group: str, schedules: Batch, adopt: bool = False, dry_run: bool = False
 ) -> Json:
-    return _named(
-        wheel.schedules.sync(group, list(map(keywords_of, schedules)), adopt=adopt, dry_run=dry_run)
-    )
+    return wheel.schedules.sync(group, map(keywords_of, schedules), adopt=adopt, dry_run=dry_run).names()
 
 
 def list_runs(
@@ -180,14 +173,6 @@ def replay_all(
 
 def paged(page: Page[Any], **options: Any) -> Json:
     return {"items": [one.to_json(**options) for one in page], "next": page.next}
-
-
-def _named(changes: Changes) -> Json:
-    def names(some: Iterable[Schedule]) -> list[str]:
-        return [one.name for one in some]
-
-    kinds = {**vars(changes), "updated": [new for _, new in changes.updated]}
-    return {kind: names(some) for kind, some in kinds.items()}
 
 
 def _delay_of(wheel: Wheel, drafter: Drafter, item: Mapping[str, Any]) -> Json:

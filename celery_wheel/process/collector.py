@@ -8,10 +8,12 @@ from contextlib import contextmanager
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """For work that makes millions of objects and no cycles, a third of whose time would go to searching them."""
-    was_on = gc.isenabled()
+    # Where another thread has paused it, only that one starts it again.
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        gc.enable()

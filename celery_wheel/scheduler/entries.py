@@ -9,14 +9,9 @@ from celery.beat import ScheduleEntry
 from celery.utils.time import maybe_make_aware
 
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import (
-    KEYWORDS,
-    Drafter,
-    check_keywords,
-    refuse_group_in_code,
-    with_workflow_as_task,
-)
+from celery_wheel.client.drafting import Drafter
 from celery_wheel.client.graphing import drafts_from_code
+from celery_wheel.client.keywords import KEYWORDS, check_keywords, refuse_group_in_code, with_workflow_as_task
 from celery_wheel.core.calendars.adapter import CalendarSchedule
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import to_us

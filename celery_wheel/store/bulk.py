@@ -5,11 +5,13 @@ burst's commit. So statements are put together here, a column at a time.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import cache
 from itertools import chain
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Dialect, String, Table, Update
+from sqlalchemy.exc import DBAPIError
 
 T = TypeVar("T")
 # A select of any columns. Its type's parameters differ between releases of SQLAlchemy.
@@ -38,6 +40,9 @@ def insert_many(
     connection: Connection, table: Table, columns: tuple[str, ...], rows: Rows, strict: bool = False
 ) -> None:
     """A row that is there already, by any unique key, is left as it is, or with `strict` raises IntegrityError."""
+    if strict and len(rows) > 1 and connection.dialect.name == "postgresql":
+        _copy(connection, table, columns, rows)
+        return
     ending = "" if strict else _on_conflict(connection.dialect, table, ())
     _write(connection, _insert(connection.dialect, table, columns), rows, ending)
 
@@ -58,6 +63,18 @@ def update_many(connection: Connection, table: Table, columns: tuple[str, ...], 
     _write(
         connection, insert, [row + fillers for row in rows], _on_conflict(connection.dialect, table, columns)
     )
+
+
+def _copy(connection: Connection, table: Table, columns: tuple[str, ...], rows: Rows) -> None:
+    """PostgreSQL takes twice as long over an INSERT. SQLAlchemy has no COPY, so this goes to the driver."""
+    dialect, cursor = connection.dialect, connection.connection.cursor()
+    statement = f"COPY {_target(dialect, table, columns)} FROM STDIN"
+    try:
+        with closing(cursor), cursor.copy(statement) as copy:
+            for row in rows:
+                copy.write_row(row)
+    except dialect.loaded_dbapi.Error as error:
+        raise DBAPIError.instance(statement, None, error, dialect.loaded_dbapi.Error) from error
 
 
 def _write(connection: Connection, insert: str, rows: Rows, ending: str) -> None:
@@ -123,9 +140,13 @@ def literals_of(column: tuple[Any, ...]) -> list[str] | None:
     return None
 
 
-@cache
 def _insert(dialect: Dialect, table: Table, columns: tuple[str, ...]) -> str:
-    return f"INSERT INTO {table.name} ({', '.join(map(dialect.identifier_preparer.quote_identifier, columns))}) VALUES"
+    return f"INSERT INTO {_target(dialect, table, columns)} VALUES"
+
+
+@cache
+def _target(dialect: Dialect, table: Table, columns: tuple[str, ...]) -> str:
+    return f"{table.name} ({', '.join(map(dialect.identifier_preparer.quote_identifier, columns))})"
 
 
 @cache

@@ -50,13 +50,14 @@ def load(connection: Connection, database: Database, names: Sequence[str]) -> li
 
 
 def load_sorted(connection: Connection, database: Database, names: Sequence[str]) -> list[StoredSchedule]:
-    """Like `load`, but one probe answers for many sorted names if their whole range is empty, as in an import."""
+    """Like `load`. Looking up many sorted names costs more than listing their range, if that holds few."""
     if len(names) > 100:
         within = select(schedules.c.name).where(
             database.holds(schedules), schedules.c.name.between(names[0], names[-1])
         )
-        if connection.scalar(using(within, schedules).limit(1)) is None:
-            return []
+        stored = set(connection.scalars(using(within, schedules).limit(len(names))).all())
+        if len(stored) < len(names):
+            names = [name for name in names if name in stored]
     return load(connection, database, names)
 
 

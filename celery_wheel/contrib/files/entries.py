@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import date, datetime, time
 from typing import Any
 
-from celery_wheel.client.drafting import KEYWORDS
+from celery_wheel.client.keywords import KEYWORDS
 from celery_wheel.core.calendars import SPEC_KEYS
 from celery_wheel.core.calendars.zones import checked_zone, load_zone
 from celery_wheel.core.errors import InvalidError, suggest

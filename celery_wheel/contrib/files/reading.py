@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import Drafter, check_group
+from celery_wheel.client.drafting import Drafter
 from celery_wheel.client.graphing import graph_of
+from celery_wheel.client.keywords import check_group
 from celery_wheel.contrib.files.document import TWICE, Format, parse
 from celery_wheel.contrib.files.entries import keywords_of, steps_of
 from celery_wheel.contrib.files.problems import MOST_PROBLEMS, FileError, Place, Problem, UnreadableError, at

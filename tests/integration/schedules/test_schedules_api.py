@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from threading import Barrier
@@ -16,7 +17,7 @@ from sqlalchemy import update
 from celery_wheel import ConfigError, ConflictError, InvalidError, NotFoundError, cron, every, once
 from celery_wheel.client.drafting import Drafter
 from celery_wheel.core.instants import to_us
-from celery_wheel.store import schema
+from celery_wheel.store import schedules, schema
 
 TASK = "shop.report"
 HOURLY = cron("0 * * * *", tz="UTC")
@@ -156,6 +157,32 @@ def test_concurrent_puts_of_a_new_name_create_it_once(anywhere):
     assert sorted(created) == names(anywhere.schedules.list())
     for round in range(10):
         assert anywhere.schedules.get(f"a{round}").args == anywhere.schedules.get(f"b{round}").args
+
+
+def test_of_concurrent_creations_of_a_name_one_succeeds(anywhere):
+    together = Barrier(4, timeout=60)
+
+    def create(number):
+        together.wait()
+        with suppress(ConflictError):
+            return anywhere.schedules.create("a", TASK, 60, args=[number]).args
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(filter(None, threads.map(create, range(4)))) == [anywhere.schedules.get("a").args]
+
+
+def test_a_batch_that_another_has_overtaken_begins_again(anywhere, monkeypatch):
+    anywhere.schedules.put("b", TASK, 5)
+    loads = [schedules.load_sorted, lambda *_: []]
+    monkeypatch.setattr(schedules, "load_sorted", lambda *given: loads.pop()(*given))
+    changes = anywhere.schedules.put_many(entries("a", "b"))
+    assert changes.names() == {"created": ["a"], "updated": ["b"], "unchanged": [], "deleted": []}
+
+
+def test_a_large_batch_finds_the_few_that_are_stored(anywhere):
+    anywhere.schedules.put_many(entries("7", "7 and a half"))
+    changes = anywhere.schedules.put_many(entries(*map(str, range(200))))
+    assert (len(changes.created), names(changes.unchanged)) == (199, ["7"])
 
 
 def test_concurrent_syncs_of_a_group_leave_one_of_their_sets(anywhere):
