@@ -119,4 +119,4 @@ class StoredSchedule(NamedTuple):
 
 
 def _timetable_of(definition: Definition) -> Timetable:
-    return read_timetable(definition.calendar, definition.policy)
+    return read_timetable(definition.calendar, definition.policy, None)

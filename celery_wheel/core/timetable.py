@@ -209,9 +209,7 @@ class Timetable:
 
 
 @lru_cache(maxsize=16_384)
-def read_timetable(
-    calendar_text: str, policy_text: str, crontab_deadline_s: float | None = None
-) -> Timetable:
+def read_timetable(calendar_text: str, policy_text: str, crontab_deadline_s: float | None) -> Timetable:
     calendar, policy = read_calendar(calendar_text), read_policy(policy_text)
     deadline_s = policy.deadline or (crontab_deadline_s if isinstance(calendar, Crontab) else None)
     return Timetable(

@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 from celery_wheel.core.calendars.base import Calendar
+from celery_wheel.core.calendars.celery_lines import line_of_crontab
 from celery_wheel.core.calendars.crons import Cron, Crontab
 from celery_wheel.core.calendars.custom import Custom
 from celery_wheel.core.calendars.intervals import Every
-from celery_wheel.core.calendars.lines import crontab_line, crontab_values
 from celery_wheel.core.calendars.one_off import Once, once
 from celery_wheel.core.calendars.solar import Solar
 from celery_wheel.core.calendars.zones import checked_zone, load_zone
@@ -81,7 +81,7 @@ def _from_celery(schedule: Any) -> Calendar:
     tz = vars(schedule).get("tz")
     zone = None if tz is None else checked_zone(tz)
     if kind is schedules.crontab:
-        return Crontab(crontab_line(*crontab_values(schedule)), zone)
+        return Crontab(line_of_crontab(schedule), zone)
     relative = bool(schedule.relative)
     return Every(duration_us(schedule.run_every, "schedule"), relative, zone=zone if relative else None)
 
@@ -107,19 +107,20 @@ def _from_spec(spec: Mapping[Any, Any]) -> Calendar:
 
 
 def _kind_of(spec: Mapping[Any, Any]) -> str:
-    for key in spec:
+    kinds, options = list[str](), list[str]()
+    for key, value in spec.items():
         if key not in SPEC_KEYS:
             raise InvalidError(f"A schedule has no key {key!r}." + suggest(str(key), SPEC_KEYS), str(key))
-    given = [key for key, value in spec.items() if value is not None]
-    kinds: list[str] = [key for key in given if key in _OPTIONS_OF_KIND]
+        if value is not None:
+            (kinds if key in _OPTIONS_OF_KIND else options).append(key)
     if len(kinds) != 1:
         raise InvalidError(
             "A schedule needs exactly one of cron, crontab, every, once and solar, "
             f"but has {' and '.join(kinds) or 'none'}.",
             "schedule",
         )
-    for key in given:
-        if key != kinds[0] and key not in _OPTIONS_OF_KIND[kinds[0]] and spec[key] is not False:
+    for key in options:
+        if key not in _OPTIONS_OF_KIND[kinds[0]] and spec[key] is not False:
             raise InvalidError(f"{key} has no effect on {kinds[0]}. Remove it.", key)
     return kinds[0]
 

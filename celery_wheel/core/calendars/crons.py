@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from datetime import tzinfo
 from typing import Any, ClassVar
 
-from celery_wheel.core.calendars import lines, wall_clock
+from celery_wheel.core.calendars import celery_lines, unix_lines, wall_clock
 from celery_wheel.core.calendars.base import END_US, Calendar
 from celery_wheel.core.calendars.wall_clock import Rule
 from celery_wheel.core.calendars.zones import checked_zone, load_zone, zone_name
+from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import SECOND_US
+
+LONGEST_LINE = 1000
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,18 @@ class LineCalendar(Calendar):
     zone: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "line", self._tidy(lines.checked_text(self.line, self.kind)))
+        kind, line = self.kind, self.line
+        if not isinstance(line, str):
+            raise InvalidError(f"{kind} is {line!r}, but must be text such as '0 9 * * mon-fri'.", kind)
+        if len(line) > LONGEST_LINE:
+            raise InvalidError(f"{kind} has {len(line)} characters. Shorten it to {LONGEST_LINE}.", kind)
+        object.__setattr__(self, "line", self._tidy(line))
         if self.zone is not None:
             object.__setattr__(self, "zone", checked_zone(self.zone))
-        self.rule()
+        if not self.rule().pattern.is_possible():
+            raise InvalidError(
+                f"{kind} is {self.line!r}, but no date matches it. Name a day that the month has.", kind
+            )
 
     @abstractmethod
     def rule(self) -> Rule:
@@ -59,18 +70,18 @@ class Crontab(LineCalendar):
     kind = "crontab"
 
     def rule(self) -> Rule:
-        return lines.crontab_rule(self.line)
+        return celery_lines.rule(self.line)
 
     def _tidy(self, line: str) -> str:
-        return lines.tidy_crontab(line)
+        return celery_lines.tidy(line)
 
     def describe(self) -> str:
         minute, hour, of_month, month, of_week = self.line.split()
         if "*" in (of_month, of_week):
-            return lines.explain(self.line)
+            return unix_lines.explain(self.line)
         # cronsim would read two day fields as either one, so each is put in words alone.
-        dates = lines.explain(f"{minute} {hour} {of_month} {month} *")
-        weekdays = lines.explain(f"* * * * {of_week}").removeprefix("Every minute ")
+        dates = unix_lines.explain(f"{minute} {hour} {of_month} {month} *")
+        weekdays = unix_lines.explain(f"* * * * {of_week}").removeprefix("Every minute ")
         return f"{dates}, but only {weekdays}"
 
     def to_celery(self, app: Any) -> Any:
@@ -90,13 +101,13 @@ class Cron(LineCalendar):
     kind = "cron"
 
     def rule(self) -> Rule:
-        return lines.cron_rule(self.line)
+        return unix_lines.rule(self.line)
 
     def _tidy(self, line: str) -> str:
-        return lines.tidy_cron(line)
+        return unix_lines.tidy(line)
 
     def describe(self) -> str:
-        return lines.explain(self.line)
+        return unix_lines.explain(self.line)
 
     def to_celery(self, app: Any) -> Any:
         pattern = self.rule().pattern
@@ -105,7 +116,7 @@ class Cron(LineCalendar):
         has_last_or_nth = min(days.of_month) < 0 or len(weekdays) < len(days.of_week)
         if has_last_or_nth or not days.need_both or list(pattern.seconds) != [0]:
             return Calendar.to_celery(self.with_default_zone(zone_name(app.timezone)), app)
-        line = lines.crontab_line(pattern.minutes, pattern.hours, days.of_month, pattern.months, weekdays)
+        line = celery_lines.line_of(pattern.minutes, pattern.hours, days.of_month, pattern.months, weekdays)
         return Crontab(line, self.zone).to_celery(app)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_wheel.core.calendars.base import Calendar
-from celery_wheel.core.calendars.lines import crontab_line, crontab_values
+from celery_wheel.core.calendars.celery_lines import line_of_crontab
 from celery_wheel.core.errors import InvalidError
 
 
@@ -49,6 +49,4 @@ def _fields(builtin: Any, schedule: Any) -> str:
     # Only stored attributes are read, because a subclass may compute the others.
     plain = object.__new__(builtin)
     vars(plain).update(vars(schedule))
-    return (
-        f"<crontab: {crontab_line(*crontab_values(plain))}>" if builtin.__name__ == "crontab" else repr(plain)
-    )
+    return f"<crontab: {line_of_crontab(plain)}>" if builtin.__name__ == "crontab" else repr(plain)

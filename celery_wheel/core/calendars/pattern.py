@@ -15,10 +15,13 @@ from cronsim import CronSim
 
 from celery_wheel.core.calendars.zones import DAY_S
 
+FIELDS = "minute, hour, day of month, month and day of week"
+CACHED_LINES, CACHED_FIELDS = 16_384, 4096
 _EPOCH_ORDINAL = date(1970, 1, 1).toordinal()
 
 
-@dataclass(frozen=True, slots=True)
+# Hashed by identity, which is quick: lines with the same day fields share one.
+@dataclass(frozen=True, slots=True, eq=False)
 class Days:
     """The day fields, in cronsim's terms: Sunday is 0, and a pair is a weekday and its place in the month."""
 
@@ -62,8 +65,11 @@ class Pattern:
 
     def is_possible(self) -> bool:
         # Within 28 years each month takes every shape that it can have.
-        shapes = (_month(year, month)[1:] for year in range(2000, 2028) for month in self.months)
-        return self.per_day > 0 and any(_days_within(self.days, *shape) for shape in shapes)
+        for year in range(2000, 2028):
+            for month in self.months:
+                if _days_within(self.days, *_month(year, month)[1:]):
+                    return True
+        return False
 
     def first_from(self, wall_s: int) -> int:
         """The first match at or after a reading."""
@@ -101,15 +107,12 @@ class Pattern:
 
     def _rank(self, second: int) -> int:
         """How many of a day's matches come before this second of it."""
-        rank, on_match = 0, True
-        for field, value in (
-            (self.hours, second // 3600),
-            (self.minutes, second // 60 % 60),
-            (self.seconds, second % 60),
-        ):
-            rank = rank * len(field) + (bisect_left(field, value) if on_match else 0)
-            on_match = on_match and value in field
-        return rank
+        hour, minute = second // 3600, second // 60 % 60
+        rank = bisect_left(self.hours, hour) * len(self.minutes)
+        if hour not in self.hours:
+            return rank * len(self.seconds)
+        rank = (rank + bisect_left(self.minutes, minute)) * len(self.seconds)
+        return rank + bisect_left(self.seconds, second % 60) if minute in self.minutes else rank
 
     def _time(self, rank: int) -> int:
         """The inverse of `_rank`."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 
-from celery_wheel.core.calendars.pattern import Pattern
+from celery_wheel.core.calendars.pattern import CACHED_LINES, Pattern
 from celery_wheel.core.calendars.zones import Span, span_at
 
 
@@ -24,7 +24,7 @@ class Rule:
     fires_when_repeated: bool
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=CACHED_LINES)
 def first_from(rule: Rule, zone: str, start_s: int) -> int:
     """The first firing at or after an instant."""
     match_s, searched_s = 0, None
