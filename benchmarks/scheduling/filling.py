@@ -4,8 +4,9 @@ Only what tells one row from another is named here. Every other column keeps its
 """
 
 import time
+from functools import partial
 
-from sqlalchemy import BigInteger, String, case, column, func, literal, literal_column, select, text
+from sqlalchemy import BigInteger, String, case, column, func, literal, select, text
 
 from celery_wheel.core.identity import PARTITIONS
 from celery_wheel.store.schema import runs, schedules, workflow_runs
@@ -17,13 +18,14 @@ SPAN_US = 20 * HOUR_US
 BUSY = "stored-0000000"
 # A prime, so that each has its share of the failures.
 _OTHER_SCHEDULES = 997
-_BATCH = 100_000
+_BATCH = 50_000
 _SERIES = {
     "mysql": "SELECT seq AS n FROM seq_{0}_to_{1}",
     "postgresql": "SELECT generate_series({0}::bigint, {1}) AS n",
     "sqlite": "WITH RECURSIVE s(n) AS (SELECT {0} UNION ALL SELECT n + 1 FROM s WHERE n < {1}) SELECT n FROM s",
 }
 _N = column("n", BigInteger)
+_substr = partial(func.substr, type_=String)
 
 
 def schedule_name(number):
@@ -80,19 +82,19 @@ class Filler:
             for name, value in model.items()
             if name.endswith("_us") and value is not None
         }
-        at_ms, partition = at_us // 1000, _N % PARTITIONS
-        id = self._hex(at_ms.op(">>")(16), 8) + "-" + self._hex(at_ms.op("&")(0xFFFF), 4)
+        at_ms, partition = self._hex(at_us // 1000, 12), _N % PARTITIONS
+        id = _substr(at_ms, 1, 8) + "-" + _substr(at_ms, 9)
         id += "-8000-8000-" + self._hex(_N * PARTITIONS + partition, 12)
         return model | instants | {"id": id, "partition": partition}
 
     def _numbered(self, prefix, number):
-        return prefix + func.substr((number + 10**7).cast(String), 2, type_=String)
+        return prefix + _substr((number + 10**7).cast(String), 2)
 
     def _hex(self, number, digits):
         if self._kind == "sqlite":
             return func.printf(f"%0{digits}x", number, type_=String)
         shortest = func.to_hex(number) if self._kind == "postgresql" else func.lower(func.hex(number))
-        return func.lpad(shortest, literal_column(str(digits)), "0", type_=String)
+        return func.lpad(shortest, digits, "0", type_=String)
 
     def _copy(self, table, row, count):
         values = [
