@@ -6,21 +6,19 @@ relaying it are then joins of bytes, where parsing and writing that JSON would c
 
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
+from functools import cache
 from json import JSONDecoder
 from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
-from zlib import crc32
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.utils.json import JSONEncoder, object_hook
 
 from celery_wheel.broker.address import Address, parse_address
 from celery_wheel.broker.delivery import relayed_parts
+from celery_wheel.broker.sealing import seal, unseal
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import to_us
-
-# Version 1 is six lines: "1 <CRC-32 of the rest>", the address, the short fields, headers, properties, body.
-_FIRST_LINE = b"1 %08x"
 
 # Each transport writes these afresh whenever a message is sent.
 _TRANSPORT_PROPERTIES = frozenset(
@@ -96,21 +94,15 @@ class Message(NamedTuple):
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> "Message":
-        first_line, _, rest = stored.partition(b"\n")
-        # What follows reaches workers unparsed, and malformed JSON in a Redis queue would stop them.
-        if first_line != _FIRST_LINE % crc32(rest):
-            raise InvalidError(
-                "The stored message is damaged, or was written by a newer celery-wheel. "
-                "Upgrade this process, or send the task again.",
-                "message",
-            )
-        address, fields, headers, properties, body = rest.split(b"\n", 4)
+        address, fields, headers, properties, body = unseal(stored).split(b"\n", 4)
         return _new(cls, (parse_address(address), headers, properties, body, *_decode(fields.decode())[0]))
 
     def to_bytes(self) -> bytes:
+        """Five lines, sealed: the address, the short fields, the headers, the properties and the body."""
         fields = _encode(self[4:]).encode()
-        rest = b"\n".join((self.address.encoded, fields, self.headers_json, self.properties_json, self.body))
-        return _FIRST_LINE % crc32(rest) + b"\n" + rest
+        return seal(
+            b"\n".join((self.address.encoded, fields, self.headers_json, self.properties_json, self.body))
+        )
 
     @property
     def is_task(self) -> bool:
@@ -133,16 +125,14 @@ class Message(NamedTuple):
 
     def with_headers(self, **extra: Any) -> "Message":
         """Add or replace headers, other than the task's own `id`, `task`, `eta` and `expires`."""
-        headers = self.headers_json
+        headers, added = self.headers_json, ""
         for name, value in extra.items():
-            key = b"%b: " % encode_basestring_ascii(name).encode()
-            if key in headers or headers == b"{}":
+            if type(value) is not str or headers == b"{}" or _key(name) in headers:
                 headers = _to_json(self.headers | extra, "header")
                 break
-            if type(value) is str:
-                headers = b"%b, %b%b}" % (headers[:-1], key, encode_basestring_ascii(value).encode())
-            else:
-                headers = b"%b, %b" % (headers[:-1], _to_json({name: value}, "header")[1:])
+            added += f", {encode_basestring_ascii(name)}: {encode_basestring_ascii(value)}"
+        else:
+            headers = b"%b%b}" % (headers[:-1], added.encode())
         return _new(Message, (self.address, headers, *self[2:]))
 
     @property
@@ -179,6 +169,11 @@ class Message(NamedTuple):
 def ttl_left_ms(expires_us: int, now_us: int) -> int:
     """Rounded up, so that the broker never drops a message before it expires."""
     return max(0, -((now_us - expires_us) // 1000))
+
+
+@cache
+def _key(name: str) -> bytes:
+    return encode_basestring_ascii(name).encode()
 
 
 def _to_json(values: Mapping[str, Any], noun: str) -> bytes:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from operator import itemgetter
 
 from sqlalchemy import Connection
 
@@ -102,7 +103,7 @@ class Commit:
         """Delays and retries that have fallen due, and runs that were committed but never recorded as sent."""
         ledger, expired = self.terms.ledger, []
         due = firing.lock_due_runs(self.connection, ids, self.horizon_us)
-        for state, look_us, run in sorted(due, key=lambda one: one.look_us):
+        for state, look_us, run in sorted(due, key=itemgetter(1)):
             if (in_hand := ledger.find(run)) and state == "sending":
                 self.extended.append(in_hand)
             elif in_hand:

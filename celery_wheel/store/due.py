@@ -91,7 +91,7 @@ def _probe(dialect: Dialect, namespace: str, scope: Scope) -> str:
 @lru_cache(maxsize=64)
 def _candidates(table: Table, scope: Scope) -> Query:
     query = _within(table, scope, KEYS[table], table.c.partition)
-    query = query.order_by(table.c.rank, table.c.namespace, table.c.look_us)
+    query = query.order_by(table.c.rank, table.c.namespace, table.c.look_us, KEYS[table])
     return query.limit(bindparam("limit")).offset(bindparam("offset"))
 
 

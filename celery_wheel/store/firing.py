@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import Connection, and_, bindparam, case, func, select, update
 
@@ -12,10 +12,13 @@ from celery_wheel.core.timetable import Previous, Progress
 from celery_wheel.store.bulk import chunks, insert_many, update_many, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.expanded import IS_LISTED, on_ids
+from celery_wheel.store.packed import read_packed
 from celery_wheel.store.schema import runs, schedules
 
 _NEW_RUN = (*Sendable._fields, "namespace", "state", "look_us", "created_us")
-_MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message)
+_MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message).label(
+    "message"
+)
 _DUE_RUNS = (
     using(select(runs.c.state, runs.c.look_us, *(runs.c[n] for n in Sendable._fields[:-1]), _MESSAGE), runs)
     .where(IS_LISTED, runs.c.look_us <= bindparam("until_us"))
@@ -39,12 +42,6 @@ class Advance(NamedTuple):
     error: str | None = None
 
 
-class DueRun(NamedTuple):
-    state: RunState
-    look_us: int
-    run: Sendable
-
-
 def advance(connection: Connection, database: Database, advances: Sequence[Advance]) -> None:
     rows = [(database.namespace, one.name, *one.progress, *one[2:]) for one in advances]
     update_many(connection, schedules, (*Progress._fields, *Advance._fields[2:]), rows)
@@ -54,7 +51,7 @@ def add_sending(
     connection: Connection, database: Database, new: Sequence[Sendable], resend_us: int, now_us: int
 ) -> None:
     shared = (database.namespace, "sending", resend_us, now_us)
-    insert_many(connection, runs, _NEW_RUN, [run + shared for run in new])
+    insert_many(connection, runs, _NEW_RUN, [run + shared for run in sorted(new)])
 
 
 def add_waiting(
@@ -89,9 +86,14 @@ def previous_runs(
     }, unfinished
 
 
-def lock_due_runs(connection: Connection, ids: Sequence[str], until_us: int) -> list[DueRun]:
-    rows: Sequence[Any] = on_ids(connection, _DUE_RUNS, ids, {"until_us": until_us}).all()
-    return [DueRun(row[0], row[1], Sendable(*row[2:])) for row in rows]
+def lock_due_runs(
+    connection: Connection, ids: Sequence[str], until_us: int
+) -> list[tuple[RunState, int, Sendable]]:
+    """Each with its state and its time. Passes over those that another transaction is changing."""
+    rows = read_packed(
+        connection, _DUE_RUNS, lambda query: on_ids(connection, query, ids, {"until_us": until_us})
+    )
+    return [(row[0], row[1], Sendable._make(row[2:])) for row in rows]
 
 
 def mark_sending(connection: Connection, ids: Sequence[str], resend_us: int) -> None:

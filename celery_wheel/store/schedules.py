@@ -15,6 +15,7 @@ from celery_wheel.core.text import clip
 from celery_wheel.core.timetable import Progress
 from celery_wheel.store.bulk import Query, chunks, insert_many, update_many, using
 from celery_wheel.store.database import Database
+from celery_wheel.store.packed import read_packed
 from celery_wheel.store.schema import groups, runs, schedules
 
 _REST = StoredSchedule._fields[2:]
@@ -75,7 +76,8 @@ def lock_due(
     connection: Connection, database: Database, names: Sequence[str], until_us: int
 ) -> list[StoredSchedule]:
     """Passes over those that another transaction is changing."""
-    return _by_name(connection, _DUE, names, namespace=database.namespace, until_us=until_us)
+    values = {"names": names, "namespace": database.namespace, "until_us": until_us}
+    return _read(read_packed(connection, _DUE, lambda query: connection.execute(query, values)))
 
 
 def page(

@@ -15,6 +15,7 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    column,
 )
 from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
@@ -59,6 +60,17 @@ metadata = MetaData()
 def _table(name: str, *parts: Any, keyed_by_namespace: bool = True) -> Table:
     namespace = Column("namespace", word(64), primary_key=keyed_by_namespace, nullable=False)
     return Table(f"celery_wheel_{name}", metadata, namespace, *parts, **OPTIONS)
+
+
+def _sparse(name: str, nullable: str, *columns: str, unique: bool = False) -> Index:
+    """An index without the rows in which a column is null. MySQL has no such thing, and lists them all."""
+    where = column(nullable).is_not(None)
+    return Index(name, *columns, unique=unique, postgresql_where=where, sqlite_where=where)
+
+
+def _look(table: str, key: str) -> Index:
+    """Rows that are due together come in the order of their keys, so a batch of them touches few pages."""
+    return _sparse(f"celery_wheel_{table}_look", "look_us", "rank", "namespace", "look_us", key, "partition")
 
 
 def _required(name: str, kind: Any, default: str | None = None) -> Column[Any]:
@@ -148,8 +160,8 @@ schedules = _table(
     _required("skipped", BigInteger),
     # When its owner must look at it next. Null while it cannot fire.
     Column("look_us", BigInteger),
-    Index("celery_wheel_schedules_look", "rank", "namespace", "look_us", "partition"),
-    Index("celery_wheel_schedules_group", "group", "namespace", "name"),
+    _look("schedules", "name"),
+    _sparse("celery_wheel_schedules_group", "group", "group", "namespace", "name"),
     Index("celery_wheel_schedules_state", "state", "namespace", "name"),
     Index("celery_wheel_schedules_task", "task", "namespace", "name"),
 )
@@ -210,16 +222,16 @@ runs = _table(
     # The end under which its workflow run counts it. A run can come back from some ends by itself.
     Column("counted", word(10)),
     Column("result", LONG_TEXT),
-    Index("celery_wheel_runs_look", "rank", "namespace", "look_us", "partition"),
+    _look("runs", "id"),
     Index("celery_wheel_runs_state", "state", "namespace", "due_us"),
-    Index("celery_wheel_runs_schedule", "schedule", "namespace", "due_us"),
-    Index("celery_wheel_runs_key", "key", "namespace", "pending", unique=True),
-    Index("celery_wheel_runs_task_id", "task_id"),
+    _sparse("celery_wheel_runs_schedule", "schedule", "schedule", "namespace", "due_us"),
+    _sparse("celery_wheel_runs_key", "key", "key", "namespace", "pending", unique=True),
+    _sparse("celery_wheel_runs_task_id", "task_id", "task_id"),
     keyed_by_namespace=False,
 )
 # These may be large, and only sending needs them.
 _LARGE = ("call", "message", "retry_message", "result")
-SMALL_RUN_COLUMNS = [column for column in runs.c if column.name not in _LARGE]
+SMALL_RUN_COLUMNS = [one for one in runs.c if one.name not in _LARGE]
 CAN_BE_SENT = runs.c.call.is_not(None) | runs.c.message.is_not(None)
 
 # Every database has them all, so that a run can start in any partition.

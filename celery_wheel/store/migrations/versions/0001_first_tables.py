@@ -60,8 +60,8 @@ def upgrade() -> None:
         _required("fired", BIG), _required("missed", BIG), _required("skipped", BIG),
         _optional("look_us", BIG),
     )
-    _index("schedules", "group", "group namespace name")
-    _index("schedules", "look", "rank namespace look_us partition")
+    _index("schedules", "group", "group namespace name", without_null="group")
+    _index("schedules", "look", "rank namespace look_us name partition", without_null="look_us")
     _index("schedules", "state", "state namespace name")
     _index("schedules", "task", "task namespace name")
 
@@ -91,11 +91,11 @@ def upgrade() -> None:
         _optional("workflow_run", ID), _optional("step", NAME), _optional("counted", word(10)),
         _optional("result", LONG_TEXT),
     )
-    _index("runs", "key", "key namespace pending", unique=True)
-    _index("runs", "look", "rank namespace look_us partition")
-    _index("runs", "schedule", "schedule namespace due_us")
+    _index("runs", "key", "key namespace pending", unique=True, without_null="key")
+    _index("runs", "look", "rank namespace look_us id partition", without_null="look_us")
+    _index("runs", "schedule", "schedule namespace due_us", without_null="schedule")
     _index("runs", "state", "state namespace due_us")
-    _index("runs", "task_id", "task_id")
+    _index("runs", "task_id", "task_id", without_null="task_id")
 
     _table(
         "workflows", "namespace name",
@@ -135,10 +135,18 @@ def _table(short_name: str, key: str, *columns: sa.Column[Any]) -> None:
         )
 
 
-def _index(short_name: str, purpose: str, columns: str, unique: bool = False) -> None:
+def _index(short_name: str, purpose: str, columns: str, unique: bool = False, without_null: str = "") -> None:
     table = f"celery_wheel_{short_name}"
     if not sa.inspect(op.get_bind()).has_index(table, f"{table}_{purpose}"):
-        op.create_index(f"{table}_{purpose}", table, columns.split(), unique=unique)
+        where = sa.column(without_null).is_not(None) if without_null else None
+        op.create_index(
+            f"{table}_{purpose}",
+            table,
+            columns.split(),
+            unique=unique,
+            postgresql_where=where,
+            sqlite_where=where,
+        )
 
 
 def _required(name: str, kind: Any, default: str | None = None) -> sa.Column[Any]:
