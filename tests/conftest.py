@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import gc
 import pickle
 
 import pytest
+from celery.result import AsyncResult
 
 from tests.support import PostgreSQL, Project, Proxy, RabbitMQ, Redis, Watcher, ZooKeeper, mysql_family
 from tests.support.reaper import run_folder
@@ -24,6 +26,14 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure():
     # Before xdist starts its workers, so that they share the folder and their servers outlast them.
     run_folder()
+    # A result unsubscribes when it is freed. Once its Redis has stopped, that would stall a later test for long.
+    del AsyncResult.__del__
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks every module, while nodes in this process miss their heartbeats.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,10 +11,7 @@ from tests.support.fleet import Fleet
 
 @pytest.fixture
 def fleet(project, mariadb_url, redis_url, closing):
-    options = {"visibility_timeout": 1}
-    return closing(
-        Fleet(project, mariadb_url, redis_url, result_backend=redis_url, broker_transport_options=options)
-    )
+    return closing(Fleet(project, mariadb_url, redis_url, result_backend=redis_url))
 
 
 def held_by_workers(fleet):
@@ -28,8 +25,16 @@ def held_by_workers(fleet):
 
 
 def test_a_countdown_past_the_visibility_timeout_stays_out_of_the_broker_and_runs_once(
-    fleet, project, redis_url
+    project, closing, mariadb_url, redis_url, monkeypatch
 ):
+    # So that it does not matter how much of the countdown is left when a busy machine gets to it.
+    is_long = "celery_wheel.client.diversion.Diversion.is_long"
+    monkeypatch.setattr(is_long, lambda _, countdown=None, eta=None: bool(countdown or eta))
+    source = (
+        f"\n    mock.patch({is_long!r}, lambda _, countdown=None, eta=None: bool(countdown or eta)).start()"
+    )
+    settings = {"result_backend": redis_url, "broker_transport_options": {"visibility_timeout": 1}}
+    fleet = closing(Fleet(project, mariadb_url, redis_url, source, **settings))
     workers = [project.worker(wait=False), project.worker(wait=False)]
     project.beat().wait_for_log("owns 256")
     waiting = fleet.app.send_task("echo", ["tomorrow"], countdown=86_400)
@@ -59,11 +64,13 @@ def test_a_long_retry_on_rabbitmq_waits_in_the_store_with_its_id_priority_and_he
 ):
     fleet = closing(Fleet(project, postgresql_url, rabbitmq_url, task_queue_max_priority=9))
     worker = fleet.start()
+    fleet.node.freeze()
 
     result = fleet.plain.send_task("retry", [2], priority=7, headers={"tenant": "a"})
     fleet.wait(result.id, "waiting")
     assert held_by_workers(fleet) == []
 
+    fleet.node.thaw()
     fleet.wait(result.id, "succeeded")
     entries = project.journal("retry")
     assert [entry["retries"] for entry in entries] == [0, 1]
@@ -96,6 +103,7 @@ def test_a_revocation_outlives_a_restart_of_everything(fleet, project):
     fleet.wait(by_stranger.id, "waiting")
     by_stranger.revoke()
     fleet.wait(by_stranger.id, "cancelled")
+    wait_for(lambda: by_stranger.state == "REVOKED")
     worker.kill()
     revoked = fleet.app.send_task("echo", ["revoked"], countdown=1)
     revoked.revoke()
@@ -112,9 +120,11 @@ def test_a_revocation_outlives_a_restart_of_everything(fleet, project):
 def test_with_no_scheduler_a_countdown_takes_celerys_own_way_with_one_warning(fleet, project, caplog):
     worker = project.worker()
 
+    fleet.app.send_task("echo", ["tomorrow"], countdown=86_400)
     results = [fleet.app.send_task("echo", [number], countdown=1.5) for number in range(3)]
 
     assert [result.get(timeout=60) for result in results] == [0, 1, 2]
+    wait_for(lambda: held_by_workers(fleet))
     assert list(fleet.wheel.runs.list()) == []
     assert (
         caplog.text.count("No scheduler has been alive")

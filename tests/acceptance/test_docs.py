@@ -40,7 +40,7 @@ def test_the_quickstart_runs_as_written(project, redis_url, mariadb_url):
     for line in ("Due at", "Digest for user", "Cancelled order"):
         worker.wait_for_log(line)
     assert "cancelled" in project.run("wheel", "runs", "list", "--key=order:1", module="shop").stdout
-    assert "order:2" in project.run("wheel", "runs", "list", module="shop").stdout
+    assert "order:2" in project.run("wheel", "runs", "list", "--key=order:2", module="shop").stdout
 
 
 def test_every_example_parses_and_imports_only_what_exists():

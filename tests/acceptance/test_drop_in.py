@@ -4,6 +4,7 @@ import shelve
 from datetime import datetime, timedelta, timezone
 
 import pytest
+from celery import Celery
 from celery.beat import ScheduleEntry
 
 from tests.support import drain, wait_for
@@ -97,17 +98,21 @@ def test_messages_equal_those_of_stock_beat_field_by_field(project, broker_url, 
     project.write(MANY_KINDS, broker_url=broker_url, timezone="Europe/Paris")
     project.env["EXPIRES"] = (datetime.now(timezone.utc) + timedelta(days=30)).isoformat()
     watcher, by_scheduler = watch(broker_url), {}
+
+    def sent_by(beat):
+        origin = f"gen{beat.pid}@"
+        return {
+            one.headers["kind"]: one for one in watcher.messages if one.headers["origin"].startswith(origin)
+        }
+
     for number, scheduler in enumerate([STOCK, "wheel"], 1):
         beat = project.beat("--schedule", f"state{number}", scheduler=scheduler)
-        watcher.wait(21)
+        # On the hour, some come twice.
+        wait_for(lambda beat=beat: len(sent_by(beat)) == 21)
         assert beat.stop() == 0
-        by_scheduler[scheduler] = {
-            message.headers["kind"]: comparable(message) for message in watcher.messages
-        }
-        watcher.messages.clear()
+        by_scheduler[scheduler] = {kind: comparable(message) for kind, message in sent_by(beat).items()}
 
     assert by_scheduler["wheel"] == by_scheduler[STOCK]
-    assert len(by_scheduler["wheel"]) == 21
 
 
 def test_an_embedded_beat_runs_canvases_whole_and_sends_its_signals(project, redis_url):
@@ -149,10 +154,11 @@ def test_an_embedded_beat_runs_canvases_whole_and_sends_its_signals(project, red
 
 def test_a_node_answers_ping_and_cleans_up_a_backend_that_does_not_expire(project, redis_url):
     settings = {"result_backend": "db+sqlite:///results.db", "beat_enable_remote_control": True}
-    project.write(broker_url=redis_url, **settings)
-    project.beat().wait_for_log("owns 256").wait_for_log("pidbox: Connected")
+    project.write(broker_url=redis_url, result_expires=86_400, **settings)
+    project.beat().wait_for_log("owns 256")
 
-    assert "pong" in project.run("inspect", "ping", "--timeout=3").stdout
+    with Celery(broker=redis_url, set_as_current=False) as app:
+        assert "pong" in str(wait_for(lambda: app.control.ping(limit=1)))
     shown = (
         "from celery_wheel import Wheel; print(Wheel(app).schedules.get('celery.backend_cleanup').options)"
     )

@@ -38,16 +38,17 @@ def sent(watcher, *args):
     return [message for message in watcher.messages if message.args == list(args)]
 
 
-def let_pass(watcher, seconds):
-    """Until the node has sent what is due that long from now."""
+def let_pass(watcher, seconds, *others):
+    """Until the pulse, and the schedules with these arguments, have come for that long from now."""
     until_s = time.time() + seconds
-    wait_for(lambda: any(message.due_at > until_s for message in sent(watcher, "pulse")))
+    for args in (["pulse"], *others):
+        wait_for(lambda args=args: any(message.due_at > until_s for message in sent(watcher, *args)))
 
 
 def test_an_edit_a_pause_or_a_deletion_holds_while_the_schedule_fires(
     project, database_url, redis_url, watch, connect
 ):
-    project.write(PULSE, broker_url=redis_url, wheel_url=database_url)
+    project.write(PULSE, broker_url=redis_url, wheel_url=database_url, wheel_session_timeout=60)
     watcher, schedules = watch(redis_url), connect(database_url)
     node = project.beat()
     for name in ("edited", "paused", "deleted"):
@@ -59,24 +60,33 @@ def test_an_edit_a_pause_or_a_deletion_holds_while_the_schedule_fires(
     schedules.pause("paused")
     schedules.delete("deleted")
     answered_s = time.time()
-    let_pass(watcher, 1.5)
+    let_pass(watcher, 1.5, ["edited", 29])
 
     late = {tuple(message.args) for message in watcher.messages if message.due_at > answered_s + 1}
     assert late == {("pulse",), ("edited", 29)}
-    edited = sorted(message.due_at for message in watcher.messages if message.args[0] == "edited")
-    assert [round((due_s - edited[0]) / 0.02) for due_s in edited] == list(range(len(edited)))
+
+    def has_no_gap():
+        due = sorted({message.due_at for message in watcher.messages if message.args[0] == "edited"})
+        return [round((due_s - due[0]) / 0.02) for due_s in due] == list(range(len(due)))
+
+    wait_for(has_no_gap)
     assert (schedules.get("edited").args, schedules.get("paused").state) == (["edited", 29], "paused")
     with pytest.raises(NotFoundError):
         schedules.get("deleted")
     assert "ERROR" not in node.log
 
 
-def test_schedules_made_at_run_time_fire_by_their_policies(project, mariadb_url, redis_url, watch, connect):
+def test_schedules_made_at_run_time_fire_by_their_policies(
+    project, mariadb_url, redis_url, watch, connect, monkeypatch
+):
     project.write(PULSE, broker_url=redis_url, wheel_url=mariadb_url)
     watcher, schedules = watch(redis_url), connect(mariadb_url)
     project.beat()
     watcher.wait(1)
-    start = datetime.now(timezone.utc) + timedelta(seconds=2)
+    now = datetime.now(timezone.utc)
+    start = now + timedelta(seconds=2)
+    # The client's clock stands still, so that each is made before its start however slow the machine is.
+    monkeypatch.setattr("celery_wheel.process.clock.Clock.now_us", lambda _: round(now.timestamp() * 1e6))
 
     def put(name, period, **keywords):
         return schedules.put(name, "proj.tick", period, args=[name], start_at=start, missed="all", **keywords)
@@ -96,9 +106,9 @@ def test_schedules_made_at_run_time_fire_by_their_policies(project, mariadb_url,
     # By now the node has loaded the other nine.
     wait_for(lambda: time.time() > start.timestamp() - 0.5)
     schedules.put("9", "proj.tick", {"once": start}, args=["9"])
-    let_pass(watcher, 1.5)
+    wait_for(lambda: sum(message.args != ["pulse"] for message in watcher.messages) >= 21)
+    let_pass(watcher, 1)
 
-    wait_for(lambda: sent(watcher, "9"))
     assert [offsets(str(number)) for number in range(10)] == [[0]] * 10
     assert (offsets("counted"), offsets("ended")) == ([0, 0.2, 0.4], [0, 0.2])
     assert [one.name for one in schedules.list(state="finished")] == ["9", "counted", "ended"]
@@ -123,7 +133,7 @@ def test_a_deploy_keeps_pauses_and_what_was_made_at_run_time(project, sqlite_url
     old.stop()
     stopped_s = time.time()
     deploy("a")
-    let_pass(watcher, 1.5)
+    let_pass(watcher, 1.5, ["c"])
 
     assert {message.args[0] for message in watcher.messages if message.due_at > stopped_s + 1} == {
         "pulse",

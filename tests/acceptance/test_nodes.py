@@ -9,6 +9,8 @@ import redis
 from tests.support import wait_for
 
 ENTRIES = """
+    app.conf.wheel_session_timeout = 60  # Every stop here is a clean one.
+
     @app.task
     def tick(number):
         record("ran", number=number, due=tick.request.headers["wheel_due_at"])

@@ -143,6 +143,7 @@ def test_an_urgent_task_takes_the_next_free_slot_even_after_a_flood_of_quick_one
     wait_for(lambda: site.depth("slow") == 5)
     site.release(*range(5))
     assert site.started(6) == [0, "urgent", 1, 2, 3, 4]
+    site.standing()
     assert worker.stop() == 0
     assert site.depth("slow") == 0
     assert "Traceback" not in worker.log
@@ -198,6 +199,7 @@ def test_a_worker_goes_on_after_the_broker_restarts(site, closing, project):
     project.worker("-Q", "slow")
     site.send("slow.work", "before", held=True)
     site.started(1)
+    site.standing()  # By its answer, the worker has acknowledged the task.
     redis.restart()
     site.release("before")
     site.send("slow.work", "after")
@@ -283,7 +285,7 @@ def test_a_worker_that_keeps_dying_starts_ever_more_slowly(site, redis_url, proj
     supervisor = site(redis_url, {"slow": {"prefix": stamp}}).supervisor("slow")
     supervisor.wait_for_log("It starts again in 2 s.")
     assert supervisor.stop() == 0
-    first_s, second_s = (
+    first_s, second_s, *_ = (
         b - a for a, b in pairwise(map(float, (project.folder / "starts").read_text().split()))
     )
     assert first_s >= 0.5

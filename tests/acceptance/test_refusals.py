@@ -20,10 +20,11 @@ def test_mix_ups_are_refused_and_the_first_node_goes_on(
     project, mariadb_server, mariadb_url, redis_url, zookeeper_hosts, closing
 ):
     links = closing(Links([mariadb_url], redis_url, zookeeper_hosts))
-    shared = {"broker_url": redis_url, "wheel_zookeeper": zookeeper_hosts, "wheel_session_timeout": 2}
-    project.write(OWN_SETTINGS, **shared)
+    shared = {"broker_url": redis_url, "wheel_zookeeper": zookeeper_hosts}
+    project.write(OWN_SETTINGS, wheel_session_timeout=60, **shared)
     first = project.beat(env=links.env).wait_for_log("owns 256")
 
+    shared["wheel_session_timeout"] = 2  # How long a newcomer waits for a stranger to leave.
     project.write(module="other_app", wheel_url=mariadb_url, **shared)
     project.write(module="other_store", wheel_url=mariadb_server.create_database(), **shared)
     other_app, other_store = project.beat(module="other_app"), project.beat(module="other_store")
@@ -61,7 +62,6 @@ def test_a_blocked_node_fails_its_liveness_probe_and_stops_answering_ping(
 
         wait_for(lambda: answers() and links.is_live())
         (project.folder / "blocked").touch()
-        wait_for(lambda: not links.is_live() and not answers())
-        assert not answers()
+        wait_for(lambda: not links.is_live() and not answers() and not answers())
         (project.folder / "blocked").unlink()
         wait_for(lambda: answers() and links.is_live())

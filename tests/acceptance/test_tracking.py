@@ -11,7 +11,7 @@ from celery.events.state import State
 from celery_wheel import every
 from celery_wheel.store import workers
 from tests.support import drain, wait_for
-from tests.support.fleet import Fleet
+from tests.support.fleet import MORTAL, Fleet
 
 
 @pytest.fixture
@@ -37,6 +37,13 @@ def sent_copy(fleet, run):
 def live_workers(fleet):
     store = fleet.wheel.context.store
     return store.gather(lambda connection, database: workers.live(connection, database, store.now_us()))
+
+
+def status_of_the_worker(fleet):
+    """Its last report, however old."""
+    store = fleet.wheel.context.store
+    (worker,) = wait_for(lambda: store.gather(lambda sql, database: workers.live(sql, database, 0)))
+    return worker.status
 
 
 # All the other tests use a forking pool.
@@ -88,6 +95,7 @@ def test_a_duplicate_leaves_the_result_and_the_events_of_the_first_copy_alone(
     publish_copies(fleet, message)
     message.headers["expires"] = "2020-01-01T00:00:00+00:00"
     publish_copies(fleet, message)
+    worker.wait_until(lambda: worker.log.count("is not run, because its run is failed") == 2)
     last_id = fleet.plain.send_task("echo", ["last"]).id
     while not any(event.get("uuid") == last_id and event["type"] == "task-succeeded" for event in events):
         listening.drain_events(timeout=60)
@@ -98,7 +106,6 @@ def test_a_duplicate_leaves_the_result_and_the_events_of_the_first_copy_alone(
         state.event(event)
     assert (state.tasks[run.task_id].name, state.tasks[run.task_id].state) == ("fail", "FAILURE")
     assert fleet.plain.AsyncResult(run.task_id).state == "FAILURE"
-    assert worker.log.count("is not run, because its run is failed") == 2
 
 
 def test_each_way_that_a_task_can_end_is_recorded(fleet, project):
@@ -119,7 +126,7 @@ def test_each_way_that_a_task_can_end_is_recorded(fleet, project):
     wait_for(lambda: fleet.began("stuck"))
     assert not fleet.wheel.cancel(stuck.id)
     assert fleet.wheel.cancel(stuck.id, force=True)
-    wait_for(lambda: live_workers(fleet)[0].status.state == "idle")
+    wait_for(lambda: status_of_the_worker(fleet).state == "idle")
     assert fleet.wheel.runs.get(stuck.id).state == "cancelled"
 
 
@@ -127,7 +134,7 @@ def test_when_a_worker_dies_only_what_it_had_started_is_lost_and_no_overlap_poli
     project, closing, mariadb_url, broker_url
 ):
     fleet = closing(Fleet(project, mariadb_url, broker_url))
-    doomed = fleet.start("--concurrency=4")
+    doomed = fleet.start("--concurrency=4", env=MORTAL)
     fleet.wheel.schedules.put("slow", "held", every(seconds=0.2), args=["go"], overlap="skip", external=True)
     plain, late, retried = (
         fleet.delay("held", "plain"),
@@ -136,8 +143,8 @@ def test_when_a_worker_dies_only_what_it_had_started_is_lost_and_no_overlap_poli
     )
     project.wait_for_journal("began", 4)
     prefetched = fleet.delay("echo", "prefetched")
-    wait_for(lambda: live_workers(fleet)[0].status.holding == (prefetched.id,))
-    status = live_workers(fleet)[0].status
+    wait_for(lambda: status_of_the_worker(fleet).holding == (prefetched.id,))
+    status = status_of_the_worker(fleet)
     assert (status.state, status.busy, status.slots, status.queues) == ("busy", 4, 4, ("celery",))
     assert status.resources.rss_bytes > 0
     wait_for(lambda: fleet.wheel.schedules.get("slow").skipped >= 3)
@@ -163,7 +170,7 @@ def test_while_sql_is_down_ordinary_tasks_flow_and_no_run_is_lost_or_doubled(
 ):
     link = proxy(mariadb_url)
     fleet = closing(Fleet(project, link.url, redis_url))
-    fleet.start("--concurrency=2", "--prefetch-multiplier=1")
+    fleet.start("--concurrency=2", "--prefetch-multiplier=1", env=MORTAL)
     lasting = fleet.delay("held_late", "lasting")
     wait_for(lambda: fleet.began("lasting"))
     fleet.plain.control.cancel_consumer("celery", reply=True, limit=1, timeout=60)
@@ -192,9 +199,9 @@ def test_a_worker_cut_off_from_sql_alone_keeps_its_late_acknowledged_task(
 ):
     link = proxy(mariadb_url)
     fleet = closing(Fleet(project, link.url, redis_url))
-    project.worker()
+    project.worker(env=MORTAL)
     fleet = closing(Fleet(project, mariadb_url, redis_url))
-    node, witness = project.beat(), project.worker("--queues=other", wait=False)
+    node, witness = project.beat(), project.worker("--queues=other", wait=False, env=MORTAL)
     run = fleet.delay("held_late", "lasting")
     wait_for(lambda: fleet.began("lasting") and len(live_workers(fleet)) == 2)
 
@@ -222,6 +229,7 @@ def test_a_run_is_sent_again_after_the_broker_lost_it_but_not_after_a_purge_or_a
     stranger = project.worker(env={"WITHOUT_PLUGIN": "1"})
     unclaimed = fleet.delay("echo", "by a stranger")
     fleet.wait(unclaimed.id, "untracked")
+    stranger.wait_for_log("succeeded")
     stranger.kill()
 
     wiped = fleet.delay("echo", "wiped")
@@ -239,7 +247,11 @@ def test_the_policies_that_follow_from_how_runs_end(fleet, project):
     put = fleet.wheel.schedules.put
     put("broken", "fail", every(seconds=0.2), pause_after_failures=3, overlap="skip", external=True)
     put("resting", "echo", every(seconds=0.4, after_finish=True), args=["rest"], max_runs=3, external=True)
-    put("replaced", "held", every(seconds=1.5), args=["never"], overlap="replace", max_runs=2, external=True)
+    # The second occurrence is allowed only once the first has begun.
+    replaced = {"args": ["never"], "overlap": "replace", "external": True}
+    for count in (1, 2):
+        put("replaced", "held", every(seconds=0.2), max_runs=count, **replaced)
+        project.wait_for_journal("began", count)
 
     wait_for(lambda: fleet.wheel.schedules.get("broken").state == "paused")
     assert "3 times in a row" in fleet.wheel.schedules.get("broken").note
@@ -247,7 +259,7 @@ def test_the_policies_that_follow_from_how_runs_end(fleet, project):
     for before, after in pairwise(fleet.wheel.runs.list(schedule="resting", oldest_first=True)):
         assert (after.started_at - before.finished_at).total_seconds() >= 0.4
     wait_for(lambda: fleet.wheel.runs.list(schedule="replaced", state="cancelled"))
-    wait_for(lambda: fleet.began("never") == 2 and live_workers(fleet)[0].status.busy == 1)
+    wait_for(lambda: fleet.began("never") == 2 and status_of_the_worker(fleet).busy == 1)
     assert len(project.journal("fail")) == 3
 
 
@@ -269,7 +281,7 @@ def test_a_warm_shutdown_finishes_its_runs_and_a_cold_one_gives_them_up(fleet, p
     finished = fleet.delay("held", "finished")
     wait_for(lambda: fleet.began("finished"))
     warm.signal(signal.SIGTERM)
-    wait_for(lambda: live_workers(fleet)[0].status.state == "draining")
+    wait_for(lambda: status_of_the_worker(fleet).state == "draining")
     fleet.release("finished")
     assert warm.wait() == 0
     assert fleet.wheel.runs.get(finished.id).state == "succeeded"

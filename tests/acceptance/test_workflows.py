@@ -59,7 +59,7 @@ TASKS = """
 def start(project, closing):
     def start(wheel_url, broker_url, **settings):
         settings |= {"wheel_url": wheel_url, "broker_url": broker_url, "wheel_delay_threshold": 0.5}
-        project.write(TASKS, wheel_heartbeat_interval=0.5, **settings)
+        project.write(TASKS, **settings)
         app = closing(Celery("proj", set_as_current=False))
         app.conf.update(settings)
         wheel = Wheel(app)
@@ -132,7 +132,7 @@ def test_steps_get_input_and_results_and_shards_retry_one_by_one(project, start,
 def test_a_schedule_in_code_starts_a_workflow_in_code_and_overlap_covers_all_of_it(
     project, start, postgresql_url, redis_url
 ):
-    wheel = start(postgresql_url, redis_url, with_schedule=True)
+    wheel = start(postgresql_url, redis_url, with_schedule=True, wheel_heartbeat_interval=0.5)
     project.wait_for_journal("hold")
     # This outlasts three heartbeats, after which a running run without a worker would be taken for lost.
     wait_for(lambda: wheel.schedules.get("often").stored.progress.skipped >= 8)

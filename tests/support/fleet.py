@@ -5,12 +5,22 @@ from celery import Celery
 from celery_wheel import Wheel
 from tests.support.waiting import wait_for
 
+# The environment of a worker that counts as dead after the usual three missed heartbeats.
+MORTAL = {"MORTAL": "1"}
+
 TASKS = """
+    from unittest import mock
     from celery import signals as celery_signals
     from celery_wheel import signals
 
     if os.environ.get("WITHOUT_PLUGIN"):
         app.conf.wheel_url = None
+
+    # Heartbeats are frequent here, and a busy machine must not make a worker seem dead.
+    @celery_signals.worker_init.connect
+    def outlast_stalls(**_):
+        if not os.environ.get("MORTAL"):
+            mock.patch("celery_wheel.worker.heartbeat.MISSES", 600).start()
 
     def hold(label):
         record("began", label=label)
@@ -65,11 +75,11 @@ TASKS = """
 class Fleet:
     """`wheel` is a client with `Wheel(app)`, and `plain` an app that has never heard of it."""
 
-    def __init__(self, project, wheel_url, broker_url, **settings):
+    def __init__(self, project, wheel_url, broker_url, source="", **settings):
         self.project = project
         settings = {"broker_url": broker_url, "worker_lost_wait": 0.5, **settings}
         ours = {"wheel_url": wheel_url, "wheel_heartbeat_interval": 0.5, "wheel_delay_threshold": 0.5}
-        project.write(TASKS, **ours | settings)
+        project.write(TASKS + source, **ours | settings)
         self.app, self.plain = Celery("proj", set_as_current=False), Celery("plain", set_as_current=False)
         self.app.conf.update(ours | settings)
         self.plain.conf.update({name: value for name, value in settings.items() if "wheel" not in name})
@@ -81,14 +91,12 @@ class Fleet:
     def __exit__(self, *_):
         self.wheel.context.store.close()
         for app in (self.app, self.plain):
-            # A result unsubscribes when it is freed, which takes long once Redis has stopped.
-            app.backend.remove_pending_result = lambda result: result
             app.close()
 
-    def start(self, *arguments):
+    def start(self, *arguments, **options):
         """A node and a worker, side by side."""
         self.node = self.project.beat()
-        worker = self.project.worker(*arguments)
+        worker = self.project.worker(*arguments, **options)
         self.node.wait_for_log("owns 256")
         return worker
 

@@ -53,6 +53,8 @@ class Project:
 
     def write(self, source="", *, module="proj", **settings):
         """Write an app with these settings, then `source`, which may use `app` and `record(event, ...)`."""
+        # Or a test that runs at 04:00 would meet a message of celery.backend_cleanup.
+        settings = {"result_expires": None, **settings} if settings else {}
         preamble = _PREAMBLE.format(module=module, settings=settings, journal=str(self._journal))
         (self.folder / f"{module}.py").write_text(preamble + textwrap.dedent(source))
         # Python would take a file rewritten within the second, at the same size, for the one it has cached.

@@ -1,5 +1,6 @@
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,7 +21,9 @@ def sample_after_ten_seconds(tmp_path, monkeypatch):
     def sample(before, after):
         write(tmp_path, before)
         with monkeypatch.context() as patch:
-            patch.setattr(resources.time, "monotonic", iter([0, 10]).__next__)
+            patch.setattr(
+                resources, "time", SimpleNamespace(**vars(time) | {"monotonic": iter([0, 10]).__next__})
+            )
             monitor = ResourceMonitor(tmp_path)
             write(tmp_path, after)
             return monitor.sample()

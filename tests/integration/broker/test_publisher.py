@@ -86,7 +86,7 @@ def test_a_delivery_is_relayed_unchanged(broker_url, publisher_for, options, pro
     result = app.tasks["echo"].apply_async(
         ["é"], eta=eta, headers={"at": eta.replace(microsecond=0)}, **options
     )
-    (first,) = drain(broker_url)
+    (first,) = wait_for(lambda: drain(broker_url))
     first.raw.accept = {first.raw.content_type}
     message = Message.from_bytes(Message.from_delivery(first.raw, app).to_bytes())
     assert (message.task_id, message.queue) == (result.id, "celery")
@@ -104,7 +104,7 @@ def test_a_delivery_returns_only_to_the_queue_that_it_came_from(broker_url, publ
     publisher = publisher_for(app)
     publisher.warm(parcels(publisher, app, [0], queue="audit"))
     app.send_task("echo", [1], routing_key="video.a")
-    (delivery,) = drain(broker_url)
+    (delivery,) = wait_for(lambda: drain(broker_url))
     with pytest.raises(InvalidError, match="exactly one"):
         Message.from_delivery(delivery.raw, app)
     app.amqp.queues.select(["celery"])
@@ -114,18 +114,23 @@ def test_a_delivery_returns_only_to_the_queue_that_it_came_from(broker_url, publ
 
 @pytest.mark.parametrize("fault", ["cut", "freeze"])
 def test_a_failed_broker_raises_and_the_same_parcels_go_later(
-    broker_url, publisher_for, proxy, short_timeout, fault
+    broker_url, publisher_for, proxy, monkeypatch, fault
 ):
     link = proxy(broker_url)
-    app = make_app(link.url, broker_connection_timeout=1.5)
+    app = make_app(link.url)
     publisher = publisher_for(app)
     prepared = parcels(publisher, app, [1, 2])
     publisher.warm(prepared)
     getattr(link, fault)()
-    for call in (lambda: publisher.send(prepared), publisher.ping):
-        with pytest.raises(BrokerError, match=str(link.port)) as caught:
-            call()
-        assert PASSWORD not in str(caught.value)
+    with monkeypatch.context() as patch:
+        # Only now, since a healthy broker on a busy machine can take longer.
+        for module in ("publisher", "amqp_link"):
+            patch.setattr(f"celery_wheel.broker.{module}.TIMEOUT_S", 0.2)
+        patch.setitem(app.conf, "broker_connection_timeout", 0.2)
+        for call in (lambda: publisher.send(prepared), publisher.ping):
+            with pytest.raises(BrokerError, match=str(link.port)) as caught:
+                call()
+            assert PASSWORD not in str(caught.value)
     link.cut()
     link.heal()
     assert publisher.send(prepared) == {}

@@ -196,11 +196,11 @@ def test_a_write_that_lands_after_the_move_is_not_reported_as_done(client, fill,
 
 @pytest.mark.parametrize("kind", ["mariadb", "postgresql"])
 def test_a_move_waits_for_a_callers_open_transaction(client, files, request, kind, monkeypatch):
-    monkeypatch.setattr(moving, "WRITERS_WAIT_S", 1)
     url = request.getfixturevalue(f"{kind}_url")
     wheel, engine = client(url), sa.create_engine(url, poolclass=sa.NullPool)
 
-    with engine.begin() as connection:
+    with engine.begin() as connection, monkeypatch.context() as patch:
+        patch.setattr(moving, "WRITERS_WAIT_S", 1)
         run = wheel.delay(wheel.app.tasks["tick"], after=3600, connection=connection)
         with pytest.raises(StoreError, match="Open transactions must end"):
             start(wheel, files[0])

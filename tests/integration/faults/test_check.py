@@ -55,7 +55,8 @@ def sql(url, statement):
 
 
 def test_a_sound_cluster_passes_strictly(host, mariadb_url, rabbitmq_url, zookeeper_hosts):
-    node = host(mariadb_url, rabbitmq_url, zookeeper_hosts).start().wait_until_it_owns()
+    node = host(mariadb_url, rabbitmq_url, zookeeper_hosts).start(wheel_session_timeout=9)
+    node.wait_until_it_owns()
     app = app_with(**node.settings, beat_schedule=node.app.conf.beat_schedule)
     wait_for(lambda: not problems(app))
     result = run(app, "--strict")
@@ -150,7 +151,7 @@ def test_a_skewed_clock_is_measured(mariadb_url, monkeypatch):
 
 
 def test_mix_ups_are_found(host, mariadb_url, sqlite_url, redis_url, zookeeper_server, zookeeper_hosts):
-    node = host(mariadb_url, redis_url, zookeeper_hosts).start().wait_until_it_owns()
+    node = host(mariadb_url, redis_url, zookeeper_hosts).start(wheel_session_timeout=9).wait_until_it_owns()
 
     def with_other(name="faults", **settings):
         return problems(app_with(name, **node.settings | settings))

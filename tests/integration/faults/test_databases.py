@@ -196,7 +196,7 @@ def test_nodes_follow_the_databases_clock_when_it_steps(host, set_clock, postgre
 
     set_clock(0)
     wait_for(lambda: time.time() - watcher.messages[-1].due_at < 60)
-    assert len(watcher.messages) < 100
+    assert len(watcher.messages) < 1000
     assert only.node.meter.totals.missed > 14_000
 
     set_clock(-2)

@@ -134,7 +134,7 @@ def test_a_node_whose_builder_is_blocked_gives_up_its_partitions_and_is_not_live
     blocked = host(mariadb_url, redis_url, zookeeper_hosts)
     blocked.start(entries(release.wait), beat_remote_control_max_tick_age=4)
     try:
-        blocked.wait_until_unready("due-time builder has had no answer")
+        blocked.wait_until_unready("The due-time builder has")
         host(mariadb_url, redis_url, zookeeper_hosts).start(entries(str)).wait_until_it_owns()
         watcher.wait(1)
         wait_for(lambda: "due-time builder has been blocked" in blocked.get("/live")[1])
@@ -166,10 +166,17 @@ def test_a_rolling_deploy_and_its_rollback(host, mariadb_url, redis_url, zookeep
 
         return {name: entry(name) for name in ("kept", "paused", f"only {number}")}
 
-    def firing():
+    def assert_firing(*expected):
+        def since(at_s):
+            return {(message.task, *message.args) for message in watcher.messages if message.due_at > at_s}
+
         since_s = time.time() + 1
-        wait_for(lambda: any(message.due_at > since_s + 0.6 for message in watcher.messages[-5:]))
-        return {(message.task, *message.args) for message in watcher.messages if message.due_at > since_s}
+        wait_for(lambda: since(since_s + 0.6) >= set(expected))
+        assert since(since_s) == set(expected)
+
+    def has_no_gap():
+        due = sorted({message.due_at for message in watcher.messages if message.task == "kept"})
+        return len(due) == round((due[-1] - due[0]) / 0.25) + 1
 
     watcher = watch(redis_url)
     old = host(mariadb_url, redis_url, zookeeper_hosts).start(release(1)).wait_until_it_owns()
@@ -177,20 +184,20 @@ def test_a_rolling_deploy_and_its_rollback(host, mariadb_url, redis_url, zookeep
     schedules.pause("paused")
     schedules.put("made", "made", 0.25, args=[0], external=True)
 
-    new = host(mariadb_url, redis_url, zookeeper_hosts).start(release(2))
+    # If a stall made it seem dead, the old entries would return.
+    new = host(mariadb_url, redis_url, zookeeper_hosts).start(release(2), wheel_session_timeout=60)
     wait_for(lambda: new.partitions)
-    assert firing() == {("kept", 2), ("only 2", 2), ("made", 0)}
+    assert_firing(("kept", 2), ("only 2", 2), ("made", 0))
 
     new.node.stop()
     wait_for(lambda: schedules.get("only 2").state == "retired")
-    assert firing() == {("kept", 1), ("only 1", 1), ("made", 0)}
-    due = sorted(message.due_at for message in watcher.messages if message.task == "kept")
-    assert len(due) == round((due[-1] - due[0]) / 0.25) + 1
+    assert_firing(("kept", 1), ("only 1", 1), ("made", 0))
+    wait_for(has_no_gap)
 
 
 def test_an_idle_node_and_a_standby_are_live_and_ready_and_serve_metrics(host, sqlite_url, redis_url):
-    active = host(sqlite_url, redis_url).start({}).wait_until_it_owns()
-    standby = host(sqlite_url, redis_url).start({}).wait_until_it_owns(0)
+    active = host(sqlite_url, redis_url).start({}, wheel_session_timeout=60).wait_until_it_owns()
+    standby = host(sqlite_url, redis_url).start({}, wheel_session_timeout=60).wait_until_it_owns(0)
     for one in (active, standby):
         assert one.get("/live") == one.get("/ready?verbose") == (200, "ok\n")
     assert "python_info" in active.get("/metrics")[1]
