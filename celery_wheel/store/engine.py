@@ -21,6 +21,8 @@ _DRIVERS = {
 }
 CONNECT_TIMEOUT_S = 5
 ANSWER_TIMEOUT_S = 30
+# The server gives up first, and says why.
+LOCK_TIMEOUT_S = ANSWER_TIMEOUT_S - 5
 _PING_AFTER_S = 0.9
 
 
@@ -90,6 +92,10 @@ def open_engine(
     @event.listens_for(engine, "do_connect")
     def connect(dialect: Any, _: Any, arguments: Any, keywords: Any) -> Any:
         try:
+            if kind == "postgresql":
+                from celery_wheel.store.psycopg_timeout import TimedConnection
+
+                return TimedConnection.open(*arguments, **keywords)
             return dialect.connect(*arguments, **keywords)
         except TypeError as error:
             raise ConfigError(
@@ -124,9 +130,9 @@ def open_engine(
 
 
 def _connect_arguments(kind: str) -> dict[str, Any]:
+    timeouts = {"connect_timeout": CONNECT_TIMEOUT_S, "read_timeout": ANSWER_TIMEOUT_S}
     if kind == "mysql":
-        timeouts = {"read_timeout": ANSWER_TIMEOUT_S, "write_timeout": ANSWER_TIMEOUT_S}
-        return {"charset": "utf8mb4", "connect_timeout": CONNECT_TIMEOUT_S, **timeouts}
+        return {"charset": "utf8mb4", "write_timeout": ANSWER_TIMEOUT_S, **timeouts}
     if kind == "postgresql":
         keepalives = {
             "keepalives_idle": 10,
@@ -134,7 +140,7 @@ def _connect_arguments(kind: str) -> dict[str, Any]:
             "tcp_user_timeout": ANSWER_TIMEOUT_S * 1000,
         }
         # A prepared statement settles on one plan, which suits a table of the size that it had at the time.
-        return {"connect_timeout": CONNECT_TIMEOUT_S, "prepare_threshold": None, **keepalives}
+        return {"prepare_threshold": None, **timeouts, **keepalives}
     return {"timeout": ANSWER_TIMEOUT_S}
 
 
@@ -145,11 +151,11 @@ def session_statements(kind: str, patience_s: float) -> list[str]:
             # Without gap locks, one open transaction does not hold up another's insert.
             "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
             f"SET SESSION wait_timeout = {patience_s}, net_read_timeout = {patience_s}, "
-            f"net_write_timeout = {patience_s}, innodb_lock_wait_timeout = {ANSWER_TIMEOUT_S - 5}",
+            f"net_write_timeout = {patience_s}, innodb_lock_wait_timeout = {LOCK_TIMEOUT_S}",
         ]
     if kind == "postgresql":
         return [
-            f"SET default_transaction_isolation = 'read committed'; SET lock_timeout = '{ANSWER_TIMEOUT_S}s'; "
+            f"SET default_transaction_isolation = 'read committed'; SET lock_timeout = '{LOCK_TIMEOUT_S}s'; "
             f"SET idle_in_transaction_session_timeout = '{patience_s}s'"
         ]
     return []

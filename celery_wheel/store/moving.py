@@ -247,7 +247,7 @@ def _open(url: str, settings: Settings, clock: Clock, position: int, old_kind: s
     # One driver's arguments mean nothing to another.
     arguments = settings.engine_options.get("connect_args", {}) if kind == old_kind else {}
     # Counting a long history takes longer than any statement of a node's.
-    arguments = {**arguments, "read_timeout": 3600} if kind == "mysql" else arguments
+    arguments = {**arguments, "read_timeout": 3600} if kind != "sqlite" else arguments
     options = {**settings.engine_options, "connect_args": arguments}
     return Database(
         url,

@@ -8,7 +8,7 @@ from sqlalchemy.sql import ColumnElement
 
 from celery_wheel.store import schema
 from celery_wheel.store.bulk import Query, using
-from celery_wheel.store.database import Database
+from celery_wheel.store.database import Database, transaction
 
 SPREAD = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
 # Every database has all the rows of these, which count as partition 0 here.
@@ -53,16 +53,18 @@ def remove(
 def wait_for_writers(connection: Connection, timeout_s: int) -> None:
     """Returns when every transaction that has written to our tables so far has ended."""
     run = connection.exec_driver_sql
+    if connection.dialect.name == "sqlite":
+        run(f"PRAGMA busy_timeout = {timeout_s * 1000}").close()
+        with transaction(connection):
+            return
     for table in TABLES:
         if connection.dialect.name == "mysql":
             run(f"SET SESSION lock_wait_timeout = {timeout_s}")
             run(f"LOCK TABLES {table.name} READ")
             run("UNLOCK TABLES")
-        elif connection.dialect.name == "postgresql":
-            run(
-                f"DO $$ BEGIN SET LOCAL lock_timeout = '{timeout_s}s'; LOCK {table.name} IN SHARE MODE; END $$"
-            )
-        # SQLite has one writer at a time, so closing the database has already waited.
+        else:
+            with transaction(connection):
+                run(f"SET LOCAL lock_timeout = '{timeout_s}s'; LOCK {table.name} IN SHARE MODE")
 
 
 def _key(table: Table) -> list[Column[Any]]:

@@ -13,7 +13,7 @@ from sqlalchemy.exc import OperationalError
 
 from celery_wheel.core.errors import ConfigError, StoreError
 from celery_wheel.store.database import transaction
-from celery_wheel.store.engine import ANSWER_TIMEOUT_S
+from celery_wheel.store.engine import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def _alone(connection: Connection) -> Iterator[None]:
     if connection.dialect.name == "mysql":
         # MySQL commits at each DDL statement, so the lock has to outlive transactions.
         name = "CONCAT('celery_wheel.', CRC32(DATABASE()))"
-        if not connection.exec_driver_sql(f"SELECT GET_LOCK({name}, {ANSWER_TIMEOUT_S - 5})").scalar():
+        if not connection.exec_driver_sql(f"SELECT GET_LOCK({name}, {LOCK_TIMEOUT_S})").scalar():
             raise StoreError("Another process is still migrating the tables.")
         try:
             yield

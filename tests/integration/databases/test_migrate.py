@@ -6,6 +6,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -209,6 +210,26 @@ def test_a_move_waits_for_a_callers_open_transaction(client, files, request, kin
     start(wheel, files[0])
 
     assert [one.id for one in client(files[0]).runs.list()] == [run.id]
+
+
+def test_a_move_waits_for_a_transaction_that_began_just_after_sqlite_was_closed(client, files, monkeypatch):
+    monkeypatch.setattr(moving, "WRITERS_WAIT_S", 0)
+    wheel, accepted = client(files[0]), []
+    monkeypatch.setattr(wheel.context.store.databases[0], "_has_lease", lambda: True)
+    wheel.schedules.list()
+
+    with sa.create_engine(files[0], poolclass=sa.NullPool).begin() as connection:
+
+        def write(_):
+            accepted.append(wheel.delay(wheel.app.tasks["tick"], after=3600, connection=connection).id)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(moving, "time", SimpleNamespace(sleep=write))
+            with pytest.raises(StoreError, match="Open transactions must end"):
+                start(wheel, files[1])
+    start(wheel, files[1])
+
+    assert [one.id for one in client(files[1]).runs.list()] == accepted
 
 
 def test_a_second_process_takes_a_move_over(client, fill, files):

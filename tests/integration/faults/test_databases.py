@@ -75,6 +75,22 @@ def test_a_node_that_starts_before_its_database_waits_for_it(host, server_url, r
     unbroken(watcher)
 
 
+def test_a_server_that_freezes_is_given_up(wheel, server_url, proxy):
+    assert not wheel(server_url).schedules.list()
+    link = proxy(server_url)
+    client = wheel(link.url, wheel_engine_options={"connect_args": {"read_timeout": 1}})
+
+    def ask():
+        with client.context.store.databases[0].connect() as connection:
+            link.freeze()
+            connection.exec_driver_sql("SELECT 1")
+
+    with pytest.raises(StoreError, match=r"no answer for 1 s|timed out"):
+        ask()
+    link.heal()
+    wait_for(lambda: not client.schedules.list(), ignore=StoreError)
+
+
 def test_a_client_that_has_idled_past_mariadbs_wait_timeout_carries_on(own_mariadb, wheel):
     url = own_mariadb.create_database()
     client = wheel(url)
