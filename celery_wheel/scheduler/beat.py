@@ -17,6 +17,7 @@ from celery_wheel.broker.routing import check_claims, install_routing
 from celery_wheel.client.context import Context, default_file
 from celery_wheel.core.errors import ConfigError, InvalidError
 from celery_wheel.core.zookeeper import split_ensemble
+from celery_wheel.process.allocator import share_one_heap
 from celery_wheel.scheduler.beat_file import last_runs
 from celery_wheel.scheduler.entries import Entries
 from celery_wheel.scheduler.node import Node
@@ -91,6 +92,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
             raise ConfigError("A scheduler made with lazy=True cannot tick.")
         if not self._is_started and not self._is_closed:
             self._is_started = True
+            share_one_heap()
             _favour_punctuality()
             node.start()
         if node.vitals.refusal:
