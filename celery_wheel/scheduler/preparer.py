@@ -77,7 +77,10 @@ class Preparer(Service):
     def _prepare(self, at_us: int, stored: StoredSchedule) -> None:
         # Whatever is wrong with it comes to light, and is reported, when it is built again at its commit.
         with suppress(Exception):
-            for run in runs_of(stored.definition, stored.progress.due_us or at_us, self._store.id)[:CROWD]:
+            due_us = stored.progress.due_us or at_us
+            # The calendar and its next occurrence are cached, which spares the commit the work.
+            stored.timetable.calendar.next_after(due_us, due_us)
+            for run in runs_of(stored.definition, due_us, self._store.id)[:CROWD]:
                 if built := self._composer.ahead(run, stored, at_us):
                     self._composer.prepared[run] = built
                     self._prepared[at_us].append(run)
