@@ -50,6 +50,10 @@ class Heartbeat(Service):
         now_us = self._database.clock.now_us()
         return self._is_recent(now_us) and now_us - self._unbroken_since_us > self._timeout_s * SECOND_US / 2
 
+    @property
+    def is_recent(self) -> bool:
+        return self._is_recent(self._database.clock.now_us())
+
     def _is_recent(self, now_us: int) -> bool:
         return (
             self.written is not None and 0 <= now_us - self.written.seen_us < self._timeout_s * SECOND_US / 2

@@ -154,7 +154,9 @@ class Vitals(Service):
 
     def _owners(self) -> dict[int, str]:
         owners: dict[int, str] = {}
-        for database in self._node.store.databases:
+        # Waiting for one database that is silent would hold up the partitions of all.
+        lanes = [lane for lane in self._node.lanes if lane.heartbeat.is_recent]
+        for database in (lane.database for lane in lanes):
             with suppress(StoreError), database.connect() as connection:
                 owners |= {p: owner for p, (owner, _) in partitions.owners(connection, database).items()}
         return owners

@@ -81,13 +81,17 @@ class Store:
     def transact(self, some: Iterable[Database], work: Callable[[Connection, Database], T]) -> list[T]:
         """A transaction in each database. None commits until the work has succeeded in all."""
 
-        def from_here(databases: list[Database]) -> list[T]:
+        def from_here(databases: list[Database], begun: dict[Database, Connection]) -> list[T]:
             if not databases:
+                # While the later ones worked, an earlier one may have failed, or ended its idle session.
+                for database, connection in list(begun.items())[:-1]:
+                    with database.translated_errors():
+                        connection.exec_driver_sql("SELECT 1").close()
                 return []
             first, *rest = databases
-            return first.transact(lambda connection: [work(connection, first), *from_here(rest)])
+            return first.transact(lambda sql: [work(sql, first), *from_here(rest, {**begun, first: sql})])
 
-        return from_here(sorted(some, key=lambda database: database.position))
+        return from_here(sorted(some, key=lambda database: database.position), {})
 
     def close(self) -> None:
         for database in self.databases:

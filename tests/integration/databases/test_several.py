@@ -7,7 +7,7 @@ import pytest
 
 from celery_wheel import ConfigError, StoreError, every
 from celery_wheel.core.identity import partition_of
-from celery_wheel.store import placement
+from celery_wheel.store import nodes, placement
 from celery_wheel.store.store import Store
 from tests.support import wait_for
 
@@ -80,6 +80,23 @@ def test_nodes_and_workers_go_on_with_one_database_while_the_other_is_down(
     before = len(project.journal(IN_FIRST[0]))
     wait_for(lambda: len(project.journal(IN_FIRST[0])) > before + 5, 20)
     links[1].heal()
+
+
+def test_a_change_to_all_is_made_in_none_if_one_fails_while_it_waits_for_the_rest(
+    client, proxy, mariadb_server
+):
+    links = [proxy(mariadb_server.create_database()) for _ in range(2)]
+    store = client(*(link.url for link in links)).context.store
+
+    def rename(connection, database):
+        nodes.update_namespace(connection, database, app="renamed")
+        if database.position == 1:
+            links[0].cut()
+
+    with pytest.raises(StoreError, match=str(links[0].port)):
+        store.transact(store.databases, rename)
+    links[0].heal()
+    assert store.gather(lambda sql, database: [nodes.check_app(sql, database, None)]) == [None, None]
 
 
 @pytest.mark.parametrize(
