@@ -1,8 +1,8 @@
-"""200 random faults, half with each broker: what is lost, early, under two ids or started twice."""
+"""200 random faults over two databases, half with each broker: what is lost, early or started twice."""
 
 from collections import Counter, defaultdict
 
-from tests.chaos.trial import trial
+from tests.chaos.trial import KILLABLE_BROKERS, trial
 from tests.chaos.workloads import HARMLESS
 from tests.support import Ensemble, MariaDB
 
@@ -17,12 +17,13 @@ LABELS = {
 
 
 def run(bench):
-    brokers = bench.cases({"Redis": "redis", "RabbitMQ": "rabbitmq"})
+    brokers = bench.cases(KILLABLE_BROKERS)
     faults, totals = bench.size(100, quick=3), defaultdict(Counter)
     for seed, broker in enumerate(brokers.values()):
         with bench.trial():
+            databases = [bench.enter(MariaDB(durable=True)) for _ in range(2)]
             # The ensemble ticks quickly, so that a short session lets more takeovers fit into the run.
-            servers = [bench.enter(MariaDB(durable=True))], bench.broker(broker), bench.enter(Ensemble())
+            servers = databases, bench.enter(broker()), bench.enter(Ensemble())
             for workload, tally in trial(bench.project(), *servers, faults=faults, seed=seed).items():
                 totals[workload].update(tally)
 

@@ -40,6 +40,12 @@ def kill_servers(*servers):
         server.launch()
 
 
+def kill_broker(server):
+    server.kill()
+    yield
+    server.start()
+
+
 def break_links(how, kinds, *nodes):
     for node in nodes:
         getattr(node.links, how)(*kinds)
@@ -71,6 +77,8 @@ class Nemesis:
         yield "kill the ensemble", 0.3, keepers, kill_servers(*keepers)
         yield "kill a database", 0.5, [database], kill_servers(database)
         yield "freeze a database", 0.5, [database], freeze(database)
+        if rig.broker:
+            yield "kill the broker", 1, [rig.broker], kill_broker(rig.broker)
         if rig.workers:
             worker = pick(rig.workers)
             yield "kill a worker", 2, [worker], kill_worker(rig, worker)

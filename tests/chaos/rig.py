@@ -7,6 +7,7 @@ from celery import Celery
 from sqlalchemy import NullPool, create_engine
 
 from celery_wheel import Wheel
+from tests.chaos.witness import Witness
 from tests.support import Watcher, wait_for
 from tests.support.nodes import OWN_SETTINGS, Links
 
@@ -53,10 +54,14 @@ class Worker:
 
 
 class Rig(contextlib.ExitStack):
-    """`databases` are MariaDB servers, which together make one store. `zookeeper` is a server or an ensemble."""
+    """`databases` are MariaDB servers, which together make one store. `zookeeper` is a server or an ensemble.
 
-    def __init__(self, project, databases, broker_url, zookeeper, source="", **settings):
+    `broker` is a URL, or a server of the rig's own, which may be killed.
+    """
+
+    def __init__(self, project, databases, broker, zookeeper, source="", **settings):
         super().__init__()
+        self.broker, broker_url = (None, broker) if isinstance(broker, str) else (broker, broker.url)
         self.project, self.databases, self.zookeeper = project, databases, zookeeper
         self.nodes, self.workers = [], []
         # When each worker that was killed was last alive, by its process id.
@@ -73,7 +78,7 @@ class Rig(contextlib.ExitStack):
         self.callback(self.wheel.context.store.close)
         self.wheel.schedules.list()
         self.query(_NEVER_CLAIMED)
-        self.watcher = self.enter_context(Watcher(broker_url, WATCHED))
+        self.watcher = self.enter_context((Witness if self.broker else Watcher)(broker_url, WATCHED))
 
     def add_nodes(self, count):
         added = [Node(self, self.enter_context(Links(*self._places))) for _ in range(count)]

@@ -6,24 +6,31 @@ import random
 import pytest
 
 from tests.chaos.rig import WATCHED, Rig
-from tests.chaos.trial import SESSION_TIMEOUT_S, broken_promises, trial
+from tests.chaos.trial import KILLABLE_BROKERS, SESSION_TIMEOUT_S, broken_promises, trial
 from tests.chaos.workloads import Fence, tally_of
 from tests.support import Ensemble, mysql_family
 
-LONG = pytest.param(200, 1.5, marks=[pytest.mark.soak, pytest.mark.timeout(1200)], id="long")
 
-
-@pytest.mark.parametrize(("faults", "gap_s"), [pytest.param(10, 0.8, id="short"), LONG])
-def test_nothing_is_lost_early_or_started_twice(project, broker_url, closing, faults, gap_s):
-    usual_seed = random.randrange(10**6) if faults > 10 else broker_url.startswith("redis")
+def check_trial(project, closing, broker, instances, usual_seed, **faults):
     seed = int(os.environ.get("WHEEL_TEST_SEED", usual_seed))
     print(f"WHEEL_TEST_SEED={seed}")
-    instances = 2 if broker_url.startswith("redis") else 1
     databases, ensemble = [closing(mysql_family()()) for _ in range(instances)], closing(Ensemble())
-    tallies = trial(project, databases, broker_url, ensemble, faults=faults, seed=seed, gap_s=gap_s)
+    tallies = trial(project, databases, broker, ensemble, seed=seed, **faults)
     print(tallies)
     assert not broken_promises(tallies)
     assert tallies["Occurrences"]["expected"] > 24
+
+
+def test_nothing_is_lost_early_or_started_twice(project, broker_url, closing):
+    is_redis = broker_url.startswith("redis")
+    check_trial(project, closing, broker_url, 2 if is_redis else 1, is_redis, faults=10, gap_s=0.8)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("kind", KILLABLE_BROKERS)
+def test_the_promises_hold_through_200_faults_that_include_the_brokers_death(project, closing, kind):
+    check_trial(project, closing, closing(KILLABLE_BROKERS[kind]()), 2, random.randrange(10**6), faults=200)
 
 
 def test_the_checker_catches_a_build_without_the_fence(project, mariadb_server, redis_url, zookeeper_server):

@@ -1,22 +1,28 @@
 """One chaos run, from starting the processes to the verdict."""
 
 from contextlib import suppress
+from functools import partial
 
 from tests.chaos.nemesis import Nemesis
 from tests.chaos.rig import Rig
 from tests.chaos.workloads import HARMLESS, Delays, Fence, Occurrences, Restarts, Starts, Workflows
-from tests.support import PASSWORD, wait_for
+from tests.support import PASSWORD, RabbitMQ, Redis, wait_for
 
 SESSION_TIMEOUT_S = 2
+# Each keeps what it has confirmed when its process is killed.
+KILLABLE_BROKERS = {
+    "Redis": partial(Redis, {"appendonly": "yes", "appendfsync": "always"}),
+    "RabbitMQ": RabbitMQ,
+}
 
 
-def trial(project, databases, broker_url, ensemble, *, faults, seed, gap_s=1.5, workloads=None):
+def trial(project, databases, broker, ensemble, *, faults, seed, gap_s=1.5, workloads=None):
     """Returns the tally of each workload by its name."""
     workloads = workloads or [Occurrences(), Starts(6), Restarts(6), Delays(), Workflows()]
     workloads = [Fence(), *workloads]
     source = "".join(workload.source for workload in workloads)
     settings = {"wheel_session_timeout": SESSION_TIMEOUT_S, "wheel_heartbeat_interval": 1}
-    with Rig(project, databases, broker_url, ensemble, source, **settings) as rig:
+    with Rig(project, databases, broker, ensemble, source, **settings) as rig:
         rig.add_nodes(3)
         rig.add_workers(2 if source else 0)
         for workload in workloads:
