@@ -22,7 +22,7 @@ def _json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"this is not JSON: {error}.") from None
+        raise click.BadParameter(f"this is not JSON: {error}.") from None
 
 
 def _choice(keyword: str) -> Any:
