@@ -141,7 +141,7 @@ class Commit:
             )
         self.skipped += after.skipped - before.skipped
         state: ScheduleState = "finished" if timetable.is_over(after, self.now_us) else "active"
-        return Advance(definition.name, after, state, look_us)
+        return Advance(definition.name, before, after, state, look_us)
 
     def _runs_to_store(self) -> list[Sendable]:
         """A run that has to be sent again is judged by its own policy, so a crontab's deadline is put there."""
@@ -153,7 +153,12 @@ class Commit:
 
     def _flagged(self, stored: StoredSchedule, error: str | None) -> Advance:
         return Advance(
-            stored.definition.name, stored.progress, "flagged", self.horizon_us + _FLAGGED_RECHECK_US, error
+            stored.definition.name,
+            stored.progress,
+            stored.progress,
+            "flagged",
+            self.horizon_us + _FLAGGED_RECHECK_US,
+            error,
         )
 
     def _is_past_deadline(self, run: Sendable) -> bool:

@@ -60,47 +60,32 @@ class Composer:
     def __init__(
         self, scheduler: Any, entries: Entries, publisher: Publisher, clock: Clock, tracked: bool
     ) -> None:
-        # What the preparer has built for runs that are not committed yet.
-        self.prepared: dict[Sendable, Built] = {}
+        self._prepared: dict[Sendable, Built] = {}
         self._scheduler, self._app, self._entries = scheduler, scheduler.app, entries
         self._publisher, self._clock, self._tracked = publisher, clock, tracked
         self._thread = _Thread()
         self._steps = StepBuilder(Context.of(self._app))
+        # Asked once for a whole burst.
+        self._is_observed_at = lru_cache(maxsize=1024)(lambda task, _fire_us: self._is_observed(task))
         self._celery_schedule = lru_cache(maxsize=1024)(lambda text: read_calendar(text).to_celery(self._app))
+
+    def prepare(self, run: Sendable, schedule: StoredSchedule, fire_us: int) -> bool:
+        """Build a run that is not committed yet. `ahead` uses that only if it is given the very same run."""
+        built = None if self._is_observed(run.task) else self._early(run, schedule, fire_us)
+        if built:
+            self._prepared[run] = built
+        return built is not None
+
+    def discard(self, run: Sendable) -> None:
+        self._prepared.pop(run, None)
 
     def ahead(self, run: Sendable, schedule: StoredSchedule | None, fire_us: int) -> Built | None:
         """None if anything could tell that it was built before its time."""
         if run.message is not None:
             return self.now(run, schedule)
-        if (
-            run.task in CANVASES
-            or run.is_step
-            or workflow_of(run.task)
-            or self._scheduler.observes_sending()
-            or building_is_observed(self._app, run.task)
-        ):
+        if run.is_step or self._is_observed_at(run.task, fire_us):
             return None
-        if self.prepared and (built := self.prepared.pop(run, None)):
-            return built
-        entry = self._entry(run, schedule)
-        if run.live and any(isinstance(one, BeatLazyFunc) for one in (*entry.args, *entry.kwargs.values())):
-            return None
-        ahead_s = max(fire_us - self._clock.now_us(), 0) / SECOND_US
-        messages = self._record(run, entry, self._scheduler.apply_async, ahead_s)
-        first = messages[0] if messages else None
-        if first is None or (first.eta_us is None and first.expires_us is None):
-            return self._parcel(run, messages)
-        # An event repeats the task's `eta` and `expires` in its body.
-        if not first.can_retime or len(messages) > 1:
-            return None
-        expires = entry.options.get("expires", getattr(self._app.tasks.get(run.task), "expires", None))
-        now_us = self._clock.now_us()
-        messages[0] = first.retimed(
-            max(fire_us - now_us, 0),
-            eta=bool(entry.options.get("countdown")),
-            expires=not isinstance(expires, datetime | str),
-        )
-        return self._parcel(run, messages)._replace(timed_for_us=max(fire_us, now_us))
+        return self._prepared.pop(run, None) or self._early(run, schedule, fire_us)
 
     def now(self, run: Sendable, schedule: StoredSchedule | None) -> Built:
         if run.message is not None:
@@ -132,6 +117,35 @@ class Composer:
             finally:
                 # An override may send the same entry again, as another task.
                 del entry.options["task_id"]
+
+    def _is_observed(self, task: str) -> bool:
+        return bool(
+            task in CANVASES
+            or workflow_of(task)
+            or self._scheduler.observes_sending()
+            or building_is_observed(self._app, task)
+        )
+
+    def _early(self, run: Sendable, schedule: StoredSchedule | None, fire_us: int) -> Built | None:
+        entry = self._entry(run, schedule)
+        if run.live and any(isinstance(one, BeatLazyFunc) for one in (*entry.args, *entry.kwargs.values())):
+            return None
+        ahead_s = max(fire_us - self._clock.now_us(), 0) / SECOND_US
+        messages = self._record(run, entry, self._scheduler.apply_async, ahead_s)
+        first = messages[0] if messages else None
+        if first is None or (first.eta_us is None and first.expires_us is None):
+            return self._parcel(run, messages)
+        # An event repeats the task's `eta` and `expires` in its body.
+        if not first.can_retime or len(messages) > 1:
+            return None
+        expires = entry.options.get("expires", getattr(self._app.tasks.get(run.task), "expires", None))
+        now_us = self._clock.now_us()
+        messages[0] = first.retimed(
+            max(fire_us - now_us, 0),
+            eta=bool(entry.options.get("countdown")),
+            expires=not isinstance(expires, datetime | str),
+        )
+        return self._parcel(run, messages)._replace(timed_for_us=max(fire_us, now_us))
 
     def _step(self, run: Sendable) -> Built:
         try:

@@ -81,8 +81,7 @@ class Preparer(Service):
             # The calendar and its next occurrence are cached, which spares the commit the work.
             stored.timetable.calendar.next_after(due_us, due_us)
             for run in runs_of(stored.definition, due_us, self._store.id)[:CROWD]:
-                if built := self._composer.ahead(run, stored, at_us):
-                    self._composer.prepared[run] = built
+                if self._composer.prepare(run, stored, at_us):
                     self._prepared[at_us].append(run)
                     self._bytes += _size_of(run)
 
@@ -90,7 +89,7 @@ class Preparer(Service):
         """What was edited, paused or handed over after it was built is never asked for."""
         for at_us in [at_us for at_us in self._prepared if at_us < now_us - _KEEP_US]:
             for run in self._prepared.pop(at_us):
-                self._composer.prepared.pop(run, None)
+                self._composer.discard(run)
                 self._bytes -= _size_of(run)
 
 

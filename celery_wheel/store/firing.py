@@ -26,6 +26,14 @@ _DUE_RUNS = (
 )
 _UPDATE = using(update(runs), runs).where(IS_LISTED)
 _UPDATE_SENDING = _UPDATE.where(runs.c.state == "sending", runs.c.attempt == bindparam("of_attempt"))
+_ADVANCED = (*Progress._fields, "state", "look_us", "error")
+_FEWEST_ALIKE = 100
+_STEP = (
+    using(update(schedules), schedules)
+    .where(schedules.c.namespace == bindparam("space"), schedules.c.name.in_(bindparam("names")))
+    .values({name: bindparam(f"new_{name}") for name in _ADVANCED})
+    .values({name: schedules.c[name] + bindparam(f"new_{name}") for name in ("fired", "missed", "skipped")})
+)
 # The runs of a schedule's last occurrence, and any triggered by hand since.
 _SINCE_LAST = and_(
     runs.c.schedule == schedules.c.name,
@@ -36,15 +44,30 @@ _SINCE_LAST = and_(
 
 class Advance(NamedTuple):
     name: str
-    progress: Progress
+    before: Progress
+    after: Progress
     state: ScheduleState
     look_us: int | None
     error: str | None = None
 
 
 def advance(connection: Connection, database: Database, advances: Sequence[Advance]) -> None:
-    rows = [(database.namespace, one.name, *one.progress, *one[2:]) for one in advances]
-    update_many(connection, schedules, (*Progress._fields, *Advance._fields[2:]), rows)
+    """Most of a burst's schedules make the very same step, which the server takes faster if it is said once."""
+    alike = defaultdict(list)
+    for one in advances:
+        (_, _, fired, missed, skipped), after = one.before, one.after
+        counts = (after.fired - fired, after.missed - missed, after.skipped - skipped)
+        alike[after[:2] + counts + one[3:]].append(one)
+    rows = []
+    for step, some in alike.items():
+        if len(some) < _FEWEST_ALIKE:
+            rows += [(database.namespace, one.name, *one.after, *one[3:]) for one in some]
+        else:
+            values = {f"new_{name}": value for name, value in zip(_ADVANCED, step, strict=True)}
+            connection.execute(
+                _STEP, {"space": database.namespace, "names": [one.name for one in some], **values}
+            )
+    update_many(connection, schedules, _ADVANCED, rows)
 
 
 def add_sending(

@@ -184,7 +184,7 @@ def test_a_prepared_burst_obeys_later_edits_and_expires_from_its_sending(start, 
         {name: entry("t", once(at), args=[name], options={"expires": 30}, external=True) for name in "abcd"}
     )
     scheduler = start({})
-    wait_for(lambda: len(scheduler.node.composer.prepared) == 4)
+    wait_for(lambda: len(scheduler.node.composer._prepared) == 4)
 
     wheel.schedules.put("a", "t", once(at), args=["edited"], options={"expires": 30}, external=True)
     wheel.schedules.delete("b")

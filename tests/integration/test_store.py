@@ -124,16 +124,25 @@ def test_what_is_due_comes_by_rank_and_then_by_time(database):
     assert outlooks == {schema.schedules: (4, 10 * SECOND_US), schema.runs: (0, None)}
 
 
-def test_advancing_a_schedule_leaves_its_definition_alone(database):
-    (before,) = add(database, "a")
-    progress = Progress(7, 6, 5, 4, 3)
+@pytest.mark.parametrize("count", [1, 150])
+def test_advancing_changes_progress_alone_whether_or_not_many_step_alike(database, count):
+    names = [f"it's {number:03d}%" for number in range(count)]
+    stored = add(database, *names, "other")
 
-    database.transact(
-        lambda connection: firing.advance(connection, database, [firing.Advance("a", progress, "active", 7)])
-    )
+    def advance(progress_of):
+        before = database.execute(lambda connection: schedules.load(connection, database, names))
+        advances = [
+            firing.Advance(one.definition.name, one.progress, progress_of(number), "active", 7)
+            for number, one in enumerate(before)
+        ]
+        database.transact(lambda connection: firing.advance(connection, database, advances))
 
+    advance(lambda number: Progress(2, 1, number, 0, 1))
+    advance(lambda number: Progress(7, None, number + 5, 4, 3))
+
+    advanced = [one._replace(progress=Progress(7, None, n + 5, 4, 3)) for n, one in enumerate(stored[:-1])]
     with database.connect() as connection:
-        assert schedules.load(connection, database, ["a"]) == [before._replace(progress=progress)]
+        assert schedules.load(connection, database, [*names, "other"]) == [*advanced, stored[-1]]
 
 
 def test_taking_a_partition_fences_its_former_owner(database):
