@@ -1,7 +1,8 @@
 """Looks for runs that were sent, have left their queue, and were never claimed."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from celery_wheel.broker.queues import asking, queue_depth
 from celery_wheel.broker.witness import Marker, queues_of_strangers
 from celery_wheel.core.endings import Ending
 from celery_wheel.core.instants import SECOND_US
+from celery_wheel.core.runs import GRACE_US
 from celery_wheel.store import endings, sweeping, workers
 from celery_wheel.store.bulk import chunks
 from celery_wheel.store.database import Database
@@ -69,24 +71,31 @@ class Searcher:
         if survey.has_sent_runs and not self._passed_us and clock.local_us() >= self._rest_until_us:
             self._look(broker)
 
+    @contextmanager
+    def _sparing(self) -> Iterator[None]:
+        began_us = self._database.clock.local_us()
+        yield
+        rest_us = _SPARING * (self._database.clock.local_us() - began_us)
+        self._rest_until_us = max(self._rest_until_us, began_us) + rest_us
+
     def _look(self, broker: Connection) -> None:
-        database, began_us = self._database, self._database.clock.local_us()
-        with database.connect() as connection:
-            lanes, started_us = (
-                sweeping.lanes_of_sent(connection, database),
-                sweeping.last_started(connection, database),
-            )
-        self._rest_until_us = began_us + _SPARING * (database.clock.local_us() - began_us)
+        database = self._database
+        with self._sparing(), database.connect() as connection:
+            lanes = sweeping.lanes_of_sent(connection, database)
+            started_us = sweeping.last_started(connection, database)
         self._looked_us = now_us = database.clock.now_us()
         waiting = {queue for queue in {queue for queue, _ in lanes} if queue and queue_depth(broker, queue)}
+        # Whoever records a run as sent, or claims it first, notes a time up to `GRACE_US` after the true one.
         self._passed_us = {
-            lane: max(started_us.get(lane, 0), now_us - _LONGEST_WAIT_US) if lane[0] in waiting else now_us
+            lane: max(started_us.get(lane, 0) - GRACE_US, now_us - _LONGEST_WAIT_US)
+            if lane[0] in waiting
+            else now_us
             for lane in lanes
         }
 
     def _settle(self, broker: Connection, mishap_us: int) -> None:
         database = self._database
-        with database.connect() as connection:
+        with self._sparing(), database.connect() as connection:
             # Each must since have said what it holds. One that never will is first buried, which is a mishap.
             known = workers.live(connection, database, 0)
             if any(worker.seen_us <= self._looked_us for worker in known):
