@@ -9,6 +9,7 @@ from celery_wheel.broker.recorder import Recorder
 from celery_wheel.broker.routing import name_of_priority
 from celery_wheel.client.context import Context
 from celery_wheel.core.errors import InvalidError
+from celery_wheel.core.identity import partition_in
 from celery_wheel.core.priority import rank_of
 from celery_wheel.core.text import check_name, fit_name
 from celery_wheel.store.delays import LARGEST_MESSAGE_BYTES, NewRun
@@ -36,7 +37,9 @@ class Builder(threading.local):
         return tasks[0], returned
 
 
-def run_of(context: Context, message: Message, id: str, due_us: int) -> NewRun:
+def run_of(
+    context: Context, message: Message, id: str, due_us: int, policy: str = "{}", key: str | None = None
+) -> NewRun:
     stored = message.to_bytes()
     if len(stored) > LARGEST_MESSAGE_BYTES:
         raise InvalidError(
@@ -47,5 +50,5 @@ def run_of(context: Context, message: Message, id: str, due_us: int) -> NewRun:
     # Kombu writes 0 for a priority that was not given.
     rank = rank_of(name_of_priority(context.app, message.priority) if message.priority else None)
     task_id = None if message.task_id == id else check_name(message.task_id, "task_id")
-    task = check_name(message.task_name, "task")
-    return NewRun(id, int(id[-2:], 16), rank, due_us, task, task_id, fit_name(message.queue), stored)
+    task, queue = check_name(message.task_name, "task"), fit_name(message.queue)
+    return NewRun(id, partition_in(id), rank, due_us, task, task_id, queue, stored, None, policy, key)

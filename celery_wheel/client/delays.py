@@ -3,6 +3,8 @@
 import marshal
 import random
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from itertools import islice
 from tempfile import SpooledTemporaryFile
@@ -10,6 +12,7 @@ from typing import IO, Any
 
 from celery import Task
 from celery.canvas import Signature
+from celery.utils.time import maybe_iso8601
 from sqlalchemy import Connection
 
 from celery_wheel.broker.canvases import CANVASES
@@ -33,7 +36,8 @@ from celery_wheel.store.delays import NewRun
 
 Fields = Mapping[str, Any]
 
-_KEYWORDS = frozenset(("signature", "after", "at", "key", *RunPolicy.model_fields))
+_POLICY_KEYWORDS = frozenset(RunPolicy.model_fields)
+_KEYWORDS = _POLICY_KEYWORDS | {"signature", "after", "at", "key"}
 _AT_ONCE = 1000
 _IN_MEMORY_BYTES = 16_000_000
 
@@ -125,11 +129,12 @@ class Delays:
         }
 
     def _row(self, fields: Fields, now_us: int, task_ids: Mapping[str, str]) -> NewRun:
-        if unknown := next((str(name) for name in fields if name not in _KEYWORDS), None):
+        if not _KEYWORDS.issuperset(fields):
+            unknown = min(map(str, fields.keys() - _KEYWORDS))
             raise InvalidError(f"A delay has no keyword {unknown!r}.{suggest(unknown, _KEYWORDS)}", unknown)
         signature, due_us = _signature_of(fields.get("signature")), _due_us(fields, now_us)
         policy, policy_text = policy_of(
-            {name: fields[name] for name in fields.keys() & RunPolicy.model_fields}
+            {name: fields[name] for name in _POLICY_KEYWORDS.intersection(fields)}
         )
         key = None if fields.get("key") is None else check_name(fields["key"], "key")
         task_id = signature.options.get("task_id") or task_ids.get(key or "")
@@ -153,9 +158,29 @@ class Delays:
             message, _ = self._builder.build(
                 send, signature.args, signature.kwargs, **signature.options | options
             )
-        except TypeError as error:
-            raise InvalidError(f"The arguments do not fit {signature.task}: {error}.", "args") from None
-        return run_of(self._context, message, id, due_us)._replace(policy=policy_text, key=key)
+        except InvalidError:
+            raise
+        except (TypeError, ValueError, OverflowError) as error:
+            raise _refusal(known, signature, error) from error
+        return run_of(self._context, message, id, due_us, policy_text, key)
+
+
+def _refusal(task: Any, signature: Any, error: Exception) -> InvalidError:
+    """Celery's own error does not say which part of the call it is about."""
+    try:
+        if task and task.typing:
+            task.__header__(*signature.args, **signature.kwargs)
+    except TypeError as misfit:
+        return InvalidError(f"The arguments do not fit {signature.task}: {misfit}.", "args")
+    if not _is_expiry(expires := signature.options.get("expires")):
+        return InvalidError(f"expires is {expires!r}. Use seconds, a datetime or ISO 8601 text.", "expires")
+    return InvalidError(f"Celery cannot send {signature.task} with its options: {error}.", "options")
+
+
+def _is_expiry(given: object) -> bool:
+    with suppress(ValueError):
+        given = maybe_iso8601(given) if isinstance(given, str) else given
+    return abs(given) <= LONGEST_S if isinstance(given, int | float) else isinstance(given, datetime | None)
 
 
 def _fields_of(item: Any, defaults: Fields) -> Fields:

@@ -24,9 +24,14 @@ def run_id(due_us: int, partition: int, seed: str | None = None) -> str:
     return f"{due_ms >> 16:08x}-{due_ms & 0xFFFF:04x}-8{rest_us:03x}-8{tail[:3]}-{tail[4:]}{partition:02x}"
 
 
+def partition_in(id: str) -> int:
+    """For text that is known to be a run id."""
+    return int(id[-2:], 16)
+
+
 def partition_of_run(id: str) -> int | None:
     """The partition that a run id names, or None for any other text."""
-    return int(id[-2:], 16) if _RUN_ID.fullmatch(id) else None
+    return partition_in(id) if _RUN_ID.fullmatch(id) else None
 
 
 def due_of_run(id: str) -> int:

@@ -157,6 +157,26 @@ def test_canvases_run_whole_when_delayed_either_way(fleet):
     assert fleet.wheel.runs.get(dropped.id).state == "cancelled"
 
 
+def test_revoking_a_pickled_member_fails_its_chord_even_in_a_plain_worker(
+    project, closing, sqlite_url, redis_url
+):
+    settings = {
+        "task_serializer": "pickle",
+        "accept_content": ["pickle", "json"],
+        "result_backend": redis_url,
+    }
+    fleet = closing(Fleet(project, sqlite_url, redis_url, **settings))
+    project.beat().wait_for_log("owns 256")
+    members = [fleet.app.signature("echo", [1]), fleet.app.signature("echo", [2], countdown=3600)]
+    result = chord(members, fleet.app.signature("echo"), app=fleet.app).apply_async()
+
+    assert fleet.wheel.cancel(result.parent.results[1].id)
+    project.worker(env={"WITHOUT_PLUGIN": "1"})
+
+    wait_for(lambda: fleet.app.backend.get_state(result.id) == "FAILURE")
+    assert fleet.echoed() == [1]
+
+
 def test_what_is_withdrawn_on_its_way_never_runs_and_keeps_nobody_waiting(fleet):
     fleet.start()
 

@@ -201,6 +201,8 @@ def test_a_call_that_no_worker_could_make_is_refused(local):
     for signature, expected in [
         (one.s(1, 2), "do not fit"),
         (local.app.signature("celery_wheel.http", ["nowhere"]), "no connection 'nowhere'"),
+        *((one.s(1).set(expires=bad), "^expires is") for bad in (timedelta(1), "soon", [1], float("nan"))),
+        (one.s(1).set(headers=3), "cannot send .* with its options"),
         (one.s(1).set(countdown=5), "after or at"),
         ("one", "takes a signature"),
     ]:
