@@ -17,7 +17,7 @@ from celery_wheel.store.schema import runs, spent
 CANCELLED = "is cancelled"
 
 _BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
-_READ = using(select(runs.c.id, runs.c.state, runs.c.attempt, runs.c.worker), runs).where(*_BY_ID)
+_READ = using(select(*runs.c["id", "state", "attempt", "worker", "replayed_attempt"]), runs).where(*_BY_ID)
 _TAKE = (
     using(update(runs), runs)
     .where(IS_LISTED, runs.c.namespace == bindparam("space"))
@@ -45,6 +45,7 @@ class Holder(NamedTuple):
     state: RunState
     attempt: int
     worker: str | None
+    replayed_attempt: int | None = None
 
 
 def take_free(
@@ -53,9 +54,10 @@ def take_free(
     """The usual case, in one statement. Returns the claims that `settle` must decide, won or not."""
     rest, alike = list[Claim](), defaultdict[object, list[Claim]](list)
     for claim in claims:
-        (alike[claim.ticket.attempt, claim.acks_late, claim.queue] if claim.part is None else rest).append(
-            claim
-        )
+        if claim.part is None:
+            alike[claim.ticket.attempt, claim.acks_late, claim.queue].append(claim)
+        else:
+            rest.append(claim)
     for some in alike.values():
         ids = [claim.ticket.id for claim in some]
         if on_ids(connection, _TAKE_IF_FREE, ids, _values(database, some[0], worker)).rowcount < len(ids):
@@ -77,7 +79,7 @@ def settle(
         elif ticket.admits(holder.state, holder.attempt):
             on_ids(connection, _TAKE, [ticket.id], _values(database, claim, worker))
             found[ticket.id] = Holder("running", ticket.attempt, worker)
-        elif holder != ("running", ticket.attempt, worker):
+        elif holder[:3] != ("running", ticket.attempt, worker):
             refusals[ticket] = f"is {holder.state}" if holder.attempt == ticket.attempt else "has moved on"
     return refusals
 

@@ -92,9 +92,10 @@ def lock_replayable(connection: Connection, database: Database, ids: Sequence[st
 def replay(connection: Connection, locked: Sequence[str], now_us: int) -> None:
     """As a new attempt, so that no copy of an earlier one can claim it."""
     cleared = dict.fromkeys(("error", "worker", "sent_us", "started_us", "finished_us", "counted"))
-    statement = using(update(runs), runs).values(
-        state="waiting", attempt=runs.c.attempt + 1, look_us=now_us, **cleared
-    )
+    following = runs.c.attempt + 1
+    # In this order, since MySQL lets each assignment see those before it.
+    changes = {"replayed_attempt": following, "attempt": following, "state": "waiting", "look_us": now_us}
+    statement = using(update(runs), runs).ordered_values(*(changes | cleared).items())
     for some in chunks(locked):
         connection.execute(statement.where(runs.c.id.in_(some)))
 

@@ -196,6 +196,8 @@ runs = _table(
     # What `Task.retry` built. It is sent in place of the run's own message, for that attempt only.
     Column("retry_message", LONG_BYTES),
     Column("retry_attempt", Integer),
+    # The attempt that its last replay began. An earlier one that is still running is to be stopped.
+    Column("replayed_attempt", Integer),
     # How many of its policy's retries it has used since it was made or replayed.
     _required("retried", Integer, "0"),
     Column("acks_late", Boolean),

@@ -22,7 +22,7 @@ from celery_wheel.store.claims import CANCELLED
 from celery_wheel.worker import requests
 from celery_wheel.worker.pools import slots
 from celery_wheel.worker.requests import Tracked
-from celery_wheel.worker.returns import trace_and_return, use_of_result
+from celery_wheel.worker.returns import trace_step, use_of_result
 from celery_wheel.worker.tracker import Tracker
 
 logger = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
                     return
 
     def _fill_slots(self) -> bool:
-        line, clerks, limit = self._line, set(), slots(self._consumer.controller)
+        line, claimers, limit = self._line, set(), slots(self._consumer.controller)
         while line and len(state.reserved_requests) - len(line) < limit:
             request = line.popleft()
             if (tracked := getattr(request, "wheel", None)) is None:
@@ -134,10 +134,10 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
             else:
                 self._asking.add(tracked)
                 self._tracker.ask(tracked)
-                clerks.add(self._tracker.clerk_of(tracked.ticket))
-        for clerk in clerks:
-            clerk.wake()
-        return bool(clerks)
+                claimers.add(self._tracker.clerk_of(tracked.ticket).claimer)
+        for claimer in claimers:
+            claimer.submit()
+        return bool(claimers)
 
     def _act_on_verdicts(self) -> None:
         tracker = self._tracker
@@ -164,7 +164,7 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def _park_or_resume(self) -> None:
         clerk_of = self._tracker.clerk_of
-        stalled = [clerk for clerk in self._tracker.clerks if clerk.is_stalled]
+        stalled = [clerk for clerk in self._tracker.clerks if clerk.claimer.is_stalled]
         if self._parked and len(stalled) < len(self._tracker.clerks):
             for tracked in [one for one in self._parked if one not in self._asking]:
                 if clerk_of(tracked.ticket) not in stalled:
@@ -203,7 +203,7 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
         self, apply_async: Callable[..., Any], target: Any, args: Any = (), **options: Any
     ) -> Any:
         if len(args) > 2 and isinstance(args[2], dict) and use_of_result(args[2]):
-            target, args = trace_and_return, (target, *args)
+            target = trace_step
         for name in ("callback", "error_callback"):
             if options.get(name):
                 options[name] = partial(self._slot_freed, options[name])

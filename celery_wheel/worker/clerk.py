@@ -1,8 +1,12 @@
-"""Writes a worker's claims and endings to one database, in batches and off the thread that consumes."""
+"""Writes a worker's claims and endings to one database, in batches and off the thread that consumes.
 
+While SQL is down each keeps what it has to write, so every write must be one that can be repeated.
+"""
+
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import NamedTuple, TypeVar
 
 from sqlalchemy import Connection
 
@@ -17,95 +21,111 @@ from celery_wheel.store.database import Database
 from celery_wheel.worker.courier import Courier
 
 T = TypeVar("T")
+OnVerdicts = Callable[[Database, Sequence[Claim], dict[Ticket, str]], object]
 
 # An ending is written at once, unless others were written this recently.
 _BATCH_S = 0.01
+# Tasks this short end sooner than a claim is written, so their slots wait for each other and share one.
+_INSTANT_S = 0.001
+_GATHER_S = 0.004
 _STALLED_AFTER_S = 1.0
 _MOST_AT_ONCE = 500
 
 
-class _Batcher(Service, Generic[T]):
-    """While SQL is down it keeps what it has to write, so each write must be one that can be repeated."""
-
-    def __init__(self, name: str, write: Callable[[list[T]], None], rest_s: float) -> None:
-        super().__init__(name)
-        self.waiting: deque[T] = deque()
-        # It will come round by itself, and takes what has gathered by then.
-        self.is_resting = False
-        self._write, self._rest_s = write, rest_s
-
-    def step(self) -> float | None:
-        self.is_resting = False
-        if not self.waiting:
-            return None
-        self.is_resting = True
-        batch = [self.waiting[index] for index in range(min(len(self.waiting), _MOST_AT_ONCE))]
-        self._write(batch)
-        for _ in batch:
-            self.waiting.popleft()
-        # A crowd of endings means a backlog, where fewer transactions matter more than prompt ones.
-        rest_s = self._rest_s * min(max(len(batch) / 3, 1), 5)
-        return rest_s if rest_s or self.waiting else None
-
-
-class Clerk:
+class Claimer(Service):
     """Claims have a thread of their own, since a slot stands empty while one is written."""
 
-    def __init__(
-        self,
-        database: Database,
-        worker_id: str,
-        courier: Courier,
-        on_verdicts: Callable[[Sequence[Claim], dict[Ticket, str]], object],
-        on_recorded: Callable[[Sequence[Ending]], object],
-    ) -> None:
-        self._database, self._worker_id, self._courier = database, worker_id, courier
-        self._on_verdicts, self._on_recorded = on_verdicts, on_recorded
-        self._claims = _Batcher("claiming of runs", self._write_claims, 0)
-        self._endings = _Batcher("reporting of runs", self._write_endings, _BATCH_S)
-        self.services: list[Service] = [self._claims, self._endings, courier]
+    def __init__(self, database: Database, worker_id: str, on_verdicts: OnVerdicts) -> None:
+        super().__init__("claiming of runs")
+        # Call `submit` after adding the last of a batch.
+        self.waiting: deque[Claim] = deque()
+        self.last_runtime_s = _GATHER_S
+        self._database, self._worker_id, self._on_verdicts = database, worker_id, on_verdicts
+        self._awaited, self._until_s = 0, 0.0
 
     @property
     def is_stalled(self) -> bool:
-        return self._claims.failure is not None or self._claims.busy_s > _STALLED_AFTER_S
+        return self.failure is not None or self.busy_s > _STALLED_AFTER_S
 
-    @property
-    def is_done(self) -> bool:
-        return not self._claims.waiting and not self._endings.waiting and self._courier.is_done
+    def submit(self) -> None:
+        if len(self.waiting) >= self._awaited:
+            self.wake()
 
-    def claim(self, claim: Claim) -> None:
-        """Call `wake` after the last of a batch."""
-        self._claims.waiting.append(claim)
+    def step(self) -> float | None:
+        if len(self.waiting) < self._awaited and (wait_s := self._until_s - time.monotonic()) > 0:
+            return wait_s
+        self._awaited = 0
+        if not (batch := _first(self.waiting)):
+            return None
+        refusals = self._write(batch)
+        slots = len(self.waiting)
+        self._on_verdicts(self._database, batch, refusals)
+        _drop(self.waiting, len(batch))
+        if self.last_runtime_s < _INSTANT_S:
+            self._awaited, self._until_s = min(slots, _MOST_AT_ONCE), time.monotonic() + _GATHER_S
+        return 0 if len(self.waiting) >= self._awaited else _GATHER_S
 
-    def wake(self) -> None:
-        self._claims.wake()
+    def _write(self, asked: list[Claim]) -> dict[Ticket, str]:
+        database, worker_id = self._database, self._worker_id
+        if rest := database.execute(lambda c: claims.take_free(c, database, asked, worker_id)):
+            return database.transact(lambda c: claims.settle(c, database, rest, worker_id))
+        return {}
 
-    def end(self, ending: Ending) -> None:
-        self._endings.waiting.append(ending)
-        if not self._endings.is_resting:
-            self._endings.wake()
 
-    def _write_claims(self, asked: list[Claim]) -> None:
-        database, worker_id, refusals = self._database, self._worker_id, {}
-        if rest := database.execute(
-            lambda connection: claims.take_free(connection, database, asked, worker_id)
-        ):
-            refusals = database.transact(
-                lambda connection: claims.settle(connection, database, rest, worker_id)
-            )
-        self._on_verdicts(asked, refusals)
+class Reporter(Service):
+    def __init__(
+        self, database: Database, courier: Courier, on_recorded: Callable[[Sequence[Ending]], object]
+    ) -> None:
+        super().__init__("reporting of runs")
+        self.waiting: deque[Ending] = deque()
+        self._database, self._courier, self._on_recorded = database, courier, on_recorded
+        # It will come round by itself, and takes what has gathered by then.
+        self._is_resting = False
 
-    def _write_endings(self, reported: list[Ending]) -> None:
+    def report(self, ending: Ending) -> None:
+        self.waiting.append(ending)
+        if not self._is_resting:
+            self.wake()
+
+    def step(self) -> float | None:
+        self._is_resting = False
+        if not (batch := _first(self.waiting)):
+            return None
+        self._is_resting = True
+        self._write(batch)
+        _drop(self.waiting, len(batch))
+        # A crowd of endings means a backlog, where fewer transactions matter more than prompt ones.
+        return _BATCH_S * min(max(len(batch) / 3, 1), 5)
+
+    def _write(self, reported: list[Ending]) -> None:
         database, ended, outbox = self._database, [], Outbox(self._courier.has_task)
 
         def end_the_rest(connection: Connection) -> list[endings.Ended]:
             outbox.runs.clear()
             return endings.end(connection, database, rest, database.clock.now_us(), outbox)
 
-        if rest := database.execute(
-            lambda connection: endings.end_plain_successes(connection, database, reported)
-        ):
+        if rest := database.execute(lambda c: endings.end_plain_successes(c, database, reported)):
             ended = database.transact(end_the_rest)
         self._courier.send(outbox.runs)
         self._on_recorded(reported)
         announce(ended)
+
+
+class Clerk(NamedTuple):
+    claimer: Claimer
+    reporter: Reporter
+    courier: Courier
+
+    @property
+    def is_done(self) -> bool:
+        return not self.claimer.waiting and not self.reporter.waiting and self.courier.is_done
+
+
+def _first(waiting: deque[T]) -> list[T]:
+    """By index, since another thread may append meanwhile."""
+    return [waiting[index] for index in range(min(len(waiting), _MOST_AT_ONCE))]
+
+
+def _drop(waiting: deque[T], count: int) -> None:
+    for _ in range(count):
+        waiting.popleft()

@@ -39,7 +39,7 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
         databases = self._tracker.context.store.databases
         self._heartbeats = [Heartbeat(worker, self._tracker, database) for database in databases]
         wardens = [Warden(worker, self._tracker, database) for database in databases]
-        clerks = [service for clerk in self._tracker.clerks for service in clerk.services]
+        clerks = [service for clerk in self._tracker.clerks for service in clerk]
         self._services = [*self._heartbeats, *clerks, *wardens, worker.wheel_keeper]
         # Steps stop before the pool does, and these must outlast its last task.
         worker.blueprint.on_stopped = partial(self._leave, worker.blueprint.on_stopped)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from functools import partial
+from math import inf
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
@@ -33,6 +34,7 @@ class Tracked:
     report: Callable[["Tracked", Outcome, str | None], object] | None = None
     has_ended: bool = False
     result: str | None = None
+    runtime_s: float = inf
     retry_in_s: float = 0.0
     # Celery's `task-received` event, which a duplicate must not send.
     withheld: dict[str, Any] | None = None
@@ -73,12 +75,12 @@ class Tracked:
 
     def _on_success(self, on_success: Callable[..., Any], answer: Any, **options: Any) -> Any:
         failed, value, runtime_s = answer
-        if isinstance(value, Returned):
-            if value.problem and use_of_result(self.request.request_dict) == "needed":
-                self.end("failed", value.problem)
-            self.result, value = value.json, value.shown
         if not failed:
-            self.end("succeeded")
+            self.runtime_s, problem = runtime_s or 0.0, None
+            if isinstance(value, Returned):
+                value, self.result, problem = value
+            is_missed = problem and use_of_result(self.request.request_dict) == "needed"
+            self.end("failed" if is_missed else "succeeded", problem)
         return on_success((failed, value, runtime_s), **options)
 
 

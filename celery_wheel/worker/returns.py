@@ -1,17 +1,21 @@
-"""Brings a task's return value back from the pool, which by itself brings only its `repr`."""
+"""Brings a step's return value back from the pool. Here we stand in for Celery's `trace_task_ret`.
 
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+That brings only the value's `repr`, and a receiver of `task_success` would be called for every other task too.
+"""
+
+from collections.abc import Mapping
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
-from celery import current_task, signals
+from celery import Task, current_app
+from celery.app.trace import trace_task
+from kombu.serialization import loads, prepare_accept_content
 from kombu.utils import json
 
+from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.graphs import LARGEST_RESULT_BYTES
 from celery_wheel.core.runs import RESULT_HEADER
 from celery_wheel.core.text import clip
-
-_values: ContextVar[list[object]] = ContextVar("values")
 
 
 class Returned(NamedTuple):
@@ -27,18 +31,18 @@ def use_of_result(request: Mapping[str, Any]) -> str | None:
     return use
 
 
-def trace_and_return(trace: Callable[..., Any], *args: Any) -> Any:
-    """Runs in the pool, in place of Celery's `trace`."""
-    signals.task_success.connect(_keep, weak=False)
-    values: list[object] = []
-    token = _values.set(values)
-    try:
-        failed, shown, runtime_s = trace(*args)
-    finally:
-        _values.reset(token)
-    if failed or not values:
-        return failed, shown, runtime_s
-    return failed, _returned(shown, values[-1]), runtime_s
+def trace_step(
+    name: str, id: str, request: dict[str, Any], body: Any, content_type: str | None, encoding: str | None
+) -> tuple[int, Any, float | None]:
+    """Runs in the pool. Returns whether the task failed, its error or `Returned`, and its run time."""
+    _refuse_replacing()
+    app = current_app._get_current_object()
+    if content_type:
+        body = loads(body, content_type, encoding, accept=prepare_accept_content(app.conf.accept_content))
+    args, kwargs, links = body
+    request.update(links or {}, args=args, kwargs=kwargs, is_eager=False)
+    value, failure, runtime_s, shown = trace_task(app.tasks[name], id, args, kwargs, request, app=app)
+    return (1, value, runtime_s) if failure else (0, _returned(shown, value), runtime_s)
 
 
 def _returned(shown: str, value: object) -> Returned:
@@ -52,6 +56,18 @@ def _returned(shown: str, value: object) -> Returned:
     return Returned(shown, text)
 
 
-def _keep(result: object, **_: object) -> None:
-    if not current_task.request.is_eager and (values := _values.get(None)) is not None:
-        values.append(result)
+@cache
+def _refuse_replacing() -> None:
+    """The step would count as done, and the next would begin before the replacement had run."""
+    replace = Task.replace
+
+    @wraps(replace)
+    def unless_a_step(task: Any, *args: Any, **options: Any) -> Any:
+        if use_of_result(vars(task.request)):
+            raise InvalidError(
+                "A step cannot replace itself, since its workflow would not wait for the replacement. "
+                "Make that a step of its own."
+            )
+        return replace(task, *args, **options)
+
+    Task.replace = unless_a_step

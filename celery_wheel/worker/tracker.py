@@ -1,11 +1,13 @@
 """The runs that one worker has claimed, or is about to."""
 
-import logging
 import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+
+from celery.worker import state as worker_state
 
 from celery_wheel.broker.message import Message
 from celery_wheel.client.building import run_of
@@ -17,13 +19,13 @@ from celery_wheel.core.instants import SECOND_US
 from celery_wheel.core.runs import SCHEDULE_HEADER, RunState
 from celery_wheel.core.text import fit_name
 from celery_wheel.core.tickets import Ticket
+from celery_wheel.store import claims
 from celery_wheel.store.claims import Claim
+from celery_wheel.store.database import Database
 from celery_wheel.store.delays import NewRun
-from celery_wheel.worker.clerk import Clerk
+from celery_wheel.worker.clerk import Claimer, Clerk, Reporter
 from celery_wheel.worker.courier import Courier
 from celery_wheel.worker.requests import Tracked
-
-logger = logging.getLogger(__name__)
 
 _LAST_WRITES_S = 10.0
 
@@ -43,10 +45,7 @@ class Tracker:
         # Each with the reason why it was refused, or None.
         self.verdicts: deque[tuple[Tracked, str | None]] = deque()
         self.on_verdicts: Callable[[], object] = lambda: None
-        self.clerks = [
-            Clerk(database, self.id, Courier(context, database), self._on_verdicts, self._on_recorded)
-            for database in context.store.databases
-        ]
+        self.clerks = [self._clerk(database) for database in context.store.databases]
 
     def clerk_of(self, ticket: Ticket) -> Clerk:
         return self.clerks[self.context.store.of_partition(ticket.partition).position]
@@ -59,19 +58,21 @@ class Tracker:
             return
         queue = fit_name(request.delivery_info["routing_key"])
         part = self._row_of(tracked) if ticket.kind == "part" else None
-        self.clerk_of(ticket).claim(Claim(ticket, bool(request.task.acks_late), queue, part))
+        self.clerk_of(ticket).claimer.waiting.append(Claim(ticket, bool(request.task.acks_late), queue, part))
 
     def report(self, tracked: Tracked, outcome: Outcome, error: str | None) -> None:
         ticket, now_us = tracked.ticket, self.context.clock.now_us()
         retry_us = now_us + round(tracked.retry_in_s * SECOND_US)
-        self.clerk_of(ticket).end(
+        clerk = self.clerk_of(ticket)
+        clerk.claimer.last_runtime_s = tracked.runtime_s
+        clerk.reporter.report(
             Ending(ticket.id, outcome, now_us, error, ticket.attempt, self.id, None, tracked.result, retry_us)
         )
 
     def report_unclaimed(self, ticket: Ticket, state: RunState, error: str | None) -> None:
         now_us = self.context.clock.now_us()
         ending = Ending(ticket.id, state, now_us, error, ticket.attempt, only_from=("sending", "sent"))
-        self.clerk_of(ticket).end(ending)
+        self.clerk_of(ticket).reporter.report(ending)
 
     def finish(self) -> bool:
         """Write what is left. Returns whether SQL then knows the end of every run."""
@@ -86,14 +87,28 @@ class Tracker:
             time.sleep(0.01)
         return not self.claimed
 
+    def _clerk(self, database: Database) -> Clerk:
+        courier = Courier(self.context, database)
+        claimer = Claimer(database, self.id, self._on_verdicts)
+        return Clerk(claimer, Reporter(database, courier, self._on_recorded), courier)
+
     def _is_unstarted(self, tracked: Tracked) -> bool:
         return not tracked.has_ended and not tracked.reached_pool
 
-    def _on_verdicts(self, asked: Sequence[Claim], refusals: dict[Ticket, str]) -> None:
+    def _on_verdicts(self, database: Database, asked: Sequence[Claim], refusals: dict[Ticket, str]) -> None:
+        self._pardon_replays(database, [claim.ticket for claim in asked if claim.ticket not in refusals])
         for claim in asked:
             refusal, attempt = refusals.get(claim.ticket), claim.ticket[:2]
             self.verdicts.append((self.claimed.pop(attempt) if refusal else self.claimed[attempt], refusal))
         self.on_verdicts()
+
+    def _pardon_replays(self, database: Database, won: Sequence[Ticket]) -> None:
+        """Celery refuses a revoked id for hours. Had the replay itself been revoked, its claim would have failed."""
+        for ticket in won:
+            if ticket.attempt and (task_id := self.claimed[ticket[:2]].request.id) in worker_state.revoked:
+                found = database.execute(partial(claims.holders, database=database, ids=[ticket.id]))
+                if any(holder.replayed_attempt for holder in found.values()):
+                    worker_state.revoked.discard(task_id)
 
     def _on_recorded(self, endings: Sequence[Ending]) -> None:
         for ending in endings:

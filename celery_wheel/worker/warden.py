@@ -49,7 +49,9 @@ class Warden(Service):
         return _EVERY_S
 
     def _check(self, tracked: Tracked, holder: claims.Holder) -> None:
-        if holder.state == "cancelled" and not tracked.has_ended:
-            logger.warning("The run of %s was cancelled.", tracked.request.humaninfo())
+        # A cancelled run may have been replayed since the last look.
+        is_withdrawn = holder.state == "cancelled" or tracked.ticket.attempt < (holder.replayed_attempt or 0)
+        if is_withdrawn and not tracked.has_ended:
+            logger.warning("The run of %s was cancelled or replayed.", tracked.request.humaninfo())
             self._stopped.add(tracked)
             self._worker.consumer.call_soon(requests.stop, tracked, self._worker.pool)

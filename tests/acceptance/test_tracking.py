@@ -67,9 +67,13 @@ def test_every_pool_starts_one_copy_and_reports_each_end(project, closing, maria
     done = fleet.wait(doubled.id, "succeeded")
     assert done.worker.startswith("worker2@test:")
     assert done.due_at <= done.started_at <= done.finished_at
+    fleet.wheel.workflows.put("one", {"step": {"task": "retry", "args": [0], "external": True}})
+    flow = fleet.wheel.workflows.start("one")
+    fleet.wait(flow.steps["step"].run_id, "succeeded")
+    assert fleet.wheel.workflows.result(flow.id, "step") == "done"
     assert worker.stop() == 0
     assert fleet.echoed() == ["doubled"]
-    assert (len(project.journal("fail")), len(project.journal("retry"))) == (2, 5)
+    assert (len(project.journal("fail")), len(project.journal("retry"))) == (2, 7)
     assert [entry["run"] for entry in project.journal("run_failed")] == [failing.id]
     assert live_workers(fleet) == []
 
@@ -128,6 +132,25 @@ def test_each_way_that_a_task_can_end_is_recorded(fleet, project):
     assert fleet.wheel.cancel(stuck.id, force=True)
     wait_for(lambda: status_of_the_worker(fleet).state == "idle")
     assert fleet.wheel.runs.get(stuck.id).state == "cancelled"
+
+
+def test_a_replay_stops_the_cancelled_attempt_and_outranks_an_old_revocation(fleet, project):
+    # With one slot, the second attempt can begin only when the first has been stopped.
+    worker = fleet.start()
+    run = fleet.delay("held", "again")
+    wait_for(lambda: fleet.began("again"))
+    fleet.plain.control.revoke(run.id, reply=True, limit=1, timeout=60)
+    # Revocations are stored in their order, so this one's shows that the first is through.
+    witness = fleet.delay("echo", after=3600)
+    fleet.plain.control.revoke(witness.id)
+    fleet.wait(witness.id, "cancelled")
+
+    assert fleet.wheel.cancel(run.id, force=True)
+    fleet.wheel.runs.replay(run.id)
+
+    worker.wait_until(lambda: fleet.began("again") == 2)
+    fleet.release("again")
+    assert fleet.wait(run.id, "succeeded").attempt == 1
 
 
 def test_when_a_worker_dies_only_what_it_had_started_is_lost_and_no_overlap_policy_is_blocked(

@@ -83,6 +83,7 @@ def upgrade() -> None:
         _optional("shard", INT), _required("task", NAME), _required("policy", TEXT),
         _optional("call", LONG_TEXT), _required("live", BOOL), _optional("message", LONG_BYTES),
         _optional("retry_message", LONG_BYTES), _optional("retry_attempt", INT),
+        _optional("replayed_attempt", INT),
         _required("retried", INT, "0"), _optional("acks_late", BOOL), _optional("is_part", BOOL),
         _optional("task_id", NAME), _optional("key", NAME), _optional("pending", BOOL),
         _required("state", word(10)), _optional("look_us", BIG), _optional("queue", NAME),
