@@ -27,6 +27,7 @@ class Context:
     def __init__(self, app: Celery) -> None:
         self.app = app
         self.clock = Clock()
+        self.made_local_us = self.clock.local_us()
         # From `@wheel.periodic`: each task, and its entry with or without a name.
         self.periodic: list[tuple[Any, dict[str, Any]]] = []
         # From `wheel.workflow`: the steps of each, as they were given.

@@ -14,7 +14,7 @@ from celery_wheel.broker.recorder import is_recording
 from celery_wheel.client.building import Builder, run_of
 from celery_wheel.client.context import Context
 from celery_wheel.core.errors import ConfigError, InvalidError, StoreError
-from celery_wheel.core.identity import PARTITIONS, partition_of, run_id
+from celery_wheel.core.identity import PARTITIONS, partition_in, partition_of, run_id
 from celery_wheel.core.instants import SECOND_US, to_us
 from celery_wheel.core.runs import PART_HEADER
 from celery_wheel.core.tickets import Ticket, ticket_of
@@ -93,7 +93,7 @@ class Diversion:
         ticket = ticket if ticket and ticket.kind == "retry" else None
         partition = partition_of(str(task_id)) if task_id else time.monotonic_ns() // 1000 % PARTITIONS
         id = ticket.id if ticket else run_id(context.clock.now_us(), partition)
-        database = context.store.of_partition(int(id[-2:], 16))
+        database = context.store.of_partition(partition_in(id))
         # `self.retry` and `self.replace` raise once they have sent, which would roll back what they stored.
         may_be_undone = database.joins_caller and context.app.current_worker_task is not None
         if not may_be_undone and self.is_open(database):

@@ -16,6 +16,7 @@ from celery_wheel.core.connections import HTTP_TASK
 from celery_wheel.core.definition import Call
 from celery_wheel.core.errors import NotFoundError
 from celery_wheel.core.graphs import read_graph
+from celery_wheel.core.identity import partition_in
 from celery_wheel.core.instants import to_datetime
 from celery_wheel.core.policy import read_policy
 from celery_wheel.core.runs import DUE_HEADER, RESULT_HEADER, RUN_HEADER, SHARD_HEADER, STEP_HEADER, Sendable
@@ -69,15 +70,19 @@ def read_needed(context: Context, id: str, step: str) -> dict[str, Any]:
 
 
 def read_results(context: Context, id: str, steps: Mapping[str, int | None]) -> dict[str, Any]:
-    database = context.store.of_partition(int(id[-2:], 16))
+    database = context.store.of_partition(partition_in(id))
     return database.execute(lambda connection: workflow_runs.results(connection, id, steps))
 
 
 def _row(context: Context, id: str) -> Any:
-    database = context.store.of_partition(int(id[-2:], 16))
+    database = context.store.of_partition(partition_in(id))
     if (row := database.execute(lambda connection: workflow_runs.by_id(connection, database, id))) is None:
-        raise NotFoundError(f"There is no workflow run {id!r}. It may have been pruned.")
+        raise no_run(id)
     return row
+
+
+def no_run(id: str) -> NotFoundError:
+    return NotFoundError(f"There is no workflow run {id!r}. It may have been pruned.")
 
 
 class StepBuilder:

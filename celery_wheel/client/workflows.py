@@ -16,7 +16,7 @@ from celery_wheel.client.keywords import check_group
 from celery_wheel.client.page import Page, check_limit
 from celery_wheel.client.run import Run
 from celery_wheel.client.runs import position_of, states_of
-from celery_wheel.client.steps import offer, read_results
+from celery_wheel.client.steps import no_run, offer, read_results
 from celery_wheel.client.workflow import StepRun, Workflow, WorkflowRun, first_run_ids
 from celery_wheel.client.workflow_changes import WorkflowChanges, delete_workflow, refuse_if_in_code
 from celery_wheel.core.definition import CODE_GROUP, Call, to_json
@@ -99,7 +99,7 @@ class Workflows:
         database = self._database_of(id)
         with database.connect() as connection:
             if (row := workflow_runs.by_id(connection, database, id)) is None:
-                raise _no_run(id)
+                raise no_run(id)
             return _shown(connection, database, [row])[0]
 
     def list_runs(
@@ -170,6 +170,8 @@ class Workflows:
             raise ConflictError(
                 f"Step {step!r} of workflow run {id} has no result: its state is {found.state}."
             )
+        if found.error:
+            raise ConflictError(f"Step {step!r} of workflow run {id} has no result. {found.error}")
         return read_results(self._context, id, {step: found.shards})[step]
 
     def _step(self, id: str, step: str) -> StepRun:
@@ -183,9 +185,9 @@ class Workflows:
 
         def held(connection: Connection) -> builtins.list[endings.Ended]:
             advance = Advance(connection, database, now_us)
-            advance.lock([id])
+            advance.lock_with_steps([id])
             if id not in advance.flows:
-                raise _no_run(id)
+                raise no_run(id)
             change(advance, advance.flows[id])
             return endings.end(connection, database, advance.write(), now_us)
 
@@ -207,14 +209,20 @@ class Workflows:
                     ) from None
 
     def _store_from_code(self, name: str) -> None:
-        """Once in a process, so that one which outlives a deploy does not bring its version back."""
-        if name in self._context.workflows and name not in self._stored_from_code:
-            draft = draft_workflow(Drafter(self._context), name, self._context.workflows[name], CODE_GROUP)
-            now_us = self._store.now_us()
-            self._store.transact(
-                self._store.databases, lambda c, one: workflows.save(c, one, [draft], now_us)
-            )
-            self._stored_from_code.add(name)
+        """The process that started last is the authority, so one that outlives a deploy changes nothing."""
+        context = self._context
+        if name not in context.workflows or name in self._stored_from_code:
+            return
+        draft = draft_workflow(Drafter(context), name, context.workflows[name], CODE_GROUP)
+        started_us = self._store.now_us() - (context.clock.local_us() - context.made_local_us)
+
+        def store(connection: Connection, database: Database) -> None:
+            old = workflows.load(connection, database, [name], lock=True).get(name)
+            if old is None or old.group != CODE_GROUP or old.changed_us < started_us:
+                workflows.save(connection, database, [draft], started_us)
+
+        self._store.transact(self._store.databases, store)
+        self._stored_from_code.add(name)
 
     def _load(self, database: Database, name: str) -> StoredWorkflow:
         with database.connect() as connection:
@@ -226,7 +234,7 @@ class Workflows:
 
     def _database_of(self, id: str) -> Database:
         if (partition := partition_of_run(check_name(id, "id"))) is None:
-            raise _no_run(id)
+            raise no_run(id)
         return self._store.of_partition(partition)
 
 
@@ -234,7 +242,3 @@ def _shown(connection: Connection, database: Database, rows: Sequence[Row[Any]])
     ids = [id for row in rows for id in first_run_ids(row)]
     first_runs = {run.id: run for run in history.by_id(connection, database, ids)}
     return [WorkflowRun.from_row(row, first_runs) for row in rows]
-
-
-def _no_run(id: str) -> NotFoundError:
-    return NotFoundError(f"There is no workflow run {id!r}. It may have been pruned.")

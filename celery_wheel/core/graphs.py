@@ -11,11 +11,15 @@ from celery_wheel.core.text import LONGEST_NAME, check_name
 
 MOST_STEPS = 500
 LARGEST_GRAPH_BYTES = 256_000
+# Steps that become ready together are written in one transaction, and each shard has a copy of its step.
+MOST_RUNS = 200_000
+LARGEST_COPIES_BYTES = 100_000_000
 # With room for the HTTP task's reply, which grows as it is written as JSON.
 LARGEST_RESULT_BYTES = 3_000_000
 LARGEST_HANDOVER_BYTES = 8_000_000
 # A schedule that starts a workflow has this and the workflow's name as its task.
 WORKFLOW_PREFIX = "workflow:"
+_PASS_IDS = "Pass ids, and let the tasks load the data."
 
 
 class Step(NamedTuple):
@@ -71,12 +75,15 @@ def graph_text(steps: Graph) -> str:
             if name not in ordered and all(need in ordered for need in step.needs):
                 ordered[name] = step
     text = json.dumps(list(ordered.values()), separators=(",", ":"))
-    if len(text) > LARGEST_GRAPH_BYTES:
-        raise InvalidError(
-            f"its steps take {len(text):,} bytes, and the limit is {LARGEST_GRAPH_BYTES:,}. "
-            "Pass ids, and let the tasks load the data.",
-            "steps",
-        )
+    runs = sum(step.size for step in steps.values())
+    copies = sum(step.size * len(json.dumps([step.call, step.needs])) for step in steps.values())
+    for size, limit, excess, mend in (
+        (len(text), LARGEST_GRAPH_BYTES, "its steps take {:,} bytes", _PASS_IDS),
+        (runs, MOST_RUNS, "its steps have {:,} shards in all", "Give each shard more to do."),
+        (copies, LARGEST_COPIES_BYTES, "the copies for its shards take {:,} bytes", _PASS_IDS),
+    ):
+        if size > limit:
+            raise InvalidError(f"{excess.format(size)}, and the limit is {limit:,}. {mend}", "steps")
     return text
 
 

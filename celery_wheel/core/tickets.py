@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from celery_wheel.core.identity import partition_of, partition_of_run, run_id
+from celery_wheel.core.identity import partition_in, partition_of, partition_of_run, run_id
 from celery_wheel.core.runs import PART_HEADER, RETRY_HEADER, RUN_HEADER, RunState, sources_of
 
 CLAIMABLE = sources_of("running")
@@ -18,7 +18,7 @@ class Ticket(NamedTuple):
 
     @property
     def partition(self) -> int:
-        return int(self.id[-2:], 16)
+        return partition_in(self.id)
 
     def admits(self, state: RunState, attempt: int) -> bool:
         """Whether it may take a run that stands so."""

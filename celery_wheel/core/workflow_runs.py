@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
 from celery_wheel.core.graphs import Graph, Step, read_graph
-from celery_wheel.core.identity import due_of_run, run_id
+from celery_wheel.core.identity import due_of_run, partition_in, run_id
 from celery_wheel.core.runs import RunState, Sendable
 from celery_wheel.core.text import clip
 
@@ -53,7 +53,9 @@ def end_of(state: RunState) -> End:
 
 
 def step_run_id(workflow_run: str, step: str, shard: int | None) -> str:
-    return run_id(due_of_run(workflow_run), int(workflow_run[-2:], 16), f"{workflow_run}\n{step}\n{shard}")
+    """The ids of a step's shards are in their order, in which they are then stored and sent."""
+    at_us = due_of_run(workflow_run) + (shard or 0)
+    return run_id(at_us, partition_in(workflow_run), f"{workflow_run}\n{step}\n{shard}")
 
 
 def read_tallies(text: str) -> dict[str, Tally]:
@@ -132,7 +134,7 @@ class Flow:
         ]
 
     def runs_of(self, step: Step, due_us: int) -> list[Sendable]:
-        graph, partition = self.graph, int(self.id[-2:], 16)
+        graph, partition = self.graph, partition_in(self.id)
         needs = {need: graph[need].shards for need in step.needs}
         is_needed = any(step.name in other.needs for other in graph.values())
         about = (self.workflow, self.id, step.name, self.schedule)

@@ -9,10 +9,18 @@ from sqlalchemy import Connection, bindparam, case, func, select, update
 
 from celery_wheel.core.endings import Ending
 from celery_wheel.core.graphs import workflow_of
-from celery_wheel.core.runs import GRACE_US, UNFINISHED, Sendable
-from celery_wheel.core.workflow_runs import LONGEST_COPIED_INPUT, Flow, end_of, read_tallies
-from celery_wheel.store import history
-from celery_wheel.store.bulk import chunks, insert_many, update_many, using
+from celery_wheel.core.identity import partition_in
+from celery_wheel.core.runs import GRACE_US, UNFINISHED, RunState, Sendable
+from celery_wheel.core.workflow_runs import (
+    LONGEST_COPIED_INPUT,
+    End,
+    Flow,
+    WorkflowState,
+    end_of,
+    read_tallies,
+)
+from celery_wheel.store import claims, history
+from celery_wheel.store.bulk import Query, chunks, insert_many, update_many, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.schema import runs, workflow_runs
 from celery_wheel.store.workflows import StoredWorkflow
@@ -26,13 +34,14 @@ _MOST_SENT_BY_WORKER = 500
 _WRITTEN = ("state", "tallies", "finished_us", "error")
 _INPUT = workflow_runs.c.input
 _SHORT_INPUT = case((func.length(_INPUT) <= LONGEST_COPIED_INPUT, _INPUT)).label("input")
-_LOCK = (
+_READ = (
     using(select(workflow_runs.c.graph.label("graph_text"), _SHORT_INPUT), workflow_runs)
     .add_columns(*workflow_runs.c[("id", "workflow", "schedule", *_WRITTEN)])
     .where(workflow_runs.c.id.in_(bindparam("ids")), workflow_runs.c.namespace == bindparam("space"))
-    .order_by(workflow_runs.c.id)
-    .with_for_update()
 )
+_LOCK = _READ.order_by(workflow_runs.c.id).with_for_update()
+# The message of an untracked run may yet arrive.
+_MAY_START: tuple[RunState, ...] = (*UNFINISHED, "untracked")
 _NEW_STEP = (*Sendable._fields, "namespace", "state", "look_us", "created_us", "workflow_run", "step")
 _NEW_FLOW = (
     *("id", "input", "created_us", "key", "schedule"),
@@ -68,51 +77,55 @@ class Advance:
     def __init__(self, connection: Connection, database: Database, now_us: int) -> None:
         self.flows: dict[str, Flow] = {}
         self._connection, self._database, self._now_us = connection, database, now_us
-        self._was_running: set[str] = set()
+        self._states_before: dict[str, WorkflowState] = {}
         self._not_before_us: dict[str, int] = {}
         self._endings: list[Ending] = []
 
     def lock(self, ids: Collection[str]) -> None:
-        for some in chunks(sorted(ids)):
-            for row in self._connection.execute(_LOCK, {"ids": some, "space": self._database.namespace}):
-                fields = row._asdict()
-                self.flows[row.id] = Flow(tallies=read_tallies(fields.pop("tallies")), **fields)
-                if row.state == "running":
-                    self._was_running.add(row.id)
+        for flow in self._read(_LOCK, ids):
+            self.flows[flow.id], self._states_before[flow.id] = flow, flow.state
+
+    def lock_with_steps(self, ids: Collection[str]) -> None:
+        """Steps first, as a worker does. In the other order a busy step's shards would deadlock at every try."""
+        steps = sorted(id for flow in self._read(_READ, ids) for id in flow.unsucceeded_ids())
+        claims.holders(self._connection, self._database, steps, lock=True)
+        self.lock(ids)
 
     def start(self, starts: Sequence[Start]) -> None:
         """One whose key is taken is passed over."""
         namespace = self._database.namespace
         rows = [
-            (*one[1:], namespace, int(one.id[-2:], 16), *one.workflow[:3], "running", "{}") for one in starts
+            (*one[1:], namespace, partition_in(one.id), *one.workflow[:3], "running", "{}") for one in starts
         ]
         insert_many(self._connection, workflow_runs, _NEW_FLOW, rows)
         self.lock([one.id for one in starts])
         self._not_before_us |= {one.id: one.created_us for one in starts}
 
-    def follow(self, ended: Sequence["Ended"]) -> None:
-        """Count the ends of steps. An occurrence that is cancelled takes its workflow run with it."""
+    def follow(self, ended: Sequence["Ended"]) -> dict[str, tuple[End, str | None]]:
+        """Count the ends of steps, and return the `counted` and `result` to be written to each.
+
+        An occurrence that is cancelled takes its workflow run with it.
+        """
         # Later steps may have used a result, so a success stands for good.
         steps = [one for one in ended if one.row.workflow_run and one.row.counted != "succeeded"]
         stopped = [one for one in ended if one.standing.state == "cancelled" and workflow_of(one.row.task)]
-        self.lock({one.row.workflow_run for one in steps} | {one.row.id for one in stopped})
-        counted: dict[str, tuple[str | None, ...]] = {}
+        self.lock_with_steps([one.row.id for one in stopped])
+        self.lock({one.row.workflow_run for one in steps})
+        counted: dict[str, tuple[End, str | None]] = {}
         for row, standing, ending in steps:
             if flow := self.flows.get(row.workflow_run):
                 was = counted[row.id][0] if row.id in counted else row.counted
                 counted[row.id] = (end := end_of(standing.state)), ending.result
-                flow.count(row.step, was, end, ending.at_us, standing.error)  # type: ignore[arg-type]
-        update_many(
-            self._connection, runs, ("counted", "result"), [(id, *its) for id, its in counted.items()]
-        )
+                flow.count(row.step, was, end, ending.at_us, standing.error)
         for row, standing, _ in stopped:
             if (flow := self.flows.get(row.id)) and flow.state == "running":
                 self.cancel(flow, standing.error)
+        return counted
 
     def cancel(self, flow: Flow, why: str | None) -> None:
         flow.finish("cancelled", self._now_us, why)
         self._endings += (
-            Ending(id, "cancelled", self._now_us, "Its workflow run was cancelled.", only_from=UNFINISHED)
+            Ending(id, "cancelled", self._now_us, "Its workflow run was cancelled.", only_from=_MAY_START)
             for id in flow.unsucceeded_ids()
         )
 
@@ -159,9 +172,17 @@ class Advance:
         for some in chunks(ids):
             self._connection.execute(statement.where(runs.c.id.in_(some)).values(sent_us=self._now_us))
 
+    def _read(self, query: Query, ids: Collection[str]) -> list[Flow]:
+        return [
+            Flow(**row._asdict() | {"tallies": read_tallies(row.tallies)})
+            for some in chunks(sorted(ids))
+            for row in self._connection.execute(query, {"ids": some, "space": self._database.namespace})
+        ]
+
     def _tell_occurrences(self) -> None:
         scheduled = [flow for flow in self.flows.values() if flow.schedule is not None]
-        self.hold_open([f.id for f in scheduled if f.state == "running" and f.id not in self._was_running])
+        # These had ended, and have been resumed or have heard late from a step.
+        self.hold_open([f.id for f in scheduled if self._states_before[f.id] not in ("running", f.state)])
         self._endings += (
             Ending(flow.id, flow.state, self._now_us, flow.error, only_from=["running"])
             for flow in scheduled

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, exists, or_, select, update
@@ -18,6 +19,8 @@ from celery_wheel.store.database import Database
 from celery_wheel.store.expanded import IS_LISTED, on_ids
 from celery_wheel.store.schema import CAN_BE_SENT, SMALL_RUN_COLUMNS, runs
 
+_WRITTEN = ("pending", *Standing._fields)
+_read_standing = attrgetter(*Standing._fields)
 _BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
 _LOCK = (
     using(select(*SMALL_RUN_COLUMNS, CAN_BE_SENT.label("can_be_sent")), runs)
@@ -63,24 +66,24 @@ def end(
     outbox: Outbox | None = None,
 ) -> list[Ended]:
     """Every end of a run passes through here. Call it in a transaction. Those that run again are not returned."""
-    ended = []
+    ended, changed = [], dict[str, Standing]()
     for some in chunks(sorted(endings, key=lambda ending: ending.id)):
         found = connection.execute(_LOCK, {"ids": [one.id for one in some], "space": database.namespace})
-        rows, changed = {row.id: row for row in found}, dict[str, Standing]()
+        rows = {row.id: row for row in found}
         for ending in some:
             if (row := rows.get(ending.id)) is None:
                 continue
-            before = changed.get(row.id) or Standing(*(getattr(row, name) for name in Standing._fields))
+            before = changed.get(row.id) or Standing(*_read_standing(row))
             ending = ending._replace(error=ending.error and clip(ending.error))
             if standing := after(before, ending, _policy(row.policy), row.acks_late, row.can_be_sent):
                 changed[row.id] = standing
                 if standing.state not in UNFINISHED:
                     ended.append(Ended(row, standing, ending))
-        written = [(id, None, *standing) for id, standing in changed.items()]
-        update_many(connection, runs, ("pending", *Standing._fields), written)
     _tell_schedules(connection, database, ended, now_us)
     advance = Advance(connection, database, now_us)
-    advance.follow(ended)
+    steps = [(id, None, *changed.pop(id), *counted) for id, counted in advance.follow(ended).items()]
+    update_many(connection, runs, (*_WRITTEN, "counted", "result"), steps)
+    update_many(connection, runs, _WRITTEN, [(id, None, *standing) for id, standing in changed.items()])
     if following := advance.write(outbox):
         ended += end(connection, database, following, now_us)
     return ended

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 # By then an idle worker has claimed the step, and has not had to wait for the row.
 _RECORD_AFTER_S = 0.2
+# Each message may hold megabytes of results.
+_MOST_AT_ONCE = 50
 
 
 class Courier(Service):
@@ -50,8 +52,8 @@ class Courier(Service):
     def step(self) -> float | None:
         if not self._unrecorded:
             self._record_at_s = time.monotonic() + _RECORD_AFTER_S
-        if self._waiting:
-            self._publish([self._waiting.popleft() for _ in range(len(self._waiting))])
+        for _ in range(0, len(self._waiting), _MOST_AT_ONCE):
+            self._publish([self._waiting.popleft() for _ in range(min(len(self._waiting), _MOST_AT_ONCE))])
         if (wait_s := self._record_at_s - time.monotonic()) > 0:
             return wait_s if self._unrecorded else None
         for (queue, sent_us), ids in list(self._unrecorded.items()):

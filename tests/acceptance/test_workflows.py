@@ -3,7 +3,7 @@
 import pytest
 from celery import Celery
 
-from celery_wheel import Wheel
+from celery_wheel import ConflictError, Wheel
 from tests.support import wait_for
 
 TASKS = """
@@ -42,6 +42,10 @@ TASKS = """
     @app.task(name="odd")
     def odd(size=0):
         return "x" * size if size else object()
+
+    @app.task(name="swap", bind=True)
+    def swap(self):
+        return self.replace(encode.s("swapped"))
 
     @app.task(name="hold")
     def hold():
@@ -101,6 +105,8 @@ def test_steps_get_input_and_results_and_shards_retry_one_by_one(project, start,
     )
     put(wheel, "odd", first={"task": "odd"}, second={"task": "odd", "needs": ["first"]})
     put(wheel, "unfit", first={"task": "odd", "args": [1]}, second={"task": "encode", "needs": ["first"]})
+    put(wheel, "last", odd={"task": "odd"}, swap={"task": "swap"})
+    last = wheel.workflows.start("last")
     input = {"video": 7, "region": "ignored", "long": "x" * 2000}
     release, sweep = wheel.workflows.start("release", input), wheel.workflows.start("sweep")
     odd, large = wheel.workflows.start("odd"), wheel.workflows.start("odd", {"size": 3_000_000})
@@ -121,6 +127,9 @@ def test_steps_get_input_and_results_and_shards_retry_one_by_one(project, start,
     assert (steps["total"].started_at - steps["walk"].finished_at).total_seconds() >= 0.29
 
     assert "Step 'first' failed: Its result cannot be stored as JSON" in finished(wheel, odd).error
+    assert "Step 'swap' failed: InvalidError: A step cannot replace itself" in finished(wheel, last).error
+    with pytest.raises(ConflictError, match="Its result cannot be stored as JSON"):
+        wheel.workflows.result(last.id, "odd")
     assert "takes 3,000,002 bytes, and the limit is 3,000,000" in finished(wheel, large).error
     assert "missing 1 required positional argument: 'video'" in finished(wheel, unfit).error
 

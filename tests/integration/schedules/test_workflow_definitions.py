@@ -38,6 +38,8 @@ workflows:
         ({"a": {**TASK, "wait": -1}}, "wait"),
         ({"a": {**TASK, "shards": 0}}, "shards"),
         ({"a": {**TASK, "args": ["x" * 256_000]}}, "the limit is 256,000"),
+        ({name: {**TASK, "shards": 70_000} for name in "abc"}, "210,000 shards in all"),
+        ({"a": {**TASK, "shards": 1000, "args": ["x" * 100_000]}}, "copies for its shards"),
         ({str(number): TASK for number in range(501)}, "501 steps, and the limit is 500"),
     ],
 )
@@ -60,6 +62,18 @@ def test_only_a_changed_graph_is_a_new_version_in_every_database(make_wheel, tmp
     flows.delete("mail")
     with pytest.raises(NotFoundError):
         flows.start("mail")
+
+
+def test_a_process_that_outlives_a_deploy_does_not_bring_its_workflow_back(make_wheel, sqlite_url):
+    def started(minutes_ago, step):
+        wheel = make_wheel(sqlite_url)
+        wheel.context.made_local_us -= minutes_ago * 60_000_000
+        wheel.workflow("mail", {step: TASK})
+        return list(wheel.workflows.start("mail").steps)
+
+    assert started(30, "first") == ["first"]
+    assert started(20, "deployed") == started(30, "first") == ["deployed"]
+    assert started(10, "first") == ["first"]
 
 
 def test_a_missing_argument_is_found_at_the_start_and_a_missing_workflow_in_the_schedule(wheel):

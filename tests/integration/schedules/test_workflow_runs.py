@@ -10,7 +10,7 @@ from celery_wheel.core.endings import Ending
 from celery_wheel.core.tickets import Ticket
 from celery_wheel.scheduler.commit import Commit, Terms
 from celery_wheel.scheduler.ledger import Ledger
-from celery_wheel.store import claims, endings, schema, sweeping, workflow_runs
+from celery_wheel.store import claims, endings, firing, schema, sweeping, workflow_runs
 from celery_wheel.store.advancing import Outbox
 
 TASK = {"task": "shop.report"}
@@ -150,6 +150,26 @@ def test_an_occurrence_lasts_as_long_as_its_workflow_run_and_its_retry_resumes_i
     assert stage.states == "cancelled: cancelled skipped skipped skipped"
     with pytest.raises(ConflictError, match="started by the schedule 'nightly'"):
         stage.flows.delete("diamond")
+
+
+def test_a_late_success_of_the_last_step_corrects_the_occurrence_too(stage):
+    stage.wheel.schedules.put("nightly", workflow="diamond", schedule=3600)
+    stage.commit(stage.wheel.schedules.trigger("nightly").id)
+    stage.end("first")
+    stage.end_the_middle()
+    stage.end("join", "lost")
+    assert stage.wheel.runs.get(stage.id).state == "failed"
+    stage.end("join", claim=False)
+    assert stage.wheel.runs.get(stage.id).state == "succeeded"
+
+
+def test_a_step_that_was_given_up_for_gone_cannot_start_once_its_run_is_cancelled(stage):
+    stage.start().end("first")
+    right = stage.run_of("right")
+    stage.database.execute(lambda c: firing.mark_sending(c, [right.id], 0))
+    stage.end("right", "untracked", claim=False)
+    stage.flows.cancel(stage.id)
+    assert stage.run_of("right").state == "cancelled"
 
 
 def test_a_key_starts_one_run_and_runs_are_listed_in_pages(stage):
