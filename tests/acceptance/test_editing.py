@@ -51,12 +51,13 @@ def test_an_edit_a_pause_or_a_deletion_holds_while_the_schedule_fires(
     project.write(PULSE, broker_url=redis_url, wheel_url=database_url, wheel_session_timeout=60)
     watcher, schedules = watch(redis_url), connect(database_url)
     node = project.beat()
+    watcher.wait(1)  # Or the edits would meet only a backlog.
     for name in ("edited", "paused", "deleted"):
-        schedules.put(name, "proj.tick", every("20ms"), args=[name], missed="all")
+        schedules.put(name, "proj.tick", every("50ms"), args=[name], missed="all")
     wait_for(lambda: sent(watcher, "deleted"))
 
     for version in range(30):
-        schedules.put("edited", "proj.tick", every("20ms"), args=["edited", version], missed="all")
+        schedules.put("edited", "proj.tick", every("50ms"), args=["edited", version], missed="all")
     schedules.pause("paused")
     schedules.delete("deleted")
     answered_s = time.time()
@@ -67,7 +68,7 @@ def test_an_edit_a_pause_or_a_deletion_holds_while_the_schedule_fires(
 
     def has_no_gap():
         due = sorted({message.due_at for message in watcher.messages if message.args[0] == "edited"})
-        return [round((due_s - due[0]) / 0.02) for due_s in due] == list(range(len(due)))
+        return [round((due_s - due[0]) / 0.05) for due_s in due] == list(range(len(due)))
 
     wait_for(has_no_gap)
     assert (schedules.get("edited").args, schedules.get("paused").state) == (["edited", 29], "paused")
