@@ -3,7 +3,8 @@
 import random
 import time
 
-from celery_wheel.core.assignment import Assignment, NodeReport, assign
+from celery_wheel.core.assignment import Assignment, assign
+from celery_wheel.core.capacity import NodeReport
 from celery_wheel.core.identity import PARTITIONS, partition_of
 
 # From daily to each second, with the share of schedules at each.

@@ -7,8 +7,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from celery_wheel.cluster.tree import Member, Tree
-from celery_wheel.core.assignment import Assignment, NodeReport, assign, by_node
-from celery_wheel.core.capacity import loads_differ
+from celery_wheel.core.assignment import Assignment, assign, by_node
+from celery_wheel.core.capacity import NodeReport, loads_differ
 
 logger = logging.getLogger(__name__)
 

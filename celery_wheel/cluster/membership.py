@@ -1,6 +1,5 @@
 """A node's place in the cluster: it joins, reports, leads when its turn comes, and learns what is its own."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -10,13 +9,11 @@ from types import MappingProxyType
 from celery_wheel.cluster.leader import REJOIN_S, Leader
 from celery_wheel.cluster.session import ClusterError, Session
 from celery_wheel.cluster.tree import Member, Tree
-from celery_wheel.core.assignment import Assignment, NodeReport
-from celery_wheel.core.capacity import is_news
+from celery_wheel.core.assignment import Assignment
+from celery_wheel.core.capacity import NodeReport, is_news
 from celery_wheel.core.errors import ConfigError, WheelError
 from celery_wheel.process.service import RETRY_S, Service
 from celery_wheel.settings import Settings
-
-logger = logging.getLogger(__name__)
 
 _REOPEN_S = 1.0
 _REPORT_EVERY_S = 60.0
@@ -39,7 +36,7 @@ class View:
 
 
 class Cluster(Service):
-    """`node_id` must be unique to the process. `owners` gives each partition's owner according to SQL.
+    """`node_id` must be unique to the process. `owners` gives the owners that SQL knows, and must not raise.
 
     Raises `ConfigError` for a setting that cannot work. Nothing is opened before `start`.
     """
@@ -132,7 +129,7 @@ class Cluster(Service):
         if members[0] == me:
             if self._leader is None:
                 just_back = began_s < self._rejoined_s + REJOIN_S
-                self._leader = Leader(self._tree, self.wake, self._present_owners, just_back)
+                self._leader = Leader(self._tree, self.wake, self._owners, just_back)
             assignment = self._leader.lead(members, assignment, self._seen)
         assignment = assignment or Assignment()
         view = View(
@@ -184,13 +181,6 @@ class Cluster(Service):
         alive = listed_s > 1.5 * self._session.timeout_s + 1
         # A node that was here first keeps firing, so that a stray one cannot bring a cluster down.
         return ConfigError(message) if alive and not self._was_member else ClusterError(message)
-
-    def _present_owners(self) -> Mapping[int, str]:
-        try:
-            return self._owners()
-        except WheelError as error:
-            logger.warning("Assigning partitions without knowing their present owners: %s", error)
-            return {}
 
     def _watch(self, _event: object) -> None:
         self.wake()

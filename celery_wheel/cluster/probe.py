@@ -1,12 +1,10 @@
 """One look at the cluster, which joins nothing and writes nothing."""
 
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from celery_wheel.cluster.session import Session
 from celery_wheel.cluster.tree import Tree
-from celery_wheel.core.assignment import NodeReport
 from celery_wheel.settings import Settings
 
 
@@ -17,7 +15,6 @@ class Probe:
     leader: str | None
     store_id: str | None
     """Of the database that the members use."""
-    reports: Mapping[str, NodeReport]
     session_timeout_s: float
     """As the server granted it, which may not be what `wheel_session_timeout` asks."""
 
@@ -31,16 +28,14 @@ def probe(settings: Settings, timeout_s: float = 3.0) -> Probe:
         if not answered.wait(timeout_s):
             raise session.failure()
         with session.explained():
-            tree = Tree(session)
-            reports = tree.reports(tree.members())
+            members = Tree(session).members()
     finally:
         session.close(wait_s=1.0)
-    leader = next(iter(reports), None)
+    leader = next(iter(members), None)
     return Probe(
         path=session.root,
-        members=tuple(member.node_id for member in reports),
+        members=tuple(member.node_id for member in members),
         leader=leader.node_id if leader else None,
         store_id=leader.store_id if leader else None,
-        reports={member.node_id: report for member, report in reports.items()},
         session_timeout_s=session.timeout_s,
     )

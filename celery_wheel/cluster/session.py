@@ -30,7 +30,7 @@ class Session:
         self.hosts, chroot = split_ensemble(settings.zookeeper or "")
         # No znode is shared between namespaces, so each can have credentials of its own.
         self.root = f"{chroot}/celery_wheel-{settings.namespace}"
-        self.over = False
+        self._over = False
         if options.tls:
             tls_context(options)
         self._denied = False
@@ -55,6 +55,11 @@ class Session:
         return self._transcript.timeout_s
 
     @property
+    def over(self) -> bool:
+        # Kazoo tells its listeners nothing if its thread ends before it has ever connected.
+        return self._over or self._transcript.has_stopped
+
+    @property
     def connected(self) -> bool:
         return bool(self.client.connected) and not self.over
 
@@ -68,7 +73,7 @@ class Session:
 
     def close(self, wait_s: float = 0.0) -> None:
         """End the session on another thread, because kazoo waits for a dead server without limit."""
-        self.over = True
+        self._over = True
         with self._closing:
             if self._closer.ident is None:
                 self._closer.start()
@@ -87,7 +92,7 @@ class Session:
             yield
         except NoAuthError:
             # A member that may not write must not stay on as the leader.
-            self.over = True
+            self._over = True
             raise ClusterError(
                 f"ZooKeeper at {self.hosts} denies access to {self.root}. {_CREDENTIALS} "
                 "They must be the same on every node, and be allowed to create that path."
@@ -112,7 +117,7 @@ class Session:
             self.client.last_zxid = 0
         elif state == KazooState.LOST:
             self._denied = self.client.client_state == KeeperState.AUTH_FAILED
-            self.over = True
+            self._over = True
         self._on_state()
 
     def _close(self) -> None:

@@ -61,12 +61,13 @@ class Transport(SequentialThreadingHandler):  # type: ignore[misc]
 
 
 class Transcript(logging.Logger):
-    """Takes two facts from kazoo's log and drops the rest, whose debug lines hold the password."""
+    """Takes three facts from kazoo's log and drops the rest, whose debug lines hold the password."""
 
     def __init__(self, timeout_s: float) -> None:
         super().__init__("kazoo")
         self.timeout_s = timeout_s
         self.problem: str | None = None
+        self.has_stopped = False
 
     def isEnabledFor(self, level: int) -> bool:
         return level != logging.DEBUG
@@ -74,6 +75,8 @@ class Transcript(logging.Logger):
     def handle(self, record: logging.LogRecord) -> None:
         if str(record.msg).startswith("Session created") and isinstance(record.args, tuple):
             self.timeout_s = int(str(record.args[2])) / 1000
+        elif record.msg == "Connection stopped":
+            self.has_stopped = True
         elif record.levelno >= logging.WARNING and not str(record.msg).startswith("Transition"):
             self.problem = record.getMessage().removeprefix("Connection dropped: ")
             self.problem = self.problem.removeprefix("socket connection error: ")

@@ -16,7 +16,8 @@ from kazoo.security import OPEN_ACL_UNSAFE
 from pydantic import TypeAdapter, ValidationError
 
 from celery_wheel.cluster.session import Session
-from celery_wheel.core.assignment import Assignment, NodeReport
+from celery_wheel.core.assignment import Assignment
+from celery_wheel.core.capacity import NodeReport
 
 Watch = Callable[[Any], object]
 _MEMBER = re.compile(r"([^:]*):([^:]*):(\d{10})")

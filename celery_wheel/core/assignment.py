@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from celery_wheel.core.capacity import NodeReport, Standing
 from celery_wheel.core.identity import PARTITIONS
-from celery_wheel.core.load import WINDOW_S, LoadMeter
+from celery_wheel.core.load import WINDOW_S
 from celery_wheel.core.packing import Packing
-
-__all__ = ["Assignment", "LoadMeter", "NodeReport", "assign", "by_node"]
 
 # Work moves between settled nodes only when one has been this far over its share for this long, and when
 # the move takes at least this much off it. Reports of one burst arrive seconds apart.

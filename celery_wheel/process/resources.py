@@ -10,8 +10,6 @@ import psutil
 
 from celery_wheel.core.resources import Resources
 
-__all__ = ["ResourceMonitor", "Resources"]
-
 
 @dataclass(frozen=True)
 class _Counters:

@@ -15,7 +15,7 @@ _REPEAT_LOG_S = 30.0
 class Service:
     """Calls `step` until stopped. A step that raises is logged and tried again.
 
-    All the work is in `step`, so a simulation can drive a service without its thread.
+    All the work is in `step`, so a test's timeline can drive a service without its thread.
     """
 
     def __init__(self, name: str | None = None) -> None:
@@ -64,7 +64,7 @@ class Service:
         began_s = self._step_began_s
         return 0.0 if began_s is None else time.monotonic() - began_s
 
-    def attempt(self) -> float | None:
+    def _attempt(self) -> float | None:
         """One step, with its failure kept in `failure`."""
         self._step_began_s = time.monotonic()
         try:
@@ -84,7 +84,7 @@ class Service:
             self._woken.clear()
             if self._stopping:
                 return
-            self._woken.wait(self.attempt())
+            self._woken.wait(self._attempt())
 
     def _report(self, error: Exception) -> None:
         if self.failure is None:

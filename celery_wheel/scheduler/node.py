@@ -32,7 +32,7 @@ _DRAIN_S = 5.0
 
 
 class Node:
-    """Nothing is opened before `start`. A simulation may instead call each service's `attempt` itself."""
+    """Nothing is opened before `start`. A test's timeline instead works some of the services by hand."""
 
     def __init__(
         self,

@@ -103,7 +103,7 @@ class Poller(Service):
     def _answer(self, stored: StoredSchedule) -> None:
         wait_s = _SOONEST_S
         try:
-            wait_s = self._ask(stored)
+            wait_s = self.ask(stored)
         except Exception as error:
             wait_s = _ERROR_RECHECK_S / 5
             logger.error("The answer of %r could not be stored: %s", stored.definition.name, error)
@@ -111,7 +111,7 @@ class Poller(Service):
             self._answered.append((stored.definition.name, wait_s))
             self.wake()
 
-    def _ask(self, stored: StoredSchedule) -> float:
+    def ask(self, stored: StoredSchedule) -> float:
         """Returns the seconds until it should be asked again."""
         name, clock, scheduler = stored.definition.name, self._database.clock, self._scheduler
         local, now_us = self._entries.local(name), clock.now_us()

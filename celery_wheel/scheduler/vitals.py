@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from celery_wheel.cluster import Cluster
-from celery_wheel.core.assignment import NodeReport
+from celery_wheel.core.capacity import NodeReport
 from celery_wheel.core.errors import ConfigError, StoreError
 from celery_wheel.core.instants import SECOND_US
 from celery_wheel.core.nodes import Health

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Table
 
 from celery_wheel.broker.message import Message
 from celery_wheel.core.calendars import Custom
+from celery_wheel.core.definition import read_calendar
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import SECOND_US
 from celery_wheel.core.schedules import StoredSchedule
-from celery_wheel.process.service import Service
 from celery_wheel.scheduler.commit import Commit, Terms
 from celery_wheel.scheduler.firing import Firing
 from celery_wheel.scheduler.ledger import Ledger
@@ -45,12 +45,9 @@ class Driver:
         self._lane.heartbeat.able = True
         for service in (self._lane.heartbeat, self._lane.ownership, self._lane.registrar):
             service.step()
-        self._ask_at_us = {
-            name: self._ask_at_us.get(name, 0)
-            for local in self._node.entries.locals()
-            if isinstance(StoredSchedule.create(local.draft, 0).timetable.calendar, Custom)
-            for name in [local.draft.definition.name]
-        }
+        definitions = (local.draft.definition for local in self._node.entries.locals())
+        custom = [one.name for one in definitions if isinstance(read_calendar(one.calendar), Custom)]
+        self._ask_at_us = {name: self._ask_at_us.get(name, 0) for name in custom}
 
     def run_until(self, until_us: int) -> None:
         while True:
@@ -73,22 +70,18 @@ class Driver:
         now_us = self._clock.at_us
         if names := [name for name, at_us in self._ask_at_us.items() if at_us <= now_us]:
             for stored in self._database.execute(lambda c: schedules.load(c, self._database, names)):
-                wait_us = round(self._lane.poller._ask(stored) * SECOND_US)
+                wait_us = round(self._lane.poller.ask(stored) * SECOND_US)
                 self._ask_at_us[stored.definition.name] = now_us + max(wait_us, _SOONEST_US)
 
     def _commit(self, until_us: int) -> None:
         database, now_us = self._database, self._clock.at_us
 
+        def due_keys(connection: Connection, table: Table) -> list[str]:
+            found = due.candidates(connection, database, table, due.Scope(), now_us, range(CHUNK))
+            return [key for key, _ in found]
+
         def commit(connection: Connection) -> list[Commit]:
-            names, ids = (
-                [
-                    key
-                    for key, _ in due.candidates(
-                        connection, database, table, due.Scope(), now_us, range(CHUNK)
-                    )
-                ]
-                for table in (schema.schedules, schema.runs)
-            )
+            names, ids = due_keys(connection, schema.schedules), due_keys(connection, schema.runs)
             commits = []
             for stored in schedules.load(connection, database, names):
                 commits.append(Commit(connection, self._terms, now_us, _horizon_us(stored, now_us, until_us)))
@@ -119,7 +112,8 @@ class Driver:
                 break
         # The ledger lets a burst pass before it records, and by this account it has.
         self._ledger.sent(sent, self._clock.at_us - SECOND_US)
-        _finish(self._ledger)
+        while self._ledger.step() is not None:
+            continue
 
 
 def _horizon_us(stored: StoredSchedule, now_us: int, until_us: int) -> int:
@@ -130,8 +124,3 @@ def _horizon_us(stored: StoredSchedule, now_us: int, until_us: int) -> int:
     many = max(_COMMITTED_AHEAD // (timetable.policy.shards or 1), 1)
     coming = timetable.upcoming(name, stored.progress, now_us, many)
     return max((at_us for at_us in coming if at_us <= until_us), default=now_us)
-
-
-def _finish(service: Service) -> None:
-    while service.step() is not None:
-        continue

@@ -51,7 +51,8 @@ def standing(state):
 # Memory use that the test sets through a file, for each worker by its name.
 MEMORY_FROM_A_FILE = """
 import pathlib, sys
-from celery_wheel.process.resources import ResourceMonitor, Resources
+from celery_wheel.core.resources import Resources
+from celery_wheel.process.resources import ResourceMonitor
 
 full = pathlib.Path(os.environ.get("FULL", "never"))
 ResourceMonitor.sample = lambda self: Resources(memory=0.9 if full.exists() else 0.1)

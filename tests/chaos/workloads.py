@@ -160,7 +160,21 @@ class Restarts(Logged, Occurrences):
         return tally
 
 
-class Delays(Logged):
+class Calling(Workload):
+    """A client calls throughout, from a thread that runs `call` until `_ending` is set."""
+
+    def start_calling(self):
+        self._ending = threading.Event()
+        self._client = threading.Thread(target=self.call, daemon=True)
+        self._client.start()
+        self.rig.callback(self._ending.set)
+
+    def end(self):
+        self._ending.set()
+        self._client.join()
+
+
+class Delays(Logged, Calling):
     """A client stores delays throughout, and cancels some. A call that fails promises nothing either way."""
 
     task, source = "delayed", _task_source("delayed")
@@ -168,14 +182,7 @@ class Delays(Logged):
     def begin(self, rig):
         super().begin(rig)
         self._accepted, self._cancelled, self._unknown = set(), set(), set()
-        self._ending = threading.Event()
-        self._client = threading.Thread(target=self._store, daemon=True)
-        self._client.start()
-        rig.callback(self._ending.set)
-
-    def end(self):
-        self._ending.set()
-        self._client.join()
+        self.start_calling()
 
     def counts(self, key):
         return key not in self._unknown
@@ -188,7 +195,7 @@ class Delays(Logged):
         tally["started though cancelled"] = len(self._cancelled & {key for key, _ in self.logged("started")})
         return tally
 
-    def _store(self):
+    def call(self):
         wheel, rng = self.rig.wheel, random.Random(0)
         for number in itertools.count():
             key = number, math.ceil(time.time() + rng.uniform(0, 3))
@@ -206,7 +213,7 @@ class Delays(Logged):
                     return
 
 
-class Workflows(Workload):
+class Workflows(Calling):
     """A client starts diamonds throughout, by key, repeating a call that fails. Every run must reach its end."""
 
     source = """
@@ -233,14 +240,11 @@ def step(task, number, results):
             "join": {**step, "needs": ["left", "right"]},
         }
         rig.wheel.workflows.put("diamond", steps)
-        self._started, self._ending = 0, threading.Event()
-        self._client = threading.Thread(target=self._start, daemon=True)
-        self._client.start()
-        rig.callback(self._ending.set)
+        self._started = 0
+        self.start_calling()
 
     def end(self):
-        self._ending.set()
-        self._client.join()
+        super().end()
         # The last call may have failed after it had started its run.
         self._start_one()
 
@@ -267,7 +271,7 @@ def step(task, number, results):
                 tally["step started without the results that it needs"] += 1
         return tally
 
-    def _start(self):
+    def call(self):
         while not self._ending.wait(0.5):
             with suppress(StoreError):
                 self._start_one()

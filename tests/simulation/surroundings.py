@@ -10,7 +10,8 @@ from sqlalchemy.exc import OperationalError
 
 from celery_wheel.broker.link import TIMEOUT_S, Parcel
 from celery_wheel.cluster import View
-from celery_wheel.core.assignment import Assignment, NodeReport, assign
+from celery_wheel.core.assignment import Assignment, assign
+from celery_wheel.core.capacity import NodeReport
 from celery_wheel.core.errors import BrokerError, StoreError
 from celery_wheel.process.clock import Clock
 from tests.simulation.kernel import SECOND_US

@@ -3,10 +3,11 @@ from collections import Counter
 
 import pytest
 
-from celery_wheel.core.assignment import Assignment, LoadMeter, NodeReport, assign, by_node
-from celery_wheel.core.capacity import is_news
+from celery_wheel.core.assignment import Assignment, assign, by_node
+from celery_wheel.core.capacity import NodeReport, is_news
 from celery_wheel.core.identity import PARTITIONS
 from celery_wheel.core.instants import SECOND_US
+from celery_wheel.core.load import LoadMeter
 from celery_wheel.core.resources import Resources
 
 ALL = range(PARTITIONS)
