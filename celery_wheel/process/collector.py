@@ -1,8 +1,11 @@
 """Python's collector of cycles."""
 
 import gc
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_QUIET_S = 20.0
 
 
 @contextmanager
@@ -17,3 +20,24 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+class QuietCollector:
+    """Collects in a process that makes too few objects to set the collector off.
+
+    Each connection to the broker and many a statement leave cycles behind, and under a threshold that suits bursts
+    they would pile up for hours. A process whose collector runs by itself is busy, and is not held up.
+    """
+
+    def __init__(self) -> None:
+        self._runs, self._looked_s = _runs(), time.monotonic()
+
+    def tend(self) -> None:
+        if time.monotonic() - self._looked_s > _QUIET_S:
+            if _runs() == self._runs:
+                gc.collect()
+            self._runs, self._looked_s = _runs(), time.monotonic()
+
+
+def _runs() -> int:
+    return sum(generation["collections"] for generation in gc.get_stats())

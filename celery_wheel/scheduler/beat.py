@@ -18,6 +18,7 @@ from celery_wheel.client.context import Context, default_file
 from celery_wheel.core.errors import ConfigError, InvalidError
 from celery_wheel.core.zookeeper import split_ensemble
 from celery_wheel.process.allocator import share_one_heap
+from celery_wheel.process.collector import QuietCollector
 from celery_wheel.scheduler.beat_file import last_runs
 from celery_wheel.scheduler.entries import Entries
 from celery_wheel.scheduler.node import Node
@@ -51,6 +52,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         self.node: Node | None = None
         self._context = Context.of(app)
         self._is_started = self._is_closed = False
+        self._collector = QuietCollector()
         try:
             self._refuse_overrides()
             check_installed(app)
@@ -101,6 +103,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
             node.tick()
         except InvalidError as error:
             logger.error("A change to an entry was refused. %s", error)
+        self._collector.tend()
         return min(TICK_S, float(self.max_interval))
 
     def close(self) -> None:

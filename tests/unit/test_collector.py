@@ -1,0 +1,21 @@
+import gc
+import weakref
+
+from celery_wheel.process import collector
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+def test_cycles_are_collected_only_when_the_collector_has_not_run_by_itself(monkeypatch):
+    monkeypatch.setattr(collector, "_QUIET_S", -1)
+    with collector.collector_paused():
+        quiet = collector.QuietCollector()
+        gc.collect(0)
+        cycle = weakref.ref(Cycle())
+        quiet.tend()
+        assert cycle() is not None
+        quiet.tend()
+        assert cycle() is None
