@@ -25,7 +25,7 @@ PATHS = [
 def run(bench):
     few, many = bench.size((50_000, 5_000_000), quick=(10_000, 50_000))
     reading, lateness = (
-        bench.grid("Reading", "ms"),
+        bench.grid("Calls and pages", "ms"),
         bench.grid(f"Firing {steady.rate(bench):,} a second", "ms"),
     )
     pruning = bench.grid("Pruning", "runs a second", better="higher")
@@ -35,6 +35,7 @@ def run(bench):
             fill = partial(site.fill, schedules=1000, delays=1000, workflow_runs=1000, failing_one_in=100)
             print(f"  {label}: filled in {took_ms(partial(fill, runs=count)) / 1000:.0f} s", flush=True)
             calls = {work: ways.api for work, ways in run_lists(site).items()}
+            calls["schedules: pause"] = partial(site.wheel.schedules.pause, BUSY)
             calls |= {path: partial(site.visit, path) for path in PATHS}
             for work, call in calls.items():
                 reading.put(work, label, typical_ms([took_ms(call) for _ in range(bench.size(8, quick=2))]))

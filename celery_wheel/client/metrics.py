@@ -17,7 +17,6 @@ from celery_wheel.client.status import WATCHED_STATES
 from celery_wheel.core.errors import WheelError
 from celery_wheel.core.identity import PARTITIONS
 from celery_wheel.core.nodes import LATENESS_BOUNDS_S, StoredNode
-from celery_wheel.core.schedules import SCHEDULE_STATES
 
 logger = logging.getLogger(__name__)
 
@@ -106,10 +105,8 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"celery_wheel_{name}", meaning, value)
         overdue = {"schedules": backlog.schedules, "runs": backlog.runs}
         yield _family("backlog", "Overdue and unsent, up to 10,000.", "kind", overdue)
-        schedules: dict[str, int] = {state: overview.count_schedules(state) for state in SCHEDULE_STATES}
-        yield _family("schedules", "Stored schedules, up to 10,000.", "state", schedules)
-        runs: dict[str, int] = {state: overview.count_runs(state) for state in WATCHED_STATES}
-        yield _family("runs", "Stored runs, up to 10,000.", "state", runs)
+        yield _family("schedules", "Stored schedules, up to 10,000.", "state", overview.schedule_counts())
+        yield _family("runs", "Stored runs, up to 10,000.", "state", overview.run_counts(WATCHED_STATES))
         pools = pool_states(self._context, workers)
         for name, meaning, read in _OF_POOL:
             yield _family(name, meaning, "pool", {pool.name: read(pool) for pool in pools})

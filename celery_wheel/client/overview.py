@@ -92,23 +92,29 @@ class Overview:
         return {partition: owner for partition, (owner, _) in sorted(found)}
 
     def count_schedules(self, state: ScheduleState) -> int:
-        return self._count(schedules.count, state=state)
+        return self.schedule_counts([state])[state]
 
-    def count_runs(self, state: RunState, until_us: int | None = None) -> int:
-        return self._count(history.count, state=state, until_us=until_us)
+    def count_runs(self, state: RunState) -> int:
+        return self.run_counts([state])[state]
 
-    def count_recent_runs(self, state: RunState, span: Duration) -> int:
-        since_us = self._context.store.now_us() - duration_us(span, "span")
-        return self._count(figures.count_since, state=state, since_us=since_us)
+    def schedule_counts(self, states: Sequence[ScheduleState] = SCHEDULE_STATES) -> dict[str, int]:
+        counts = self._count(figures.count_states, table=schedules_table, states=tuple(states))
+        return dict(zip(states, counts, strict=True))
+
+    def run_counts(self, states: Sequence[RunState], span: Duration | None = None) -> dict[str, int]:
+        """With a `span`, only the runs that were due no longer ago than that."""
+        since_us = None if span is None else self._context.store.now_us() - duration_us(span, "span")
+        counts = self._count(figures.count_states, table=runs_table, states=tuple(states), since_us=since_us)
+        return dict(zip(states, counts, strict=True))
 
     def count_due(self, within: Duration) -> int:
         """Schedules and waiting runs. A schedule counts once, however often it will fire."""
         until_us = self._context.store.now_us() + duration_us(within, "within")
-        return min(sum(self._count_due(until_us)), MOST_COUNTED)
+        return min(sum(self._count(figures.count_due, until_us=until_us)), MOST_COUNTED)
 
-    def has_few_schedules(self) -> bool:
-        """Whether a search that reads every name is quick."""
-        return sum(map(self.count_schedules, SCHEDULE_STATES)) < MOST_COUNTED
+    def has_few_schedules(self, counts: dict[str, int] | None = None) -> bool:
+        """Whether a search that reads every name is quick. Pass `schedule_counts` if they are at hand."""
+        return sum((counts or self.schedule_counts()).values()) < MOST_COUNTED
 
     def backlog(self) -> Backlog:
         store = self._context.store
@@ -120,7 +126,8 @@ class Overview:
         )
         if (late_us := now_us - min(firsts, default=now_us)) < OVERDUE_AFTER_US:
             return Backlog(0, 0, 0.0)
-        return Backlog(*self._count_due(now_us - OVERDUE_AFTER_US), late_us / SECOND_US)
+        late_schedules, late_runs = self._count(figures.count_due, until_us=now_us - OVERDUE_AFTER_US)
+        return Backlog(late_schedules, late_runs, late_us / SECOND_US)
 
     def trend(self, span: Duration = "1h") -> list[Period]:
         """Equal steps up to now, oldest first. The last is still going on."""
@@ -148,12 +155,11 @@ class Overview:
 
     def outcomes(self, names: Sequence[str], count: int = 8) -> dict[str, list[Outcome]]:
         """How each of these schedules' latest runs went, oldest first."""
-        found = {}
-        for database, some in self._context.store.spread(names, partition_of).items():
-            with database.connect() as connection:
-                for name in some:
-                    rows = reversed(figures.latest_runs(connection, database, name, count))
-                    found[name] = [Outcome(id, state, to_datetime(due_us)) for id, state, due_us in rows]
+        found: dict[str, list[Outcome]] = {name: [] for name in names}
+        for database, some in self._context.store.spread(found, partition_of).items():
+            rows = database.execute(partial(figures.latest_runs, database=database, names=some, most=count))
+            for name, id, state, due_us in sorted(rows, key=lambda row: (row.due_us, row.id)):
+                found[name].append(Outcome(id, state, to_datetime(due_us)))
         return found
 
     def upcoming(self, limit: int = 10) -> list[Upcoming]:
@@ -174,12 +180,9 @@ class Overview:
         found = self._context.store.gather(lambda connection, database: list(read(connection, database)))
         return sorted(found, key=lambda one: (one.at, one.schedule or ""))[:limit]
 
-    def _count_due(self, until_us: int) -> tuple[int, int]:
-        count = partial(self._count, figures.count_due, until_us=until_us)
-        return count(table=schedules_table), count(table=runs_table)
-
-    def _count(self, count: Callable[..., int], **where: object) -> int:
+    def _count(self, count: Callable[..., Sequence[int]], **where: object) -> list[int]:
+        """Each of the counts, summed over the databases."""
         counts = self._context.store.gather(
             lambda connection, database: [count(connection, database, limit=MOST_COUNTED, **where)]
         )
-        return min(sum(counts), MOST_COUNTED)
+        return [min(sum(parts), MOST_COUNTED) for parts in zip(*counts, strict=True)]

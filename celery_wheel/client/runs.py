@@ -4,6 +4,7 @@ import builtins
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import partial
 from typing import TypeVar
 
 from sqlalchemy import Connection
@@ -17,10 +18,11 @@ from celery_wheel.core.identity import partition_of_run
 from celery_wheel.core.instants import optional_us, to_us
 from celery_wheel.core.runs import RUN_STATES, RunState
 from celery_wheel.core.text import check_name
-from celery_wheel.store import history
+from celery_wheel.store import history, paging
 from celery_wheel.store.advancing import Advance
 from celery_wheel.store.database import Database
-from celery_wheel.store.history import Position, RunFilter
+from celery_wheel.store.paging import Position, Search
+from celery_wheel.store.schema import runs
 
 S = TypeVar("S", bound=str)
 
@@ -55,19 +57,17 @@ class Runs:
         limit: int = 100,
     ) -> Page[Run]:
         """One page, by due time, the latest first. `since` and `until` are inclusive."""
-        where = RunFilter(
+        given = {"key": key, "schedule": schedule}
+        search = Search(
             states_of(state, RUN_STATES),
-            None if schedule is None else check_name(schedule, "schedule"),
-            None if key is None else check_name(key, "key"),
+            {name: check_name(value, name) for name, value in given.items() if value is not None},
             optional_us(since, "since"),
             optional_us(until, "until"),
+            position_of(after),
+            oldest_first,
         )
-        position, most = position_of(after), check_limit(limit) + 1
-        rows = self._context.store.gather(
-            lambda connection, database: history.page(
-                connection, database, where, position, not oldest_first, most
-            )
-        )
+        most = check_limit(limit) + 1
+        rows = self._context.store.gather(partial(paging.page, table=runs, search=search, limit=most))
         rows.sort(key=lambda row: (row.due_us, row.id), reverse=not oldest_first)
         return Page.of(
             [Run.from_row(row) for row in rows[:most]], limit, lambda run: f"{to_us(run.due_at)}_{run.id}"

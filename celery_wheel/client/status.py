@@ -10,7 +10,6 @@ from celery_wheel.core.identity import PARTITIONS
 from celery_wheel.core.instants import to_datetime
 from celery_wheel.core.nodes import StoredNode
 from celery_wheel.core.runs import RunState
-from celery_wheel.core.schedules import SCHEDULE_STATES
 from celery_wheel.core.workers import StoredWorker
 
 # The runs that are under way or need a person. The rest is history.
@@ -25,8 +24,8 @@ def read_status(context: Context, upcoming: int = 10) -> dict[str, Any]:
         "leader": next((node["id"] for node in nodes if node["role"] == "leader"), None),
         "nodes": nodes,
         "partitions": {"total": PARTITIONS, "owned": sum(node["partitions"] for node in nodes)},
-        "schedules": {state: overview.count_schedules(state) for state in SCHEDULE_STATES},
-        "runs": {state: overview.count_runs(state) for state in WATCHED_STATES},
+        "schedules": overview.schedule_counts(),
+        "runs": overview.run_counts(WATCHED_STATES),
         "backlog": asdict(overview.backlog()),
         "pools": [asdict(pool) for pool in pool_states(context, workers)],
         "workers": len(workers),

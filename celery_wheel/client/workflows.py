@@ -26,10 +26,10 @@ from celery_wheel.core.identity import PARTITIONS, partition_of, partition_of_ru
 from celery_wheel.core.instants import optional_us, to_us
 from celery_wheel.core.text import check_name
 from celery_wheel.core.workflow_runs import WORKFLOW_STATES, Flow, WorkflowState, step_run_id
-from celery_wheel.store import endings, history, workflow_runs, workflows
+from celery_wheel.store import endings, history, paging, schema, workflow_runs, workflows
 from celery_wheel.store.advancing import Advance, Start
 from celery_wheel.store.database import Database
-from celery_wheel.store.workflow_runs import WorkflowFilter
+from celery_wheel.store.paging import Search
 from celery_wheel.store.workflows import StoredWorkflow
 
 
@@ -113,18 +113,18 @@ class Workflows:
         limit: int = 100,
     ) -> Page[WorkflowRun]:
         """One page, by creation time, the latest first. `since` and `until` are inclusive."""
-        where = WorkflowFilter(
+        search = Search(
             states_of(state, WORKFLOW_STATES),
-            None if workflow is None else check_name(workflow, "workflow"),
+            {} if workflow is None else {"workflow": check_name(workflow, "workflow")},
             optional_us(since, "since"),
             optional_us(until, "until"),
+            position_of(after),
         )
-        position, most = position_of(after), check_limit(limit) + 1
+        most = check_limit(limit) + 1
 
         def read(connection: Connection, database: Database) -> builtins.list[WorkflowRun]:
-            rows = workflow_runs.page(connection, database, where, position, most)
-            rows.sort(key=lambda row: (row.created_us, row.id), reverse=True)
-            return _shown(connection, database, rows[:most])
+            rows = paging.page(connection, database, schema.workflow_runs, search, most)
+            return _shown(connection, database, rows)
 
         found = sorted(self._store.gather(read), key=lambda run: (run.created_at, run.id), reverse=True)
         return Page.of(found, limit, lambda run: f"{to_us(run.created_at)}_{run.id}")

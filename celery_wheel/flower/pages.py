@@ -16,7 +16,7 @@ from celery_wheel.core.graphs import WORKFLOW_PREFIX, workflow_of
 from celery_wheel.core.instants import to_datetime
 from celery_wheel.core.policy import Policy
 from celery_wheel.core.runs import RunState
-from celery_wheel.core.schedules import SCHEDULE_STATES, ScheduleState
+from celery_wheel.core.schedules import ScheduleState
 from celery_wheel.core.text import check_name
 from celery_wheel.flower import charts
 from celery_wheel.flower.concerns import concerns
@@ -50,9 +50,7 @@ def overview(wheel: Wheel, span: Literal["15m", "1h", "6h", "24h"] | None = None
     periods = figures.trend(span)
     return {
         "status": status,
-        "concerns": concerns(
-            status, *(figures.count_recent_runs(state, "1d") for state in ("failed", "lost"))
-        ),
+        "concerns": concerns(status, *figures.run_counts(("failed", "lost"), "1d").values()),
         "due": figures.count_due("1h"),
         "upcoming": [one for one in status["next"] if one["at"] <= now + timedelta(hours=1)],
         "span": span,
@@ -65,13 +63,14 @@ def overview(wheel: Wheel, span: Literal["15m", "1h", "6h", "24h"] | None = None
 def schedules(
     wheel: Wheel, q: str | None = None, state: ScheduleState | None = None, after: str | None = None
 ) -> Shown:
-    anywhere = wheel.overview.has_few_schedules()
+    counts = wheel.overview.schedule_counts()
+    anywhere = wheel.overview.has_few_schedules(counts)
     search: Shown = {"contains" if anywhere else "prefix": q and check_name(q, "The search")}
     page = wheel.schedules.list(state=state, after=after, limit=ROWS, **search)
     return {
         "page": page,
         "outcomes": wheel.overview.outcomes([one.name for one in page]),
-        "counts": {one: wheel.overview.count_schedules(one) for one in SCHEDULE_STATES},
+        "counts": counts,
         "anywhere": anywhere,
         "filters": {"q": q, "state": state},
     }
@@ -128,7 +127,7 @@ def runs(
             page = Page([wheel.runs.get(q.strip())])
     return {
         "page": page,
-        "counts": {} if q or schedule else {one: wheel.overview.count_runs(one) for one in WATCHED_STATES},
+        "counts": {} if q or schedule else wheel.overview.run_counts(WATCHED_STATES),
         "filters": {"q": q, "state": state, "schedule": schedule},
     }
 

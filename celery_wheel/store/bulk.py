@@ -4,13 +4,13 @@ SQLAlchemy's handling of each row, and a driver's of each value, would each cost
 burst's commit. So statements are put together here, a column at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cache
 from itertools import chain
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Dialect, String, Table, Update
+from sqlalchemy import Connection, Dialect, String, Table, union_all
 from sqlalchemy.exc import DBAPIError
 
 T = TypeVar("T")
@@ -28,12 +28,21 @@ def chunks(items: Sequence[T], size: int = CHUNK) -> Iterator[Sequence[T]]:
 
 
 def using(statement: Query, table: Table, index: str = "PRIMARY") -> Query:
-    """Name MySQL's index. Its statistics lag behind a table that has just grown, and a scan locks every row."""
-    name = index if index == "PRIMARY" else f"{table.name}_{index}"
-    hint = f"FORCE INDEX ({name})"
-    if isinstance(statement, Update):
-        return statement.with_hint(hint, dialect_name="mysql")
-    return statement.with_hint(table, hint, "mysql")
+    """Name the index to read.
+
+    MySQL's statistics lag behind a table that has just grown, and a scan locks every row. SQLite keeps none.
+    """
+    in_mysql = in_sqlite = f"{table.name}_{index}"
+    if index == "PRIMARY":
+        in_mysql, in_sqlite = index, f"sqlite_autoindex_{table.name}_1"
+    for kind, hint in (("mysql", f"FORCE INDEX ({in_mysql})"), ("sqlite", f"INDEXED BY {in_sqlite}")):
+        statement = statement.with_hint(text=hint, selectable=table, dialect_name=kind)
+    return statement
+
+
+def together(queries: Iterable[Query]) -> Query:
+    """The rows of them all in one round trip, each query keeping its own order and limit."""
+    return union_all(*(query.subquery().select() for query in queries))
 
 
 def insert_many(

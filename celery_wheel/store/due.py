@@ -1,13 +1,13 @@
 """Finding what is due. Schedules and runs have the same index for it, so the same queries serve both."""
 
 from collections.abc import Collection
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Dialect, Table, bindparam, func, literal_column, select, true
 
 from celery_wheel.core.priority import RANKS
-from celery_wheel.store.bulk import Query, using
+from celery_wheel.store.bulk import Query, together, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.engine import DatabaseNow
 from celery_wheel.store.schema import runs, schedules
@@ -62,12 +62,16 @@ def names_at(connection: Connection, database: Database, scope: Scope, at_us: in
 
 def soonest(connection: Connection, database: Database, table: Table, limit: int) -> list[tuple[int, str]]:
     """The instants and keys of the next rows to fall due."""
-    look_us, found = table.c.look_us, []
-    for rank in RANKS:
-        query = select(look_us, KEYS[table]).where(table.c.rank == rank, database.holds(table), look_us >= 0)
-        rows = connection.execute(using(query, table, "look").order_by(look_us).limit(limit))
-        found += [(at_us, key) for at_us, key in rows]
-    return sorted(found)[:limit]
+    rows = connection.execute(_soonest(table), {"namespace": database.namespace, "limit": limit})
+    return sorted((at_us, key) for at_us, key in rows)[:limit]
+
+
+@cache
+def _soonest(table: Table) -> Query:
+    look_us = table.c.look_us
+    query = select(look_us, KEYS[table]).where(table.c.namespace == bindparam("namespace"), look_us >= 0)
+    query = using(query, table, "look").order_by(look_us).limit(bindparam("limit"))
+    return together(query.where(table.c.rank == rank) for rank in RANKS)
 
 
 @lru_cache(maxsize=64)

@@ -17,6 +17,7 @@ from celery_wheel.store.advancing import Advance, Outbox
 from celery_wheel.store.bulk import chunks, update_many, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.expanded import IS_LISTED, on_ids
+from celery_wheel.store.paging import Search, sparser_index
 from celery_wheel.store.schema import CAN_BE_SENT, SMALL_RUN_COLUMNS, runs
 
 _WRITTEN = ("pending", *Standing._fields)
@@ -125,8 +126,11 @@ def end_runs(
 def withdraw(connection: Connection, database: Database, names: Sequence[str], now_us: int, why: str) -> None:
     """Cancel the runs that schedules have yet to send. One that has begun keeps its retries."""
     unsent = select(runs.c.id).where(database.holds(runs), runs.c.state == "waiting", runs.c.attempt == 0)
+    index = "schedule"
+    if len(names) == 1:
+        index = sparser_index(connection, database, runs, Search(["waiting"], {"schedule": names[0]}))
     for some in chunks(names):
-        waiting = list(connection.scalars(using(unsent, runs, "schedule").where(runs.c.schedule.in_(some))))
+        waiting = list(connection.scalars(using(unsent, runs, index).where(runs.c.schedule.in_(some))))
         end_runs(connection, database, waiting, "cancelled", now_us, why, only_from=["waiting"])
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sqlalchemy import URL, BigInteger, Engine, create_engine, event, make_url
+from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from sqlalchemy.exc import ArgumentError, DisconnectionError
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
@@ -38,6 +39,13 @@ def _now(_: DatabaseNow, compiler: Any, **__: object) -> str:
         "postgresql": "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS BIGINT)",
         "sqlite": "wheel_now_us()",
     }[compiler.dialect.name]
+
+
+class _HintingSQLiteCompiler(SQLiteCompiler):
+    """SQLAlchemy's own drops a hint that names an index."""
+
+    def get_from_hint_text(self, table: Any, text: str | None) -> str | None:
+        return text
 
 
 def parse_url(text: str) -> URL:
@@ -88,6 +96,9 @@ def open_engine(
         ) from None
     except (TypeError, ArgumentError) as error:
         raise ConfigError(f"wheel_engine_options was refused: {error}") from None
+
+    if kind == "sqlite":
+        engine.dialect.statement_compiler = _HintingSQLiteCompiler
 
     @event.listens_for(engine, "do_connect")
     def connect(dialect: Any, _: Any, arguments: Any, keywords: Any) -> Any:

@@ -1,43 +1,47 @@
 """Counts and sums for dashboards and metrics. Each reads a bounded stretch of one index."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from sqlalchemy import Connection, Table, bindparam, func, select
 
 from celery_wheel.core.priority import RANKS
-from celery_wheel.core.runs import RunState
-from celery_wheel.store.bulk import Query, using
+from celery_wheel.store.bulk import Query, chunks, together, using
 from celery_wheel.store.database import Database
-from celery_wheel.store.schema import runs, samples
+from celery_wheel.store.schema import runs, samples, schedules
 
-_LATEST: Query = (
-    using(select(runs.c.id, runs.c.state, runs.c.due_us), runs, "schedule")
-    .where(runs.c.schedule == bindparam("name"), runs.c.namespace == bindparam("namespace"))
-    .order_by(runs.c.due_us.desc())
-    .limit(bindparam("most"))
-)
+_NAMES_AT_ONCE = 50
 
 
-def count_due(connection: Connection, database: Database, table: Table, until_us: int, limit: int) -> int:
-    """Schedules or runs that their owner must look at by then."""
-    due = select(table.c.look_us).where(
-        table.c.rank.in_(RANKS), database.holds(table), table.c.look_us.between(0, until_us)
-    )
-    return _count(connection, using(due, table, "look"), limit)
+def count_due(connection: Connection, database: Database, until_us: int, limit: int) -> Sequence[int]:
+    """The schedules, and the runs, that their owner must look at by then."""
+    values = {"namespace": database.namespace, "until_us": until_us, "limit": limit}
+    return connection.execute(_due(), values).one()
 
 
-def count_since(
-    connection: Connection, database: Database, state: RunState, since_us: int, limit: int
-) -> int:
-    found = select(runs.c.due_us).where(
-        runs.c.state == state, database.holds(runs), runs.c.due_us >= since_us
-    )
-    return _count(connection, using(found, runs, "state"), limit)
+def count_states(
+    connection: Connection,
+    database: Database,
+    table: Table,
+    states: tuple[str, ...],
+    limit: int,
+    since_us: int | None = None,
+) -> Sequence[int]:
+    """The schedules or runs in each state. `since_us` leaves out the runs that were due before it."""
+    values = {"namespace": database.namespace, "since_us": since_us, "limit": limit}
+    return connection.execute(_in_states(table, states, since_us is not None), values).one()
 
 
-def latest_runs(connection: Connection, database: Database, name: str, most: int) -> Sequence[Any]:
-    return connection.execute(_LATEST, {"name": name, "namespace": database.namespace, "most": most}).all()
+def latest_runs(connection: Connection, database: Database, names: Sequence[str], most: int) -> list[Any]:
+    """Of each of these schedules, in no order."""
+    found: list[Any] = []
+    for some in chunks(names, _NAMES_AT_ONCE):
+        values = {f"name_{number}": name for number, name in enumerate(some)}
+        found += connection.execute(
+            _latest(len(some)), {**values, "namespace": database.namespace, "most": most}
+        )
+    return found
 
 
 def sum_samples(connection: Connection, database: Database, since_us: int, step_us: int) -> Sequence[Any]:
@@ -53,5 +57,31 @@ def sum_samples(connection: Connection, database: Database, since_us: int, step_
     return connection.execute(query.group_by("start_us")).all()
 
 
-def _count(connection: Connection, query: Query, limit: int) -> int:
-    return connection.scalars(select(func.count()).select_from(query.limit(limit).subquery())).one()
+@cache
+def _due() -> Query:
+    def count(table: Table) -> Query:
+        is_due = table.c.look_us.between(0, bindparam("until_us"))
+        return _count(table, "look", table.c.rank.in_(RANKS), is_due)
+
+    return select(count(schedules), count(runs))
+
+
+@cache
+def _in_states(table: Table, states: tuple[str, ...], only_recent: bool) -> Query:
+    recent = [table.c.due_us >= bindparam("since_us")] if only_recent else []
+    return select(*(_count(table, "state", table.c.state == state, *recent) for state in states))
+
+
+def _count(table: Table, index: str, *conditions: Any) -> Query:
+    """Stops at the limit, so that the cost does not follow what is stored."""
+    some = select(table.c.namespace).where(table.c.namespace == bindparam("namespace"), *conditions)
+    some = using(some, table, index).limit(bindparam("limit"))
+    return select(func.count()).select_from(some.subquery()).scalar_subquery()
+
+
+@cache
+def _latest(names: int) -> Query:
+    query = using(select(*runs.c["schedule", "id", "state", "due_us"]), runs, "schedule")
+    query = query.where(runs.c.namespace == bindparam("namespace"))
+    query = query.order_by(runs.c.due_us.desc()).limit(bindparam("most"))
+    return together(query.where(runs.c.schedule == bindparam(f"name_{number}")) for number in range(names))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, func, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 from sqlalchemy.exc import IntegrityError
 
 from celery_wheel.core.definition import Definition
@@ -114,12 +114,6 @@ def names_around(connection: Connection, database: Database, name: str) -> list[
         query.where(column > name).order_by(column),
     )
     return [*connection.scalars(before), *connection.scalars(after)]
-
-
-def count(connection: Connection, database: Database, state: ScheduleState, limit: int) -> int:
-    """Stops counting at the limit, so that the cost does not follow what is stored."""
-    some = select(schedules.c.state).where(database.holds(schedules), schedules.c.state == state).limit(limit)
-    return connection.scalars(select(func.count()).select_from(some.subquery())).one()
 
 
 def insert(connection: Connection, database: Database, new: Sequence[StoredSchedule], now_us: int) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, exists, select, union_all, update
+from sqlalchemy import Connection, delete, exists, select, update
 
 from celery_wheel.core.runs import RunState
-from celery_wheel.store.bulk import CHUNK, Query, insert_many, using
+from celery_wheel.store.bulk import CHUNK, Query, insert_many, together, using
 from celery_wheel.store.database import Database
 from celery_wheel.store.schema import namespaces, runs, spent, workers
 
@@ -64,7 +64,7 @@ def last_started(connection: Connection, database: Database) -> dict[tuple[str |
     recent = (
         _in(database, state, *columns).order_by(runs.c.due_us.desc()).limit(_RECENT) for state in states
     )
-    rows = connection.execute(union_all(*(query.subquery().select() for query in recent)))
+    rows = connection.execute(together(recent))
     # A task's own retry may have entered the queue long before its time.
     firsts = sorted((row for row in rows if row.attempt == 0 and row.sent_us), key=lambda row: row.sent_us)
     return {(row.queue, row.rank): row.sent_us for row in firsts}

@@ -1,30 +1,22 @@
 """Reading workflow runs and the results of their steps, and pruning old ones."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kombu.utils import json
-from sqlalchemy import Connection, Row, bindparam, delete, func, or_, select
+from sqlalchemy import Connection, Row, bindparam, delete, func, select
 
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.graphs import LARGEST_HANDOVER_BYTES, LARGEST_RESULT_BYTES, read_graph
-from celery_wheel.core.workflow_runs import WORKFLOW_STATES, WorkflowState, read_tallies, step_run_id
+from celery_wheel.core.workflow_runs import read_tallies, step_run_id
 from celery_wheel.store.bulk import CHUNK, chunks, using
 from celery_wheel.store.database import Database
-from celery_wheel.store.history import Position
 from celery_wheel.store.schema import runs, workflow_runs
 
 _PRUNED_AT_ONCE = 200
 _SUCCEEDED = (runs.c.id.in_(bindparam("ids")), runs.c.counted == "succeeded")
 _RESULTS = using(select(runs.c.id, runs.c.result), runs).where(*_SUCCEEDED)
 _RESULTS_SIZE = using(select(func.sum(func.length(runs.c.result))), runs).where(*_SUCCEEDED)
-
-
-class WorkflowFilter(NamedTuple):
-    states: Sequence[WorkflowState] = WORKFLOW_STATES
-    workflow: str | None = None
-    since_us: int | None = None
-    until_us: int | None = None
 
 
 def by_id(connection: Connection, database: Database, id: str) -> Row[Any] | None:
@@ -36,26 +28,6 @@ def by_key(connection: Connection, database: Database, workflow: str, key: str) 
     query = using(select(workflow_runs), workflow_runs, "key").where(database.holds(workflow_runs))
     query = query.where(workflow_runs.c.key == key, workflow_runs.c.workflow == workflow)
     return connection.execute(query).first()
-
-
-def page(
-    connection: Connection, database: Database, where: WorkflowFilter, after: Position | None, limit: int
-) -> list[Row[Any]]:
-    """At least the latest `limit`, in no order."""
-    created_us, id, state = workflow_runs.c.created_us, workflow_runs.c.id, workflow_runs.c.state
-    query = select(workflow_runs).where(database.holds(workflow_runs))
-    if where.since_us is not None:
-        query = query.where(created_us >= where.since_us)
-    if where.until_us is not None:
-        query = query.where(created_us <= where.until_us)
-    if after is not None:
-        query = query.where(created_us <= after.due_us, or_(created_us < after.due_us, id < after.id))
-    query = query.order_by(created_us.desc(), id.desc()).limit(limit)
-    if where.workflow is not None:
-        query = query.where(workflow_runs.c.workflow == where.workflow, state.in_(where.states))
-        return list(connection.execute(using(query, workflow_runs, "workflow")))
-    query = using(query, workflow_runs, "state")
-    return [row for one in where.states for row in connection.execute(query.where(state == one))]
 
 
 def results(connection: Connection, id: str, steps: Mapping[str, int | None]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import pytest
 from celery import Celery
 
 from celery_wheel import ConflictError, InvalidError, NotFoundError, Wheel, cron, every
-from celery_wheel.store import endings, firing
+from celery_wheel.store import endings, firing, paging
+from celery_wheel.store.schema import runs as runs_table
 
 START = datetime(2020, 1, 1, tzinfo=timezone.utc)
 HOUR = timedelta(hours=1)
@@ -54,6 +55,34 @@ def test_runs_are_listed_by_schedule_state_and_time(wheel):
 
     assert [(run.schedule, run.due_at, run.error) for run in listed] == [("b", START + HOUR, "boom")]
     assert wheel.overview.count_runs("failed") == 4
+
+
+@pytest.mark.parametrize("oldest_first", [False, True])
+def test_a_search_by_schedule_and_state_reads_the_sparser_index(wheel, monkeypatch, oldest_first):
+    monkeypatch.setattr(paging, "SAMPLED", 3)
+    (database,) = wheel.context.store.databases
+    fail(wheel, wheel.runs.list(since=START + 2 * HOUR, until=START + 2 * HOUR))
+
+    def index_for(state):
+        search = paging.Search([state], {"schedule": "a"}, oldest_first=oldest_first)
+        return database.execute(lambda c: paging.sparser_index(c, database, runs_table, search))
+
+    assert (index_for("failed"), index_for("waiting")) == ("state", "schedule")
+    for state, hours in (("failed", [2]), ("waiting", [0, 1, 3, 4])):
+        found = wheel.runs.list(schedule="a", state=state, oldest_first=oldest_first)
+        assert sorted(run.due_at for run in found) == [START + n * HOUR for n in hours]
+
+
+def test_a_pause_that_reads_by_state_withdraws_only_its_own_runs(wheel, monkeypatch):
+    monkeypatch.setattr(paging, "SAMPLED", 3)
+    fail(wheel, wheel.runs.list(since=START + HOUR))
+
+    wheel.schedules.pause("a")
+
+    assert {run.schedule: run.state for run in wheel.runs.list(until=START)} == {
+        "a": "cancelled",
+        "b": "waiting",
+    }
 
 
 def test_a_replay_is_a_new_attempt_of_the_same_run(wheel):

@@ -39,7 +39,7 @@ def test_only_what_is_overdue_is_backlog(wheel):
     for hours in (-1, 2):
         wheel.delay(wheel.app.signature("x"), at=now + timedelta(hours=hours))
     assert wheel.overview.backlog() == overview.Backlog(0, 1, pytest.approx(3600, abs=120))
-    assert (wheel.overview.count_due("1h"), wheel.overview.count_recent_runs("waiting", "1m")) == (2, 1)
+    assert (wheel.overview.count_due("1h"), wheel.overview.run_counts(["waiting"], "1m")["waiting"]) == (2, 1)
 
 
 def test_outcomes_are_the_latest_runs_in_order(wheel):
