@@ -10,7 +10,7 @@ from amqp.exceptions import FrameSyntaxError
 from amqp.serialization import dumps
 
 from celery_wheel.broker.address import Address
-from celery_wheel.broker.message import Message, ttl_left_ms
+from celery_wheel.broker.message import Message
 from celery_wheel.core.errors import InvalidError
 
 CHANNEL = 1
@@ -49,7 +49,7 @@ class Frames(NamedTuple):
 
     def finish(self, now_us: int) -> bytes:
         message, flags, ttl = self.message, self.flags, b""
-        ttl_ms = message.ttl_ms if message.expires_us is None else ttl_left_ms(message.expires_us, now_us)
+        ttl_ms = message.ttl_ms_at(now_us)
         if ttl_ms is not None and ttl_ms <= _MAX_TTL_MS:
             digits = b"%d" % ttl_ms
             flags, ttl = flags | _TTL_FLAG, b"%c%b" % (len(digits), digits)

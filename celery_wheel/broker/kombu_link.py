@@ -8,7 +8,7 @@ from kombu.exceptions import ChannelError
 from kombu.transport.virtual import NotEquivalentError
 
 from celery_wheel.broker.link import Link, Parcel, RefusedError, now_us, refusal
-from celery_wheel.broker.message import Message, ttl_left_ms
+from celery_wheel.broker.message import Message
 
 
 class KombuLink(Link[Message]):
@@ -42,7 +42,7 @@ class KombuLink(Link[Message]):
             raise RefusedError(error) from None
 
     def _publish(self, message: Message) -> None:
-        ttl_ms = message.ttl_ms if message.expires_us is None else ttl_left_ms(message.expires_us, now_us())
+        ttl_ms = message.ttl_ms_at(now_us())
         self._producer.publish(
             message.body,
             exchange=message.address.exchange,

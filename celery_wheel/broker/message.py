@@ -135,6 +135,10 @@ class Message(NamedTuple):
             headers = b"%b%b}" % (headers[:-1], added.encode())
         return _new(Message, (self.address, headers, *self[2:]))
 
+    def ttl_ms_at(self, now_us: int) -> int | None:
+        """Rounded up, so that the broker never drops a message before it expires."""
+        return self.ttl_ms if self.expires_us is None else max(0, -((now_us - self.expires_us) // 1000))
+
     @property
     def can_retime(self) -> bool:
         """False under protocol 1 if there is an `eta` or `expires`, since they are then inside the body."""
@@ -164,11 +168,6 @@ class Message(NamedTuple):
     def __repr__(self) -> str:
         # Arguments and headers may be secret.
         return f"<Message {self.task_name or 'event'}[{self.task_id or ''}] to {self.address}>"
-
-
-def ttl_left_ms(expires_us: int, now_us: int) -> int:
-    """Rounded up, so that the broker never drops a message before it expires."""
-    return max(0, -((now_us - expires_us) // 1000))
 
 
 @cache

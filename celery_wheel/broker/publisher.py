@@ -12,8 +12,6 @@ from celery_wheel.broker.link import TIMEOUT_S, Link, Parcel
 from celery_wheel.broker.message import Message
 from celery_wheel.core.errors import BrokerError, ConfigError, InvalidError
 
-__all__ = ["Parcel", "Publisher", "open_publisher"]
-
 
 class Publisher:
     """Connects at the first call that needs to, and again at the next call after a failure.
@@ -110,10 +108,6 @@ def check_installed(app: Any) -> None:
     """Without redis-py, kombu fails with an error that does not name it."""
     if str(app.conf.broker_write_url).startswith(("redis", "sentinel")) and find_spec("redis") is None:
         raise ConfigError("broker_url names Redis, which needs the extra celery-wheel[redis].")
-
-
-def open_publisher(app: Any) -> Publisher:
-    return Publisher(app)
 
 
 def _kind_of_link(connection: Any) -> type[Link[Any]]:

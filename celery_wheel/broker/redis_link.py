@@ -18,7 +18,7 @@ from redis.exceptions import NoPermissionError, ResponseError
 
 from celery_wheel.broker.address import Address
 from celery_wheel.broker.link import Link, Parcel, RefusedError, now_us, refusal
-from celery_wheel.broker.message import Message, ttl_left_ms
+from celery_wheel.broker.message import Message
 
 # Redis stores one batch while the next is put together, and other clients get their turn in between.
 _BATCH = 500
@@ -64,8 +64,6 @@ class RedisLink(Link[_Envelope]):
             properties[:-1],
             b"" if properties == b"{}" else b", ",
         )
-        if message.expires_us is None and message.ttl_ms is not None:
-            before += b'"expiration": "%d", ' % message.ttl_ms
         return message, before, delivery
 
     def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
@@ -99,8 +97,8 @@ class RedisLink(Link[_Envelope]):
         values = defaultdict(list)
         sent_us, tag_start, numbers = now_us(), self._tag_start, self._tag_numbers
         for _, (message, before, between) in batch:
-            if message.expires_us is not None:
-                between = b'"expiration": "%d", %b' % (ttl_left_ms(message.expires_us, sent_us), between)
+            if (ttl_ms := message.ttl_ms_at(sent_us)) is not None:
+                between = b'"expiration": "%d", %b' % (ttl_ms, between)
             size = len(before) + len(between) + _TAG_AND_END_BYTES
             for target in targets(message.address, message.priority):
                 values[target].append(

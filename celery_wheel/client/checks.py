@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from celery_wheel.broker.priority_problems import Use, priority_problems
-from celery_wheel.broker.publisher import check_installed, open_publisher
+from celery_wheel.broker.publisher import Publisher, check_installed
 from celery_wheel.broker.routing import check_claims
 from celery_wheel.client.context import Context
 from celery_wheel.client.drafting import Drafter
@@ -120,7 +120,7 @@ class _Checkup:
             yield "ok", f"All entries in code are valid ({len(entries)})."
 
     def _broker(self) -> Results:
-        with closing(open_publisher(self._app)) as publisher:
+        with closing(Publisher(self._app)) as publisher:
             publisher.ping()
         yield "ok", f"{self._app.connection_for_write().as_uri()} answers."
 

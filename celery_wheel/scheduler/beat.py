@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from celery import beat
 from celery.beat import ScheduleEntry, Scheduler
 
-from celery_wheel.broker.publisher import check_installed, open_publisher
+from celery_wheel.broker.publisher import Publisher, check_installed
 from celery_wheel.broker.routing import check_claims, install_routing
 from celery_wheel.client.context import Context, default_file
 from celery_wheel.core.errors import ConfigError, InvalidError
@@ -178,7 +178,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
             self._urls, settings, self._context.clock, patience_s=max(settings.session_timeout // 2, 1)
         )
         from_beat = partial(last_runs, self.schedule_filename, app.timezone)
-        return Node(self, settings, self._entries, store, open_publisher(app), from_beat)
+        return Node(self, settings, self._entries, store, Publisher(app), from_beat)
 
     def _refuse_overrides(self) -> None:
         overridden = [

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from celery_wheel.broker.publisher import Parcel
+from celery_wheel.broker.link import Parcel
 from celery_wheel.core.priority import RANKS
 from celery_wheel.core.runs import Sendable
 from celery_wheel.core.schedules import StoredSchedule

@@ -15,14 +15,12 @@ _EVERY_S = 600.0
 
 
 class Janitor(Service):
-    """Of all nodes, the one that owns a database's first partition does this."""
-
     def __init__(self, database: Database, ownership: Ownership) -> None:
         super().__init__()
         self._database, self._ownership = database, ownership
 
     def step(self) -> float:
-        if self._database.position not in self._ownership.held.epochs:
+        if not self._ownership.is_caretaker:
             return 30.0
         self._database.transact(self._tidy)
         return _EVERY_S

@@ -53,6 +53,11 @@ class Ownership(Service):
         """The nodes that could take over."""
         return [node for node in self.census.live if self._presence.can_rely_on(node)]
 
+    @property
+    def is_caretaker(self) -> bool:
+        """Work that one node does for a whole database falls to the owner of its first partition."""
+        return self._database.position in self.held.epochs
+
     def lose(self, fenced: Mapping[int, int]) -> None:
         with self._lock:
             self._hold({p: epoch for p, epoch in self.held.epochs.items() if fenced.get(p) != epoch})

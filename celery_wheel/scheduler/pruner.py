@@ -17,8 +17,6 @@ _SAFE_S = 30 * 86_400
 
 
 class Pruner(Service):
-    """Of all nodes, the one that owns a database's first partition does this."""
-
     def __init__(self, database: Database, ownership: Ownership, settings: Settings) -> None:
         super().__init__()
         self._database, self._ownership = database, ownership
@@ -33,7 +31,7 @@ class Pruner(Service):
 
     def step(self) -> float:
         database, began_us = self._database, self._database.clock.local_us()
-        if database.position not in self._ownership.held.epochs:
+        if not self._ownership.is_caretaker:
             return min(self._every_s, 5)
         now_us = database.clock.now_us()
         has_more = False

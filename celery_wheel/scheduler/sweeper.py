@@ -23,8 +23,6 @@ logger = logging.getLogger(__name__)
 
 
 class Sweeper(Service):
-    """Of all nodes, the one that owns a database's first partition does this."""
-
     def __init__(
         self, app: Any, database: Database, ownership: Ownership, searcher: Searcher, interval_s: float
     ) -> None:
@@ -37,7 +35,7 @@ class Sweeper(Service):
     def step(self) -> float:
         database, clock = self._database, self._database.clock
         expected_by_us, self._expected_by_us = self._expected_by_us, None
-        if database.position not in self._ownership.held.epochs:
+        if not self._ownership.is_caretaker:
             return min(self._interval_s, 1)
         now_us = clock.now_us()
         survey = database.execute(

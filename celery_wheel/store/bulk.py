@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Dialect, String, Table, union_all
 from sqlalchemy.exc import DBAPIError
 
+from celery_wheel.store.literals import literal_of, literals_of
+
 T = TypeVar("T")
 # A select of any columns. Its type's parameters differ between releases of SQLAlchemy.
 Query = Any
@@ -96,7 +98,7 @@ def _write(connection: Connection, insert: str, rows: Rows, ending: str) -> None
 
 
 def _values(rows: Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """The rows as SQL, in pieces that fit a statement. A column that needs any escaping is left to the driver."""
+    """The rows as SQL, in pieces that fit a statement."""
     if len(rows) == 1:
         yield _one_row(rows[0])
         return
@@ -117,36 +119,10 @@ def _values(rows: Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
 
 
 def _one_row(row: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
-    cells, bound = [], []
-    for value in row:
-        if value is None:
-            cells.append("NULL")
-        elif (kind := type(value)) is int or kind is bool:
-            cells.append(str(value))
-        elif kind is str and _is_plain(value):
-            cells.append(f"'{value}'")
-        else:
-            cells.append("%s")
-            bound.append(value)
-    return f"({','.join(cells)})", tuple(bound)
-
-
-def _is_plain(text: str) -> bool:
-    """Between single quotes, only these mean anything to a server in any mode, or to a driver."""
-    return not ("'" in text or "\\" in text or "%" in text or "\0" in text)
-
-
-def literals_of(column: tuple[Any, ...]) -> list[str] | None:
-    """The values as SQL, or None if any of them needs escaping."""
-    if len(column) > 1 and column[0] == column[-1] and column.count(column[0]) == len(column):
-        one = literals_of(column[:1])
-        return one and one * len(column)
-    kinds = set(map(type, column))
-    if kinds <= {int, bool, type(None)}:
-        return ["NULL" if value is None else str(value) for value in column]
-    if kinds <= {str, type(None)} and _is_plain("".join(filter(None, column))):
-        return ["NULL" if value is None else f"'{value}'" for value in column]
-    return None
+    cells = [literal_of(value) or "%s" for value in row]
+    return f"({','.join(cells)})", tuple(
+        value for value, cell in zip(row, cells, strict=True) if cell == "%s"
+    )
 
 
 def _insert(dialect: Dialect, table: Table, columns: tuple[str, ...]) -> str:

@@ -11,7 +11,8 @@ from typing import Any
 from sqlalchemy import Connection, CursorResult, Dialect, literal_column
 from sqlalchemy.sql.compiler import ExpandedState
 
-from celery_wheel.store.bulk import Query, literals_of
+from celery_wheel.store.bulk import Query
+from celery_wheel.store.literals import literal_of, literals_of
 from celery_wheel.store.schema import runs
 
 _PLACE = "<ids>"
@@ -28,7 +29,7 @@ def on_ids(
         named if expanded.positiontup is None else tuple(named[name] for name in expanded.positiontup)
     )
     # An id that would need escaping was spoiled by hand, and must not hold up the others.
-    listed = literals_of(tuple(ids)) or [text for id in ids for text in literals_of((id,)) or ()]
+    listed = literals_of(tuple(ids)) or filter(None, map(literal_of, ids))
     return connection.exec_driver_sql(
         expanded.statement.replace(_PLACE, ",".join(listed) or "NULL"), parameters
     )

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 TASKS = """
     from celery import chord
     from celery_wheel.broker.message import Message
-    from celery_wheel.broker.publisher import open_publisher
+    from celery_wheel.broker.publisher import Publisher
     from celery_wheel.broker.recorder import Recorder
 
     @app.task(name="note")
@@ -18,7 +18,7 @@ TASKS = """
         return value
 
     def relay(signature, **options):
-        recorder, publisher = Recorder(app, follow_results=True), open_publisher(app)
+        recorder, publisher = Recorder(app, follow_results=True), Publisher(app)
         with recorder.record() as messages:
             result = signature.apply_async(producer=recorder.producer, **options)
         stored = [Message.from_bytes(each.to_bytes()).with_headers(via="store") for each in messages]

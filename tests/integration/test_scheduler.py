@@ -209,7 +209,7 @@ def test_a_burst_leaves_in_order_of_priority(start, wheel, watcher, monkeypatch)
         }
     )
     published = []
-    send = beat.open_publisher(wheel.app).__class__.send
+    send = beat.Publisher.send
     monkeypatch.setattr(
         "celery_wheel.broker.publisher.Publisher.send",
         lambda self, parcels: (

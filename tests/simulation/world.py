@@ -121,7 +121,7 @@ class Host:
         self.clock = HostClock(world, world.rng.randint(-3600, 3600) * SECOND_US)
         self._world = world
         with (
-            patch("celery_wheel.scheduler.beat.open_publisher", lambda _: BrokerLink(world, self)),
+            patch("celery_wheel.scheduler.beat.Publisher", lambda _: BrokerLink(world, self)),
             patch("celery_wheel.scheduler.node.Presence", partial(Presence, id=name)),
         ):
             self.node = WheelScheduler(world.app(self.clock, beat_schedule=entries)).node

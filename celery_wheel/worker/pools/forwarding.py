@@ -8,7 +8,7 @@ from celery import bootsteps
 
 from celery_wheel.broker.address import make_address
 from celery_wheel.broker.message import Message
-from celery_wheel.broker.publisher import open_publisher
+from celery_wheel.broker.publisher import Publisher
 from celery_wheel.broker.routing import PINNED_HEADER
 from celery_wheel.core.errors import BrokerError
 from celery_wheel.core.pools import DEFAULT_POOL
@@ -28,7 +28,7 @@ class Forwarding(bootsteps.StartStopStep):  # type: ignore[misc]
     def create(self, consumer: Any) -> None:
         self._consumer = consumer
         self._app = consumer.app
-        self._publisher = open_publisher(self._app)
+        self._publisher = Publisher(self._app)
         self._mentioned: set[str | None] = set()
         create = consumer.create_task_handler
         consumer.create_task_handler = lambda: partial(self._receive, create())

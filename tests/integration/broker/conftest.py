@@ -2,10 +2,10 @@ import contextlib
 
 import pytest
 
-from celery_wheel.broker.publisher import open_publisher
+from celery_wheel.broker.publisher import Publisher
 
 
 @pytest.fixture
 def publisher_for(closing):
     """Opens a publisher for an app. Both are closed when the test ends."""
-    return lambda app: closing(contextlib.closing(open_publisher(closing(app))))
+    return lambda app: closing(contextlib.closing(Publisher(closing(app))))

@@ -6,7 +6,7 @@ import pytest
 from kombu import Exchange, Queue, binding
 from kombu.exceptions import EncodeError
 
-from celery_wheel.broker.message import Message, ttl_left_ms
+from celery_wheel.broker.message import Message
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import to_us
 from tests.support.recording import make_app, record
@@ -128,7 +128,8 @@ def test_a_time_without_a_zone_is_read_as_workers_read_it():
 
 
 def test_the_time_to_live_is_rounded_up_and_never_negative():
-    assert [ttl_left_ms(2000, now_us) for now_us in (0, 999, 1000, 2000, 9000)] == [2, 2, 1, 0, 0]
+    message = record(make_app())[0]._replace(expires_us=2000)
+    assert [message.ttl_ms_at(now_us) for now_us in (0, 999, 1000, 2000, 9000)] == [2, 2, 1, 0, 0]
 
 
 def test_repr_shows_no_arguments():
