@@ -46,6 +46,11 @@ groups:
         expr: max by (state) (delta(celery_wheel_runs{state=~"failed|lost"}[15m])) > 0
         labels: {severity: warning}
         annotations: {summary: "More runs are {{ $labels.state }} than 15 minutes ago."}
+      - alert: WheelRunsPiledUp
+        # Counting stops there, so the rule above falls silent.
+        expr: max by (state) (celery_wheel_runs{state=~"failed|lost"}) >= 10000
+        labels: {severity: warning}
+        annotations: {summary: "At least 10,000 runs are {{ $labels.state }}."}
       - alert: WheelPoolWithoutWorker
         expr: max by (pool) (celery_wheel_pool_workers) == 0
         for: 5m

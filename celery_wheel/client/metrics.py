@@ -46,6 +46,15 @@ _OF_POOL: list[tuple[str, str, Callable[[PoolState], float | None]]] = [
 ]
 
 
+class Reading(Future[list[Metric]], Collector):
+    """One reading of the database, which shows it as down until it has answered."""
+
+    def collect(self) -> Iterator[Metric]:
+        stored = self.result() if self.done() else []
+        yield GaugeMetricFamily("celery_wheel_store_up", "Whether the database answered.", bool(stored))
+        yield from stored
+
+
 class Metrics(Collector):
     """On a node, `own` gives that node from memory, and no other node is shown.
 
@@ -54,34 +63,31 @@ class Metrics(Collector):
 
     def __init__(self, context: Context, own: Callable[[], StoredNode] | None = None) -> None:
         self._context, self._own = context, own
-        self._reading: Future[list[Metric]] | None = None
+        self._reading: Reading | None = None
         self._lock = threading.Lock()
 
     def describe(self) -> Iterable[Metric]:
         """Without this, registering would read the database."""
         return ()
 
-    def refresh(self) -> "Future[list[Metric]]":
+    def read(self) -> Reading:
         """Scrapes that overlap share one reading."""
         with self._lock:
             if self._reading is None or self._reading.done():
-                self._reading = Future()
+                self._reading = Reading()
                 self._reading.set_running_or_notify_cancel()
                 threading.Thread(
-                    target=self._read, args=[self._reading], name="wheel-metrics", daemon=True
+                    target=self._fill, args=[self._reading], name="wheel-metrics", daemon=True
                 ).start()
             return self._reading
 
     def collect(self) -> Iterator[Metric]:
-        """Flower collects on its event loop, so there the caller awaits `refresh` first."""
         if self._own:
             yield from _of_nodes([self._own()])
-            wait([self.refresh()], PATIENCE_S)
-        stored = reading.result() if (reading := self._reading) and reading.done() else []
-        yield GaugeMetricFamily("celery_wheel_store_up", "Whether the database answered.", bool(stored))
-        yield from stored
+        wait([reading := self.read()], PATIENCE_S)
+        yield from reading.collect()
 
-    def _read(self, reading: "Future[list[Metric]]") -> None:
+    def _fill(self, reading: Reading) -> None:
         found = []
         try:
             found = list(self._stored())

@@ -15,7 +15,7 @@ from celery_wheel.core.identity import partition_of
 from celery_wheel.core.instants import SECOND_US, to_datetime
 from celery_wheel.core.nodes import StoredNode
 from celery_wheel.core.runs import RunState
-from celery_wheel.core.schedules import SCHEDULE_STATES, ScheduleState
+from celery_wheel.core.schedules import ScheduleState
 from celery_wheel.store import due, figures, history, nodes, partitions, schedules
 from celery_wheel.store.database import Database
 from celery_wheel.store.schema import runs as runs_table
@@ -111,10 +111,6 @@ class Overview:
         """Schedules and waiting runs. A schedule counts once, however often it will fire."""
         until_us = self._context.store.now_us() + duration_us(within, "within")
         return min(sum(self._count(figures.count_due, until_us=until_us)), MOST_COUNTED)
-
-    def has_few_schedules(self, counts: dict[str, int] | None = None) -> bool:
-        """Whether a search that reads every name is quick. Pass `schedule_counts` if they are at hand."""
-        return sum((counts or self.schedule_counts()).values()) < MOST_COUNTED
 
     def backlog(self) -> Backlog:
         store = self._context.store

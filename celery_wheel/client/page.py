@@ -21,7 +21,7 @@ class Page(list[T]):
         return page
 
 
-def check_limit(limit: object) -> int:
+def check_limit(limit: object, field: str = "limit") -> int:
     if type(limit) is not int or not 1 <= limit < 2**31:
-        raise InvalidError(f"limit is {limit!r}, but must be a whole number above zero.", "limit")
+        raise InvalidError(f"{field} is {limit!r}, but must be a whole number above zero.", field)
     return limit

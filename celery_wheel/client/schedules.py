@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
@@ -150,8 +151,12 @@ class Schedules:
         contains: str | None = None,
         after: str | None = None,
         limit: int | None = None,
+        most_read: int | None = None,
     ) -> Page[Schedule]:
-        """In the order of their names. `contains` ignores case, and unlike the others has no index to use."""
+        """In the order of their names. `contains` ignores case, and unlike the others has no index to use.
+
+        With `most_read` it reads only so many names of each database. A page may then be short, yet have a `next`.
+        """
         if state not in (None, *SCHEDULE_STATES):
             raise InvalidError(
                 f"state is {state!r}, but must be one of {', '.join(SCHEDULE_STATES)}.", "state"
@@ -160,15 +165,20 @@ class Schedules:
         for field, text in texts.items():
             if text and not str(text).isspace():
                 check_name(text, field)
-        where = ScheduleFilter(state, group, task, prefix, contains)
         most = 2**31 if limit is None else check_limit(limit)
-        store = self._context.store
-        found = store.gather(
-            lambda connection, database: schedules.page(connection, database, where, after, most + 1)
-        )
+        store, where = self._context.store, ScheduleFilter(state, group, task, prefix)
+        until = None
+        if contains and most_read is not None:
+            count = check_limit(most_read, "most_read")
+            ends = store.gather(partial(schedules.nth_name, where=where, after=after, count=count))
+            until = min(ends, default=None)
+        where = replace(where, contains=contains, until=until)
+        found = store.gather(partial(schedules.page, where=where, after=after, limit=most + 1))
         found.sort(key=lambda one: one.definition.name)
         now_us = store.clock.now_us()
-        return Page.of([Schedule(one, now_us) for one in found], most, lambda schedule: schedule.name)
+        page = Page.of([Schedule(one, now_us) for one in found], most, lambda schedule: schedule.name)
+        page.next = page.next or until
+        return page
 
     def scan(self, **filters: Any) -> Iterator[Schedule]:
         """Like `list`, but reads a page at a time as it is iterated."""

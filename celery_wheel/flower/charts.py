@@ -26,7 +26,7 @@ class Chart(NamedTuple):
 def lateness(periods: Sequence[Period]) -> Chart:
     values = [(one.p99_lateness_s or 0, one.median_lateness_s or 0) for one in periods]
     tips = [f"p99 {lateness_text(p99)}, median {lateness_text(median)}" for p99, median in values]
-    return _chart(periods, values, tips, lateness_text)
+    return _chart(periods, values, tips, lateness_text, units=(3600, 60))
 
 
 def firings(periods: Sequence[Period]) -> Chart:
@@ -40,9 +40,11 @@ def _chart(
     values: Sequence[tuple[float, float]],
     tips: Sequence[str],
     label: Callable[[float], str],
+    units: Sequence[float] = (),
 ) -> Chart:
     highest, step = max(map(max, values)), 100 / len(periods)
-    top = _round_up(highest) if highest else 1
+    unit = next((unit for unit in units if unit <= highest), 1)
+    top = _round_up(highest / unit) * unit if highest else 1
     columns = [
         Column(period, round(index * step, 2), (_height(back / top), _height(front / top)), tip)
         for index, (period, (back, front), tip) in enumerate(zip(periods, values, tips, strict=True))

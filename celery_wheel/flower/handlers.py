@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from flower.api import BaseApiHandler
 from flower.views import BaseHandler, monitor
+from prometheus_client import generate_latest
 from tornado.web import HTTPError, authenticated
 
 from celery_wheel.client import metrics
@@ -24,11 +25,10 @@ class _Routed(BaseHandler):  # type: ignore[misc]
         self.routes, self.caller, self.prefix = routes, caller, prefix
 
     def query(self) -> dict[str, Any]:
-        """A blank value, as an empty box of a form sends, is no value."""
-        given = {
-            name: self.decode_argument(some[-1], name) for name, some in self.request.query_arguments.items()
-        }
-        return {name: value for name, value in given.items() if value}
+        """To a read, a blank is no value, as in an empty box. A change must not take it for no filter."""
+        given = self.request.query_arguments.items()
+        values = {name: self.decode_argument(some[-1], name) for name, some in given}
+        return {name: value for name, value in values.items() if value or self.request.method != "GET"}
 
     def why_locked(self) -> str | None:
         options = self.application.options
@@ -66,6 +66,8 @@ class RestHandler(_Routed, BaseApiHandler):  # type: ignore[misc]
     async def answer(self, **path: str) -> None:
         if not self.current_user:
             raise HTTPError(401, "Log in first.")
+        if not self.routes:
+            raise HTTPError(404, "There is no such route. In a name, write a slash as %2F.")
         if (route := self.routes.get(self.request.method)) is None:
             raise HTTPError(405, f"This path takes {', '.join(self.routes)}.")
         if route.changes and (why := self.why_locked()):
@@ -107,11 +109,15 @@ class RestHandler(_Routed, BaseApiHandler):  # type: ignore[misc]
 
 
 class MetricsHandler(monitor.Metrics):  # type: ignore[misc]
+    """Flower collects its registry on the event loop, where the database must not be waited for."""
+
     def initialize(self, metrics: metrics.Metrics) -> None:
         self.metrics = metrics
 
     async def get(self) -> None:
-        await asyncio.wait([asyncio.wrap_future(self.metrics.refresh())], timeout=metrics.PATIENCE_S)
+        reading = self.metrics.read()
+        await asyncio.wait([asyncio.wrap_future(reading)], timeout=metrics.PATIENCE_S)
+        self.write(generate_latest(reading))
         await super().get()
 
 

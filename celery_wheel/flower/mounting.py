@@ -5,7 +5,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from prometheus_client import REGISTRY
 from tornado.template import DictLoader
 from tornado.web import StaticFileHandler, url
 
@@ -22,7 +21,6 @@ _TEMPLATES = Path(__file__).with_name("templates")
 def mount(flower: Any) -> None:
     wheel = Wheel(flower.capp)
     caller, metrics = Caller(wheel), Metrics(wheel.context)
-    REGISTRY.register(metrics)
     prefix = f"/{(flower.options.url_prefix or '').strip('/')}".rstrip("/")
     by_path: dict[str, dict[str, Route]] = defaultdict(dict)
     for route in ROUTES:
@@ -35,6 +33,8 @@ def mount(flower: Any) -> None:
         pattern = re.escape(prefix) + re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", path) + "/?"
         handler = RestHandler if path.startswith("/api/") else PageHandler
         rules.append(url(pattern, handler, {"routes": routes, "caller": caller, "prefix": prefix}))
+    no_route = {"routes": {}, "caller": caller, "prefix": prefix}
+    rules.append(url(re.escape(prefix) + "/api/wheel/.*", RestHandler, no_route))
     # These are tried before Flower's own, whose last takes every path.
     flower.add_handlers(".*", rules)
     flower.settings["template_loader"] = _loader(Path(flower.settings["template_path"]), prefix)

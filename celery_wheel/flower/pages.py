@@ -20,6 +20,7 @@ from celery_wheel.core.schedules import ScheduleState
 from celery_wheel.core.text import check_name
 from celery_wheel.flower import charts
 from celery_wheel.flower.concerns import concerns
+from celery_wheel.flower.rest import MOST_SEARCHED
 from celery_wheel.flower.view import readable_json
 
 Shown = dict[str, Any]
@@ -63,15 +64,14 @@ def overview(wheel: Wheel, span: Literal["15m", "1h", "6h", "24h"] | None = None
 def schedules(
     wheel: Wheel, q: str | None = None, state: ScheduleState | None = None, after: str | None = None
 ) -> Shown:
-    counts = wheel.overview.schedule_counts()
-    anywhere = wheel.overview.has_few_schedules(counts)
-    search: Shown = {"contains" if anywhere else "prefix": q and check_name(q, "The search")}
-    page = wheel.schedules.list(state=state, after=after, limit=ROWS, **search)
+    text = q and q.strip() and check_name(q, "The search")
+    search: Shown = {"prefix": text[:-1]} if text and text.endswith("*") else {"contains": text}
+    page = wheel.schedules.list(state=state, after=after, limit=ROWS, most_read=MOST_SEARCHED, **search)
     return {
         "page": page,
         "outcomes": wheel.overview.outcomes([one.name for one in page]),
-        "counts": counts,
-        "anywhere": anywhere,
+        "counts": wheel.overview.schedule_counts(),
+        "is_cut_short": page.next and len(page) < ROWS,
         "filters": {"q": q, "state": state},
     }
 
@@ -112,8 +112,9 @@ def runs(
     schedule: str | None = None,
     after: str | None = None,
 ) -> Shown:
+    q = (q or "").strip() or None
     page: Page[Run] = wheel.runs.list(
-        key=q and check_name(q.strip(), "The search"),
+        key=q and check_name(q, "The search"),
         state=state,
         schedule=schedule,
         # Otherwise delays that are far off would fill the first pages.
@@ -124,7 +125,7 @@ def runs(
     )
     if q and not page:
         with suppress(NotFoundError):
-            page = Page([wheel.runs.get(q.strip())])
+            page = Page([wheel.runs.get(q)])
     return {
         "page": page,
         "counts": {} if q or schedule else wheel.overview.run_counts(WATCHED_STATES),

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from celery_wheel.client.drafting import Drafter
-from celery_wheel.client.overview import MOST_COUNTED
 from celery_wheel.client.page import Page
 from celery_wheel.client.status import read_cluster, read_status
 from celery_wheel.client.wheel import Wheel
 from celery_wheel.contrib.files.entries import keywords_of
+from celery_wheel.core.calendars import surprises
 from celery_wheel.core.definition import Call
 from celery_wheel.core.errors import InvalidError
 from celery_wheel.core.instants import read_instant
@@ -25,6 +25,8 @@ Json = dict[str, Any]
 Limit = Annotated[int, Field(ge=1, le=1000)]
 Batch = Annotated[list[Json], Field(max_length=10_000)]
 
+# One request reads no more names than this, so that its time does not follow what is stored.
+MOST_SEARCHED = 100_000
 _DELAY_KEYWORDS = frozenset(("after", "at", "key", *RunPolicy.model_fields))
 
 
@@ -46,7 +48,8 @@ def get_trend(wheel: Wheel, span: str = "1h") -> Json:
 
 def preview(wheel: Wheel, /, after: Instant | None = None, count: Limit = 5, **calendar: Any) -> Json:
     read = Drafter(wheel.context).calendar(keywords_of(calendar)["schedule"])
-    return {"when": read.describe(), "tz": read.zone, "upcoming": wheel.upcoming(read, after, count)}
+    upcoming = wheel.upcoming(read, after, count)
+    return {"when": read.describe(), "tz": read.zone, "upcoming": upcoming, "notes": surprises(read)}
 
 
 def list_schedules(
@@ -59,12 +62,8 @@ def list_schedules(
     after: str | None = None,
     limit: Limit = 100,
 ) -> Json:
-    if contains and not wheel.overview.has_few_schedules():
-        why = f"contains reads every name, so it is refused from {MOST_COUNTED:,} schedules on. Use prefix."
-        raise InvalidError(why, "contains")
-    page = wheel.schedules.list(
-        state=state, group=group, task=task, prefix=prefix, contains=contains, after=after, limit=limit
-    )
+    where: Json = {"state": state, "group": group, "task": task, "prefix": prefix, "contains": contains}
+    page = wheel.schedules.list(**where, after=after, limit=limit, most_read=MOST_SEARCHED)
     return paged(page, upcoming=1)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from celery.events.state import Task
 from flower.utils.tasks import get_task_by_id
 from tornado.web import StaticFileHandler
 
@@ -106,6 +107,12 @@ class View:
 
     def json(self, value: object) -> str:
         return f'<code class="wheel-json">{escape(readable_json(value))}</code>'
+
+    def arguments(self, task: str, field: str, value: object, stand_in: str | None = None) -> str:
+        """`args` or `kwargs`. What Celery's `argsrepr` or Flower's `format_task` hides elsewhere is hidden here."""
+        event = Task(name=task, **{"args": "[]", "kwargs": "{}", field: stand_in or repr(value)})
+        shown = getattr(self._handler.format_task(event), field)
+        return self.json(value if shown == repr(value) else shown)
 
     def tone(self, state: str) -> str:
         return "wheel-" + next((tone for tone, states in _TONES.items() if state in states), "plain")

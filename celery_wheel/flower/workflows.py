@@ -55,15 +55,14 @@ def start_workflow(wheel: Wheel, name: str, kwargs: Json | None = None, key: str
 def list_workflow_runs(
     wheel: Wheel,
     workflow: str | None = None,
-    state: WorkflowState | None = None,
+    state: str | None = None,
     since: Instant | None = None,
     until: Instant | None = None,
     after: str | None = None,
     limit: Limit = 100,
 ) -> Json:
-    return paged(
-        wheel.workflows.list_runs(workflow, state=state, since=since, until=until, after=after, limit=limit)
-    )
+    where: Json = {"state": state and state.split(","), "since": since, "until": until}
+    return paged(wheel.workflows.list_runs(workflow, **where, after=after, limit=limit))
 
 
 def get_workflow_run(wheel: Wheel, id: str) -> Json:

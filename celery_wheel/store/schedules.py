@@ -44,6 +44,8 @@ class ScheduleFilter:
     task: str | None = None
     prefix: str | None = None
     contains: str | None = None
+    # The last name to look at.
+    until: str | None = None
 
 
 def load(connection: Connection, database: Database, names: Sequence[str]) -> list[StoredSchedule]:
@@ -84,7 +86,20 @@ def page(
     connection: Connection, database: Database, where: ScheduleFilter, after: str | None, limit: int
 ) -> list[StoredSchedule]:
     """In the order of their names."""
-    column, query = schedules.c, _SELECT
+    query = _matching(_SELECT, where, after).limit(limit)
+    return _read(connection.execute(query, {"namespace": database.namespace}))
+
+
+def nth_name(
+    connection: Connection, database: Database, where: ScheduleFilter, after: str | None, count: int
+) -> list[str]:
+    """The name with which a page of `count` would end, if there are so many."""
+    query = _matching(select(schedules.c.name).where(database.holds(schedules)), where, after)
+    return list(connection.scalars(query.offset(count - 1).limit(1)))
+
+
+def _matching(query: Query, where: ScheduleFilter, after: str | None) -> Query:
+    column = schedules.c
     exact = [name for name in ("task", "group", "state") if getattr(where, name) is not None]
     for name in exact:
         query = query.where(column[name] == getattr(where, name))
@@ -94,10 +109,11 @@ def page(
         query = query.where(column.name.icontains(where.contains, autoescape=True))
     if after is not None:
         query = query.where(column.name > after)
+    if where.until is not None:
+        query = query.where(column.name <= where.until)
     # Few schedules are in any state but active, so that index narrows the search most.
     index = "state" if where.state not in (None, "active") else next(iter(exact), "PRIMARY")
-    query = using(query, schedules, index).order_by(column.name).limit(limit)
-    return _read(connection.execute(query, {"namespace": database.namespace}))
+    return using(query, schedules, index).order_by(column.name)
 
 
 def names_in(connection: Connection, database: Database, group: str, live_only: bool = False) -> list[str]:

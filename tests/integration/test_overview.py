@@ -1,10 +1,12 @@
 from datetime import datetime, timedelta, timezone
+from threading import Event
 
 import pytest
 from celery import Celery
 
-from celery_wheel import InvalidError, Wheel
+from celery_wheel import Wheel
 from celery_wheel.client import overview
+from celery_wheel.client.metrics import Metrics
 from celery_wheel.core.nodes import Sample
 from celery_wheel.flower import pages, rest
 from celery_wheel.store import nodes
@@ -49,10 +51,24 @@ def test_outcomes_are_the_latest_runs_in_order(wheel):
     assert ([one.run_id for one in outcomes["a"]], outcomes["b"]) == (ids[1:], [])
 
 
-def test_among_many_schedules_a_search_is_by_the_start_of_the_name(wheel, monkeypatch):
-    wheel.schedules.put_many({name: {"task": "x", "schedule": 60, "external": True} for name in ("ab", "ba")})
-    assert len(pages.schedules(wheel, q="b")["page"]) == 2
-    monkeypatch.setattr(overview, "MOST_COUNTED", 2)
-    assert [one.name for one in pages.schedules(wheel, q="b")["page"]] == ["ba"]
-    with pytest.raises(InvalidError, match="Use prefix"):
-        rest.list_schedules(wheel, contains="b")
+def test_a_search_reads_a_bounded_stretch_and_says_where_to_go_on(wheel, monkeypatch):
+    names = ("a", "ab", "b", "c", "d", "db", "e")
+    wheel.schedules.put_many({name: {"task": "x", "schedule": 60, "external": True} for name in names})
+    monkeypatch.setattr(rest, "MOST_SEARCHED", 2)
+    answers = [rest.list_schedules(wheel, contains="B", after=after) for after in (None, "ab", "c", "db")]
+    assert [([one["name"] for one in answer["items"]], answer["next"]) for answer in answers] == [
+        (["ab"], "ab"),
+        (["b"], "c"),
+        (["db"], "db"),
+        ([], None),
+    ]
+    assert [one.name for one in pages.schedules(wheel, q="b*")["page"]] == ["b"]
+
+
+def test_a_scrape_keeps_its_answer_when_the_next_has_begun(wheel, monkeypatch):
+    metrics, may_go_on = Metrics(wheel.context), Event()
+    (first := metrics.read()).result(60)
+    monkeypatch.setattr(metrics, "_stored", lambda: may_go_on.wait(60) and [])
+    second = metrics.read()
+    assert [next(one.collect()).samples[0].value for one in (first, second)] == [1, 0]
+    may_go_on.set()

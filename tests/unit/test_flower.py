@@ -1,9 +1,13 @@
 import inspect
+import re
 from datetime import datetime, timezone
 
 import pytest
 
 from celery_wheel.client.overview import Period
+from celery_wheel.client.runs import Runs
+from celery_wheel.client.schedules import Schedules
+from celery_wheel.client.workflows import Workflows
 from celery_wheel.core.calendars import SPEC_KEYS
 from celery_wheel.core.policy import Policy
 from celery_wheel.flower import charts
@@ -48,6 +52,14 @@ def test_the_openapi_file_has_each_keyword_of_a_schedule():
     assert schemas["Calendar"]["properties"].keys() >= SPEC_KEYS - {"custom"}
 
 
+@pytest.mark.parametrize("part", [Schedules, Runs, Workflows])
+def test_rest_reaches_every_method_of_the_client(part):
+    source = "".join(inspect.getsource(route.function) for route in REST.values())
+    called = re.findall(rf"wheel\.{part.__name__.lower()}\.(\w+)\(", source)
+    # REST has these through put_many and list.
+    assert {name for name in vars(part) if name[0] != "_"} - set(called) <= {"put", "apply", "scan"}
+
+
 def test_flower_still_loads_the_apps_modules_before_it_listens():
     from flower import app, command
 
@@ -78,3 +90,8 @@ def test_a_chart_has_a_round_scale_and_keeps_small_bars_visible():
     chart = charts.firings([Period(now, 30, 1500, 250), Period(now, 30, 1), Period(now, 30)])
     assert chart.ticks == ["4,000", "2,000"]
     assert [column.heights for column in chart.columns] == [(87.5, 75), (1, 1), (0, 0)]
+
+
+def test_a_long_lateness_is_drawn_in_whole_hours():
+    period = Period(datetime.now(timezone.utc), 30, 1, 0, 1, 11 * 3600)
+    assert charts.lateness([period]).ticks == ["20h", "10h"]

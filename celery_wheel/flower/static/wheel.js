@@ -22,8 +22,8 @@
     new bootstrap.Toast(element[0], { delay: kind === "danger" ? 10000 : 4000 }).show();
   }
 
-  // A person who has ticked or selected something must not lose it.
-  const isInUse = () => one("input:checked", live) || !getSelection().isCollapsed || one(":focus-visible", live);
+  // A person who has ticked or selected something must not lose it, nor find another run's button under the pointer.
+  const isInUse = () => one("input:checked, :focus-visible, #runs button:hover", live) || !getSelection().isCollapsed;
 
   async function refresh(isAsked) {
     const stale = one("#wheel-stale");
@@ -159,11 +159,12 @@
     let latest = 0;
     async function preview(turn) {
       if (turn !== latest || !box("when").value.trim()) return;
-      const { when, tz, upcoming = [], error } = await firings().catch((problem) => problem);
+      const { when, tz, upcoming = [], notes = [], error } = await firings().catch((problem) => problem);
       if (turn !== latest) return;
       $("#preview p").text(error ?? (upcoming.length ? when : `${when}. That is never again.`)).toggleClass("text-danger", !!error);
       const lines = upcoming.map((at) => $("<li>").text(moment(at).tz(tz ?? zone).format("ddd YYYY-MM-DD HH:mm:ss z")));
       $("#preview ol").empty().append(lines);
+      $("#preview small").text(notes.join(" "));
     }
 
     function onInput() {

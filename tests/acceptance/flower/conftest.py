@@ -1,4 +1,4 @@
-"""One site for all these tests: Flower behind a login and a prefix, a node and a worker."""
+"""One site for all these tests: Flower behind a login and a prefix, a node, a worker and two databases."""
 
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -36,7 +36,7 @@ def site(mariadb_server, tmp_path_factory):
             APP,
             broker_url=stack.enter_context(Redis()).url,
             result_backend=stack.enter_context(Redis()).url,
-            wheel_url=mariadb_server.create_database(),
+            wheel_url=[mariadb_server.create_database() for _ in range(2)],
             wheel_node_address=node_address,
             wheel_pools={"reports": {"tasks": ["reports.*"]}},
             timezone="Europe/Paris",

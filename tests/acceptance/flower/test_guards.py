@@ -1,5 +1,6 @@
 """Every route, under each of Flower's rules."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,11 @@ PAGES = [route for route in ROUTES if route not in REST]
 CHANGING = [route for route in REST if route.method != "GET" and route.path != "/api/wheel/preview"]
 READING = [route for route in ROUTES if route not in CHANGING]
 LET_IN = {200, 201, 400, 404}
+REDACTING = """
+def format_task(task):
+    task.kwargs = task.kwargs.replace("'pin': 'x4711'", "PIN HIDDEN")
+    return task
+"""
 
 
 def walk(visitor, routes, **options):
@@ -42,7 +48,8 @@ def test_another_site_can_change_nothing(site, headers):
     assert walk(site.visitor, CHANGING, headers=headers) == {403}
 
 
-def test_without_a_login_pages_only_show_and_rest_is_closed(visit):
+def test_without_a_login_pages_only_show_what_flower_would_and_rest_is_closed(visit, project):
+    (project.folder / "flowerconfig.py").write_text(REDACTING)
     visitor = visit()
     assert walk(visitor, PAGES) <= LET_IN
     assert walk(visitor, REST) == {401}
@@ -50,6 +57,19 @@ def test_without_a_login_pages_only_show_and_rest_is_closed(visit):
     assert "Flower has no login" in page
     assert "New schedule" not in page
     assert "No scheduler is alive" in visitor.get("/wheel").text
+
+    call = [
+        "--args",
+        '["hunter2"]',
+        "--options",
+        '{"argsrepr": "a password"}',
+        "--kwargs",
+        '{"pin": "x4711"}',
+    ]
+    project.run("wheel", "schedules", "put", "a", "elsewhere", "--external", "--every=1h", *call)
+    page = visitor.get("/wheel/schedules/a").text
+    assert "PIN HIDDEN" in page
+    assert not re.search("hunter2|x4711", page + visitor.get("/wheel/schedules/a/edit").text)
 
 
 def test_read_only_mode_refuses_every_change(visit):

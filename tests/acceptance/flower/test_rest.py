@@ -82,6 +82,7 @@ def test_the_cluster_is_described(api):
 def test_a_calendar_is_previewed_in_the_apps_zone(api):
     seen = api("POST", "/preview", {"cron": "0 9 * * *", "after": "2030-03-29T12:00:00Z", "count": 2})
     assert seen["upcoming"] == ["2030-03-30T08:00:00+00:00", "2030-03-31T07:00:00+00:00"]
+    assert "names no minute" in api("POST", "/preview", {"cron": "* 9 * * *"})["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +109,8 @@ def test_a_calendar_is_previewed_in_the_apps_zone(api):
         ("POST", "/runs/cancel", {}, {}, "id"),
         ("POST", "/runs/replay", {"ids": ["x"]}, {}, "ids"),
         ("POST", "/runs/replay-all", {}, {}, "state"),
+        ("POST", "/runs/replay-all", {"state": "failed"}, {"schedule": ""}, "schedule"),
+        ("GET", "/workflow-runs", None, {"state": "failed,broken"}, "state"),
     ],
 )
 def test_a_bad_request_is_refused_with_its_field(api, method, path, body, query, field):
@@ -122,6 +125,11 @@ def test_a_bad_request_is_refused_with_its_field(api, method, path, body, query,
 def test_a_body_that_cannot_be_read_is_refused(site, body, status):
     reply = site.visitor.put("/api/wheel/schedules/a", content=body)
     assert (reply.status_code, "body" in reply.json()["error"]) == (status, True)
+
+
+def test_an_unknown_route_is_refused_in_json(site):
+    reply = site.visitor.get("/api/wheel/schedules/a/b")
+    assert (reply.status_code, "%2F" in reply.json()["error"]) == (404, True)
 
 
 def test_a_workflow_is_put_started_resumed_and_deleted(api, name, await_run):
