@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from sqlalchemy import Connection
 
@@ -28,8 +29,13 @@ class WorkflowChanges:
     )
     stored: dict[str, Workflow] = field(default_factory=dict)
 
+    @cached_property
+    def _now_us(self) -> int:
+        """The same in every database, since any of them may be asked when a workflow changed."""
+        return self.context.clock.now_us()
+
     def apply(self, connection: Connection, database: Database) -> None:
-        kept, now_us = {draft.name for draft in self.drafts}, database.clock.now_us()
+        kept, now_us = {draft.name for draft in self.drafts}, self._now_us
         old = workflows.load(connection, database, None if self.prune else kept, lock=not self.dry_run)
         drafts = [self._placed(draft, old.get(draft.name)) for draft in self.drafts]
         new = {draft.name: workflows.revised(old.get(draft.name), draft, now_us) for draft in drafts}
