@@ -142,6 +142,7 @@ class Connection(Model):
     read_timeout: Timeout = 30
     max_response_bytes: Annotated[int, Field(gt=0, le=2**30, strict=True)] = 2**20
     retries: Annotated[int, Field(ge=0, le=1_000, strict=True)] = 5
+    retry_unanswered_writes: bool = False
     backoff: Timeout = 2
     max_backoff: Timeout = 300
     max_retry_after: Timeout = 3_600

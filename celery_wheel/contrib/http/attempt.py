@@ -8,7 +8,7 @@ from urllib.parse import quote, urldefrag, urljoin
 import httpx
 
 from celery_wheel.contrib.http.auth import auth_headers
-from celery_wheel.contrib.http.errors import HttpError
+from celery_wheel.contrib.http.errors import HttpError, TransientError
 from celery_wheel.contrib.http.replies import Reply, body_of, refusal, result_of
 from celery_wheel.contrib.http.secrets import Secrets
 from celery_wheel.contrib.http.session import Session, open_session
@@ -48,14 +48,27 @@ def _attempt(connection: Connection, call: Call, idempotency_key: str, secrets: 
 
     with open_session(connection) as session:
         credentials = auth_headers(connection, secrets, session)
-        reply = _follow(session, connection, call, headers | credentials)
+        reply = _ask(session, connection, call, headers | credentials)
         if reply.status == 401:
             renewed = auth_headers(connection, secrets, session, refused=credentials)
             if renewed != credentials:
-                reply = _follow(session, connection, call, headers | renewed)
+                reply = _ask(session, connection, call, headers | renewed)
     if 200 <= reply.status < 300 or reply.status in call.allow_statuses:
         return result_of(reply, secrets)
     raise refusal("the service", reply, body_of(reply, secrets))
+
+
+def _ask(session: Session, connection: Connection, call: Call, headers: dict[str, str]) -> Reply:
+    session.has_sent = False
+    try:
+        return _follow(session, connection, call, headers)
+    except TransientError as error:
+        if session.has_sent and call.method in ("POST", "PATCH") and not connection.retry_unanswered_writes:
+            raise HttpError(
+                f"it may have taken effect, so it is not retried. If the service honours idempotency keys, "
+                f"set retry_unanswered_writes on the connection. The cause: {error}"
+            ) from None
+        raise
 
 
 def _follow(session: Session, connection: Connection, call: Call, headers: dict[str, str]) -> Reply:

@@ -75,6 +75,8 @@ class Session:
         self._connection = connection
         self._client = client
         self.deadline = deadline
+        # Whether a request has begun to leave, since this was last cleared.
+        self.has_sent = False
 
     def send(self, method: str, url: str, headers: dict[str, str], limit_bytes: int, **body: Any) -> Reply:
         """Make one request, following no redirect."""
@@ -85,7 +87,7 @@ class Session:
                 url,
                 headers=headers,
                 timeout=httpx.Timeout(self._connection.read_timeout, connect=connect_s),
-                extensions={"trace": self.deadline.watch},
+                extensions={"trace": self._watch},
                 **body,
             ) as response:
                 reply = _read(response, limit_bytes)
@@ -97,6 +99,10 @@ class Session:
         # A body that has no stated length looks whole when the deadline has cut it short.
         self.deadline.left_s()
         return reply
+
+    def _watch(self, event: str, details: dict[str, Any]) -> None:
+        self.has_sent |= event.endswith(".send_request_headers.started")
+        self.deadline.watch(event, details)
 
 
 @contextmanager
