@@ -8,11 +8,9 @@ from typing import Any, BinaryIO
 
 import click
 
+from celery_wheel.cli.given import current_wheel, json_option, options
 from celery_wheel.cli.output import (
     as_text,
-    current_wheel,
-    json_option,
-    options,
     print_json,
     print_line,
     progress,

@@ -8,7 +8,11 @@ from typing import Any
 
 import click
 
-from celery_wheel.cli.output import json_option, print_json, print_line
+from celery_wheel.cli.given import json_option
+from celery_wheel.cli.output import (
+    print_json,
+    print_line,
+)
 from celery_wheel.client import checks
 from celery_wheel.client.context import Context
 from celery_wheel.core.definition import Definition

@@ -1,12 +1,18 @@
 """`celery wheel import`."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from celery_wheel.cli.output import current_wheel, json_option, print_json, print_line, print_table, progress
+from celery_wheel.cli.given import current_wheel, json_option, options
+from celery_wheel.cli.output import (
+    print_json,
+    print_line,
+    print_table,
+    progress,
+)
 
 if TYPE_CHECKING:
     from celery_wheel.contrib.importers.importing import Foreign, Outcome
@@ -23,10 +29,11 @@ def import_() -> None:
     """
 
 
-def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    dry_run = click.option("--dry-run", is_flag=True, help="Show what would happen, and store nothing.")
-    overwrite = click.option("--overwrite", is_flag=True, help="Undo edits, pauses and deletions made here.")
-    return dry_run(overwrite(json_option(command)))
+_shared_options = options(
+    click.option("--dry-run", is_flag=True, help="Show what would happen, and store nothing."),
+    click.option("--overwrite", is_flag=True, help="Undo edits, pauses and deletions made here."),
+    json_option,
+)
 
 
 @import_.command("django-celery-beat")

@@ -7,7 +7,13 @@ from functools import partial
 
 import click
 
-from celery_wheel.cli.output import json_option, print_json, print_line, print_table, progress
+from celery_wheel.cli.given import json_option
+from celery_wheel.cli.output import (
+    print_json,
+    print_line,
+    print_table,
+    progress,
+)
 from celery_wheel.client.context import Context
 from celery_wheel.core.errors import ConfigError
 from celery_wheel.store import migrations, nodes

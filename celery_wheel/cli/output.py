@@ -1,26 +1,20 @@
-"""What the commands share: the app's `Wheel`, times as arguments, and printing for people and programs."""
+"""Printing, for people and for programs."""
 
 import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from datetime import datetime, timedelta, timezone, tzinfo
-from functools import reduce
+from contextlib import contextmanager
+from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from celery_wheel.core.calendars.zones import checked_zone, load_zone
-from celery_wheel.core.durations import duration_us, rough_duration
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import read_local_instant
+from celery_wheel.cli.given import app_zone
+from celery_wheel.client.wording import relative_time
 
 if TYPE_CHECKING:
     from celery_wheel.client.page import Page
-    from celery_wheel.client.wheel import Wheel
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 # Control characters, and those that break a line or turn the direction of what follows.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,57 +25,13 @@ _STYLES = {
 }
 
 
-def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Several of click's options as one decorator, for commands to share."""
-    return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
-
-
-def current_wheel() -> "Wheel":
-    """The `Wheel` of the app that `celery -A` named."""
-    from celery_wheel.client.wheel import Wheel
-
-    return Wheel(click.get_current_context().obj.app)
-
-
-class Time(click.ParamType):  # type: ignore[type-arg,unused-ignore]
-    """An aware datetime from ISO 8601 text, "now", a duration ago ("2h") or a duration ahead ("+2h")."""
-
-    name = "time"
-
-    def __init__(self, zone: str | None = None, ahead: bool = False) -> None:
-        """Text without an offset is in `zone`, or else in the app's. With `ahead`, "2h" means "+2h"."""
-        self._zone, self._ahead = zone, ahead
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
-        text, now = str(value).strip(), datetime.now(timezone.utc)
-        if text == "now":
-            return now
-        if text.isdigit():
-            self.fail(f"{text} has no unit. Write a duration such as 2h, or a date such as 2030-01-31.")
-        with suppress(InvalidError):
-            length = timedelta(microseconds=duration_us(text.removeprefix("+").removesuffix("ago")))
-            is_ahead = text.startswith("+") or (self._ahead and not text.endswith("ago"))
-            return now + length if is_ahead else now - length
-        try:
-            return read_local_instant(
-                text, load_zone(checked_zone(self._zone)) if self._zone else _zone(), "the time"
-            )
-        except InvalidError as error:
-            self.fail(str(error))
-
-
-def show_time(at: datetime | None, now: datetime | None = None) -> str:
+def show_time(at: datetime | None) -> str:
     """As "2030-01-31 09:00:00 CET (in 5m)", in the app's zone."""
     if at is None:
         return "-"
-    ahead_s = (at - (now or datetime.now(timezone.utc))).total_seconds()
-    length = rough_duration(abs(ahead_s))
-    relative = "now" if abs(ahead_s) < 1 else f"in {length}" if ahead_s > 0 else f"{length} ago"
-    return f"{at.astimezone(_zone()):%Y-%m-%d %H:%M:%S %Z} ({relative})"
-
-
-def show_count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return (
+        f"{at.astimezone(app_zone()):%Y-%m-%d %H:%M:%S %Z} ({relative_time(at, datetime.now(timezone.utc))})"
+    )
 
 
 def as_text(value: object) -> str:
@@ -100,6 +50,13 @@ def print_json(value: object) -> None:
     """Datetimes become ISO 8601 text."""
     # Only without an indent does json use its C encoder, which a long list in a pipe needs.
     click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None, default=datetime.isoformat))
+
+
+def print_answer(as_json: bool, value: object, text: str) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        print_line(text)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -166,8 +123,3 @@ def _print_folded(headings: list[str], rows: list[list[str]]) -> None:
     for row in rows:
         table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
     Console().print(table)
-
-
-def _zone() -> tzinfo:
-    zone: tzinfo = click.get_current_context().obj.app.timezone
-    return zone

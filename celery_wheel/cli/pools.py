@@ -1,6 +1,5 @@
 """`celery wheel pools`."""
 
-import json
 import os
 import shlex
 import shutil
@@ -10,6 +9,7 @@ import click
 from celery.bin.base import LOG_LEVEL
 
 from celery_wheel.broker.routing import check_claims
+from celery_wheel.cli.output import print_json
 from celery_wheel.core.errors import ConfigError, NotFoundError, suggest
 from celery_wheel.core.pool_commands import enclosure, worker_arguments
 from celery_wheel.core.pools import Pool, pool_named, pool_queues
@@ -67,7 +67,7 @@ def pools(
         commands[name] = [*before, _python(pool), "-u", "-c", tether.PROGRAM, *arguments]
 
     if as_json:
-        click.echo(json.dumps(rows, indent=2))
+        print_json(rows)
     elif only_print:
         click.echo("\n".join(f"# {row['pool']}\n{shlex.join(row['command'])}" for row in rows))
     else:

@@ -1,38 +1,21 @@
 """`celery wheel runs`."""
 
-from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
 import click
 
-from celery_wheel.cli.output import (
-    Time,
-    current_wheel,
-    json_option,
-    print_fields,
-    print_json,
-    print_line,
-    print_runs,
-    show_count,
-)
+from celery_wheel.cli.given import current_wheel, json_option, options, page_options, period_options
+from celery_wheel.cli.output import print_answer, print_fields, print_json, print_runs
 from celery_wheel.client.run import Run
-from celery_wheel.core.durations import rough_duration
+from celery_wheel.client.wording import show_count, time_taken
 from celery_wheel.core.runs import RUN_STATES, RunState
 
-
-def _filters(command: Callable[..., Any]) -> Callable[..., Any]:
-    options = (
-        click.option("--schedule", help="Only the runs of this schedule."),
-        click.option("--state", type=click.Choice(RUN_STATES), multiple=True, help="May be repeated."),
-        click.option(
-            "--since", type=Time(), help="Due at this time or later, or within a duration such as 2h."
-        ),
-        click.option("--until", type=Time(), help="Due at this time or earlier."),
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
+_filters = options(
+    click.option("--schedule", help="Only the runs of this schedule."),
+    click.option("--state", type=click.Choice(RUN_STATES), multiple=True, help="May be repeated."),
+    period_options("Due"),
+)
 
 
 @click.group()
@@ -44,8 +27,7 @@ def runs() -> None:
 @_filters
 @click.option("--key", help="Only the delays that were given this key.")
 @click.option("--oldest-first", is_flag=True)
-@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
-@click.option("--after", help="Go on from an earlier page.")
+@page_options
 @json_option
 def list_(as_json: bool, **filters: Any) -> None:
     """List runs by due time, the latest first."""
@@ -86,16 +68,13 @@ def cancel(id: str | None, key: str | None, force: bool, as_json: bool) -> None:
     if (id is None) == (key is None):
         raise click.UsageError("Give either an id or --key.")
     cancelled = current_wheel().cancel(id, key=key, force=force)
-    if as_json:
-        print_json({"cancelled": cancelled})
-    elif cancelled:
-        print_line("Cancelled." if force else "Cancelled. It will never run.")
+    if cancelled:
+        text = "Cancelled." if force else "Cancelled. It will never run."
     elif force:
-        print_line("Not cancelled: no such run is unfinished.")
+        text = "Not cancelled: no such run is unfinished."
     else:
-        print_line(
-            "Not cancelled: no such run is waiting. For one that is on its way or running, add --force."
-        )
+        text = "Not cancelled: no such run is waiting. For one that is on its way or running, add --force."
+    print_answer(as_json, {"cancelled": cancelled}, text)
     click.get_current_context().exit(0 if cancelled else 1)
 
 
@@ -125,13 +104,8 @@ def replay(
         count = len([api.replay(ids[0])])
     else:
         count = api.replay_many([api.get(id).id for id in ids])
-    if as_json:
-        print_json({"replayed": count})
-    else:
-        print_line(f"{show_count(count, 'run')} will be sent again.")
+    print_answer(as_json, {"replayed": count}, f"{show_count(count, 'run')} will be sent again.")
 
 
 def _took(run: Run) -> str | None:
-    if run.started_at is None or run.finished_at is None:
-        return None
-    return rough_duration(max((run.finished_at - run.started_at).total_seconds(), 0))
+    return time_taken(run.started_at, run.finished_at)

@@ -7,11 +7,19 @@ from typing import Any, get_args
 
 import click
 
-from celery_wheel.cli import output
 from celery_wheel.cli.apply import apply_file, file_options
-from celery_wheel.cli.output import Time, current_wheel, json_option, print_json, print_line, show_count
+from celery_wheel.cli.given import Time, current_wheel, json_option, options
+from celery_wheel.cli.output import (
+    print_answer,
+    print_fields,
+    print_json,
+    print_line,
+    print_table,
+    show_time,
+)
 from celery_wheel.client.drafting import Drafter
 from celery_wheel.client.schedule import Schedule
+from celery_wheel.client.wording import show_count
 from celery_wheel.contrib.files.entries import keywords_of
 from celery_wheel.core.calendars import surprises
 from celery_wheel.core.policy import Policy
@@ -29,14 +37,14 @@ def _choice(keyword: str) -> Any:
     return click.Choice(get_args(Policy.model_fields[keyword].annotation))
 
 
-filter_options = output.options(
+filter_options = options(
     click.option("--state", type=click.Choice(SCHEDULE_STATES), help="Only those in this state."),
     click.option("--group", help="Only those of this group."),
     click.option("--task", help="Only those that send this task."),
     click.option("--prefix", help="Only names that begin with this."),
     click.option("--contains", help="Only names that hold this, in any case."),
 )
-calendar_options = output.options(
+calendar_options = options(
     click.option("--cron", metavar="LINE", help="A Unix cron line, such as '0 9 * * mon-fri'."),
     click.option("--crontab", metavar="LINE", help="A line that is read as Celery's crontab."),
     click.option("--every", metavar="DURATION", help="An interval, such as 1h30m."),
@@ -72,7 +80,7 @@ def list_(as_json: bool, after: str | None, limit: int | None, **filters: Any) -
         print_json([schedule.to_json(upcoming=1) for schedule in page])
     elif page:
         rows = ((one.name, one.task, one.describe(), one.state, one.next_run_at, one.fired) for one in page)
-        output.print_table(("Name", "Task", "When", "State", "Next", "Fired"), rows)
+        print_table(("Name", "Task", "When", "State", "Next", "Fired"), rows)
     else:
         print_line("No schedules.", err=True)
     if page.next:
@@ -95,7 +103,7 @@ def show(name: str, count: int, as_json: bool) -> None:
         for key, value in (known["definition"] or {}).items()
         if key not in ("name", "task", "schedule", "group", "paused")
     }
-    output.print_fields(
+    print_fields(
         {
             "name": name,
             "task": schedule.task,
@@ -159,9 +167,7 @@ def preview(after: datetime | None, count: int, as_json: bool, **given: Any) -> 
     if as_json:
         print_json({"when": calendar.describe(), "tz": calendar.zone, "upcoming": upcoming, "notes": notes})
     else:
-        output.print_fields(
-            {"when": calendar.describe(), "tz": calendar.zone, "next": upcoming, "note": notes}
-        )
+        print_fields({"when": calendar.describe(), "tz": calendar.zone, "next": upcoming, "note": notes})
 
 
 @schedules.command()
@@ -187,7 +193,7 @@ def resume(name: str, as_json: bool) -> None:
 def trigger(name: str, as_json: bool) -> None:
     """Run a schedule now, without moving its next occurrence."""
     run = current_wheel().schedules.trigger(name)
-    _say(run.to_json() if as_json else f"Triggered {name!r} as run {run.id}.")
+    print_answer(as_json, run.to_json(), f"Triggered {name!r} as run {run.id}.")
 
 
 @schedules.command()
@@ -200,7 +206,7 @@ def trigger(name: str, as_json: bool) -> None:
 def backfill(name: str, start: datetime, end: datetime, as_json: bool) -> None:
     """Send a schedule's past occurrences. Any that is still in the history is not sent again."""
     added = current_wheel().schedules.backfill(name, start, end)
-    _say({"name": name, "added": added} if as_json else f"Added {show_count(added, 'run')} of {name!r}.")
+    print_answer(as_json, {"name": name, "added": added}, f"Added {show_count(added, 'run')} of {name!r}.")
 
 
 @schedules.command()
@@ -209,15 +215,15 @@ def backfill(name: str, start: datetime, end: datetime, as_json: bool) -> None:
 def delete(name: str, as_json: bool) -> None:
     """Delete a schedule, and cancel the runs that it has yet to send."""
     current_wheel().schedules.delete(name)
-    _say({"name": name, "deleted": True} if as_json else f"Deleted {name!r}.")
+    print_answer(as_json, {"name": name, "deleted": True}, f"Deleted {name!r}.")
 
 
 @schedules.command()
 @click.argument("group")
 @file_options
-def sync(**options: Any) -> None:
+def sync(**given: Any) -> None:
     """Make GROUP equal to the schedules in FILE. Its others are deleted."""
-    apply_file(prune=True, **options)
+    apply_file(prune=True, **given)
 
 
 def _keywords(given: dict[str, Any]) -> dict[str, Any]:
@@ -231,12 +237,5 @@ def _keywords(given: dict[str, Any]) -> dict[str, Any]:
 
 def _report(schedule: Schedule, done: str, as_json: bool) -> None:
     at = schedule.next_run_at
-    outlook = f"It next fires at {output.show_time(at)}" if at else f"It is {schedule.state}"
-    _say(schedule.to_json() if as_json else f"{done} {schedule.name!r}: {schedule.describe()}. {outlook}.")
-
-
-def _say(answer: str | dict[str, Any]) -> None:
-    if isinstance(answer, str):
-        print_line(answer)
-    else:
-        print_json(answer)
+    outlook = f"It next fires at {show_time(at)}" if at else f"It is {schedule.state}"
+    print_answer(as_json, schedule.to_json(), f"{done} {schedule.name!r}: {schedule.describe()}. {outlook}.")

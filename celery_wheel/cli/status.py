@@ -4,15 +4,15 @@ from typing import Any
 
 import click
 
+from celery_wheel.cli.given import current_wheel, json_option
 from celery_wheel.cli.output import (
-    current_wheel,
-    json_option,
     print_json,
     print_line,
     print_table,
 )
 from celery_wheel.client.overview import MOST_COUNTED
 from celery_wheel.client.status import read_status
+from celery_wheel.client.wording import show_count
 from celery_wheel.core.durations import rough_duration
 from celery_wheel.core.identity import PARTITIONS
 
@@ -75,9 +75,5 @@ def _print_nodes(report: dict[str, Any]) -> None:
 
 
 def _counts(by_state: dict[str, int]) -> str:
-    shown = (
-        f"{count:,}{'+' if count >= MOST_COUNTED else ''} {state}"
-        for state, count in by_state.items()
-        if count
-    )
+    shown = (f"{show_count(count, most=MOST_COUNTED)} {state}" for state, count in by_state.items() if count)
     return ", ".join(shown) or "none"

@@ -5,10 +5,9 @@ from typing import Any
 import click
 from kombu.utils import json
 
+from celery_wheel.cli.given import current_wheel, json_option, page_options, period_options
 from celery_wheel.cli.output import (
-    Time,
-    current_wheel,
-    json_option,
+    print_answer,
     print_fields,
     print_json,
     print_line,
@@ -62,10 +61,7 @@ def show(name: str, as_json: bool) -> None:
 def delete(name: str, as_json: bool) -> None:
     """Delete a workflow. Its runs go on."""
     current_wheel().workflows.delete(name)
-    if as_json:
-        print_json({"deleted": name})
-    else:
-        print_line(f"Deleted {name}.")
+    print_answer(as_json, {"deleted": name}, f"Deleted {name}.")
 
 
 @workflows.command()
@@ -81,10 +77,8 @@ def start(name: str, kwargs: Any, key: str | None, as_json: bool) -> None:
 @workflows.command()
 @click.argument("workflow", required=False)
 @click.option("--state", type=click.Choice(WORKFLOW_STATES), multiple=True, help="May be repeated.")
-@click.option("--since", type=Time(), help="Created at this time or later, or within a duration such as 2h.")
-@click.option("--until", type=Time(), help="Created at this time or earlier.")
-@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
-@click.option("--after", help="Go on from an earlier page.")
+@period_options("Created")
+@page_options
 @json_option
 def runs(as_json: bool, **filters: Any) -> None:
     """List the runs of one workflow or of all, the latest first."""

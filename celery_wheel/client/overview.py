@@ -15,7 +15,7 @@ from celery_wheel.core.identity import partition_of
 from celery_wheel.core.instants import SECOND_US, to_datetime
 from celery_wheel.core.nodes import StoredNode
 from celery_wheel.core.runs import RunState
-from celery_wheel.core.schedules import ScheduleState
+from celery_wheel.core.schedules import SCHEDULE_STATES, ScheduleState
 from celery_wheel.store import due, figures, history, nodes, partitions, schedules
 from celery_wheel.store.database import Database
 from celery_wheel.store.schema import runs as runs_table

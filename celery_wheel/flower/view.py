@@ -13,6 +13,7 @@ from flower.utils.tasks import get_task_by_id
 from tornado.web import StaticFileHandler
 
 from celery_wheel.client.overview import MOST_COUNTED
+from celery_wheel.client.wording import relative_time, show_count, time_taken
 from celery_wheel.core.durations import rough_duration
 from celery_wheel.core.instants import to_datetime
 
@@ -27,16 +28,13 @@ _TONES = {
 
 
 def counted(count: int, noun: str = "") -> str:
-    number = f"{count:,}{'+' if count == MOST_COUNTED else ''}"
-    return f"{number} {noun}{'' if count == 1 else 's'}" if noun else number
+    return show_count(count, noun, MOST_COUNTED)
 
 
 def lateness_text(length_s: float) -> str:
-    return (
-        f"{round(length_s * 1000, 2):g}ms"
-        if length_s < 0.01
-        else (f"{length_s:.2g}s" if 1 <= length_s < 10 else rough_duration(length_s))
-    )
+    if length_s < 0.01:
+        return f"{round(length_s * 1000, 2):g}ms"
+    return f"{length_s:.2g}s" if 1 <= length_s < 10 else rough_duration(length_s)
 
 
 def readable_json(value: object) -> str:
@@ -83,14 +81,12 @@ class View:
     def time(self, at: datetime | None, in_full: bool = False) -> str:
         if at is None:
             return MISSING
-        ahead_s = (at - self.now).total_seconds()
-        length = rough_duration(abs(ahead_s))
-        relative = "now" if abs(ahead_s) < 1 else f"in {length}" if ahead_s > 0 else f"{length} ago"
+        relative = relative_time(at, self.now)
         text = f'{self.clock(at)} <span class="wheel-muted">({relative})</span>' if in_full else relative
         return f'<time datetime="{at.isoformat()}" title="{self.clock(at)}">{text}</time>'
 
     def took(self, began: datetime | None, ended: datetime | None) -> str:
-        return rough_duration(max((ended - began).total_seconds(), 0)) if began and ended else MISSING
+        return time_taken(began, ended) or MISSING
 
     def text(self, value: object) -> str:
         return MISSING if value is None or value == "" else escape(str(value))
