@@ -1,6 +1,7 @@
 """One chaos run, from starting the processes to the verdict."""
 
-from contextlib import suppress
+import math
+import time
 from functools import partial
 
 from tests.chaos.nemesis import Nemesis
@@ -34,10 +35,20 @@ def trial(project, databases, broker, ensemble, *, faults, seed, gap_s=1.5, work
             wait_for(node.links.is_ready, 120)
         for workload in workloads:
             workload.end()
-        with suppress(AssertionError):
-            wait_for(lambda: not any(workload.tally()["lost"] for workload in workloads), 90, interval=0.5)
+        wait_for_backlog(workloads)
         assert not [process.log_path for process in project.processes if PASSWORD in process.log]
         return {type(workload).__name__: workload.tally() for workload in workloads}
+
+
+def wait_for_backlog(workloads):
+    """Until nothing is missing, or nothing more has turned up for a long time."""
+    fewest, progress_s = math.inf, time.monotonic()
+    while missing := sum(workload.tally()["lost"] for workload in workloads):
+        if missing < fewest:
+            fewest, progress_s = missing, time.monotonic()
+        elif time.monotonic() - progress_s > 90:
+            return
+        time.sleep(0.5)
 
 
 def broken_promises(tallies):

@@ -21,9 +21,9 @@ class Witness(Watcher):
             self._from_rabbitmq(connection, channel, queue.name)
 
     def _from_redis(self, channel, queue):
-        while not self._closing.is_set():
-            channel.client.blmove(queue, "witnessed", 0.2, "RIGHT", "RIGHT")
-            for text in channel.client.lrange("witnessed", len(self.messages), -1):
+        # Nothing is taken, and new messages come in at the list's head.
+        while not self._closing.wait(0.005):
+            for text in reversed(channel.client.lrange(queue, 0, -1 - len(self.messages))):
                 self.messages.append(_message(channel, queue, json.loads(text)))
 
     def _from_rabbitmq(self, connection, channel, queue):
