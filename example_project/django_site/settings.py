@@ -14,7 +14,8 @@ DATABASES = {
 }
 
 CELERY_BROKER_URL = video.broker_url
-CELERY_BROKER_TRANSPORT_OPTIONS = getattr(video, "broker_transport_options", {})
+CELERY_BROKER_TRANSPORT = video.broker_transport
+CELERY_BROKER_TRANSPORT_OPTIONS = video.broker_transport_options
 CELERY_TASK_DEFAULT_QUEUE = "django_site"
 CELERY_BEAT_SCHEDULER = "celery_wheel:WheelScheduler"
 CELERY_WHEEL_DJANGO_DATABASE = "default"

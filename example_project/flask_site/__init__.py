@@ -11,7 +11,8 @@ def create_app() -> Flask:
     app.config["DATABASE"] = video.DATA / "flask_site.sqlite3"
     app.config["CELERY"] = {
         "broker_url": video.broker_url,
-        "broker_transport_options": getattr(video, "broker_transport_options", {}),
+        "broker_transport": video.broker_transport,
+        "broker_transport_options": video.broker_transport_options,
         "task_default_queue": "flask_site",
         "beat_scheduler": "celery_wheel:WheelScheduler",
         "wheel_url": f"sqlite:///{video.DATA / 'flask_site_wheel.sqlite3'}",

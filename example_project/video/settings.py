@@ -17,6 +17,7 @@ imports = [
 timezone = "Europe/Paris"
 
 broker_url = os.environ.get("VIDEO_BROKER_URL", "filesystem://")
+broker_transport, broker_transport_options = None, {}
 if broker_url == "filesystem://":
     # This broker suits a demo only: it has no priorities, and a crash can lose a message.
     broker_transport = "video.file_broker:Transport"
