@@ -77,7 +77,8 @@ def test_a_burst_of_several_transactions_is_sent_whole_and_once(project, databas
     """)
 
     node = project.beat()
-    node.wait_until(lambda: node.log.count("Sending due task") >= 5000)
+    for count in range(1000, 5001, 1000):
+        node.wait_until(lambda count=count: node.log.count("Sending due task") >= count)
     assert node.stop() == 0
 
     envelopes = redis.Redis.from_url(redis_url).lrange("celery", 0, -1)
