@@ -9,7 +9,6 @@ from benchmarks.scheduling.contenders import Variant
 from benchmarks.scheduling.features import run_lists
 from benchmarks.scheduling.filling import BUSY
 from benchmarks.scheduling.stocked import StockedSite, took_ms, typical_ms
-from celery_wheel.store.schema import schedules
 from tests.support import wait_for
 
 PATHS = [
@@ -49,8 +48,7 @@ def run(bench):
 def pruning_rate(site, skipped, count):
     """Starts a node that keeps ten minutes of history, and times it from one old run's going to a later one's."""
     wheel, beat = site.wheel, site.beat
-    with wheel.context.store.databases[0].connect() as connection:
-        connection.execute(schedules.delete().where(schedules.c.name.startswith("steady")))
+    site.forget("steady")
     oldest = wheel.runs.list(state="succeeded", oldest_first=True, limit=skipped + count)
     site.project.write(beat.source, **beat.settings, wheel_history=600)
     beat.launch()

@@ -16,17 +16,28 @@ def save(path, title, figures, grids):
     by_unit = {}
     for figure in figures:
         by_unit.setdefault((figure.unit, figure.better), []).append(figure)
+    by_unit = {unit: some for unit, some in by_unit.items() if _compare(some)} or by_unit
     drawings = [partial(_draw_bars, figures=some) for some in by_unit.values()]
     heights = [sum(len(figure.peers) + 2 for figure in some) + 1 for some in by_unit.values()]
     drawings += [partial(_draw_grid, grid=grid) for grid in grids]
     heights += [len(grid.rows) for grid in grids]
     height_in = 0.8 + 0.2 * sum(heights) + 0.5 * len(by_unit) + len(grids)
     canvas = Canvas(figsize=(9, height_in), layout="constrained")
-    canvas.suptitle(textwrap.fill(title, 90))
+    canvas.suptitle(_wrapped(title, 90))
     panels = canvas.subplots(len(heights), squeeze=False, height_ratios=heights)
     for draw, axes in zip(drawings, panels.flat, strict=True):
         draw(axes)
     canvas.savefig(path, metadata={"Date": None})
+
+
+def _compare(figures):
+    """A lone bar, or a row of zeros, shows nothing that the table does not."""
+    values = [value for figure in figures for _, value in figure.values]
+    return len(values) > 1 and any(values)
+
+
+def _wrapped(text, width):
+    return textwrap.fill(text.replace("`", ""), width)
 
 
 def _draw_grid(axes, grid):
@@ -36,7 +47,7 @@ def _draw_grid(axes, grid):
         for x, text in enumerate(grid.texts(row)):
             axes.text(x, y, text, ha="center", va="center", size=8)
     axes.set_title(f"{grid.title}: {grid.unit} (darker is further from the row's best)", size=9)
-    axes.set_xticks(range(len(grid.columns)), [textwrap.fill(name, 11) for name in grid.columns], size=8)
+    axes.set_xticks(range(len(grid.columns)), [_wrapped(name, 11) for name in grid.columns], size=8)
     axes.set_yticks(range(len(grid.rows)), grid.rows, size=8)
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.spines[:].set_visible(False)
@@ -61,7 +72,7 @@ def _draw_bars(axes, figures):
         axes.set_xlim(min(values) / 3, max(values) * (max(values) / min(values) * 3) ** 0.4)
     else:
         axes.set_xlim(min(0, *values), max(0, *values) * 1.4 or 1)
-    axes.set_yticks(middles, [textwrap.fill(figure.work, 45) for figure in figures], size=8)
+    axes.set_yticks(middles, [_wrapped(figure.work, 45) for figure in figures], size=8)
     axes.set_ylim(row + 1, -1)
     scale = ", logarithmic scale" if logarithmic else ""
     axes.set_xlabel(f"{figures[0].unit} ({figures[0].better} is better{scale})".strip(), size=9)

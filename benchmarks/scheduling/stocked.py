@@ -10,6 +10,7 @@ from benchmarks.scheduling import contenders
 from benchmarks.scheduling.filling import Filler
 from benchmarks.scheduling.workloads import TASK
 from celery_wheel import Wheel, cron
+from celery_wheel.store import schema
 from tests.support import wait_for
 from tests.support.flower import Visitor
 
@@ -31,7 +32,7 @@ class StockedSite:
         worker = self.project.worker(wait=False)
         self.app = runpy.run_path(str(self.project.folder / "proj.py"))["app"]
         self.wheel = Wheel(bench.enter(self.app))
-        self._filler = Filler(bench.enter(closing(self.wheel.context.store)).databases[0].engine)
+        (self.database,) = bench.enter(closing(self.wheel.context.store)).databases
         self.args = ["x" * variant.argument_bytes]
         # Daily, and never during a benchmark.
         self.cron_line = f"0 {(datetime.now(timezone.utc).hour + 12) % 24} * * *"
@@ -43,10 +44,18 @@ class StockedSite:
         worker.stop()
 
     def fill(self, *, schedules, delays, runs, workflow_runs, failing_one_in=10):
-        self._filler.schedules(f"model-{TASK}", schedules)
-        self._filler.delays(self._delay.id, delays)
-        self._filler.history(*(run.id for run in self._runs), runs, failing_one_in)
-        self._filler.workflow_runs(self._flow.id, workflow_runs)
+        filler = Filler(self.database.engine)
+        filler.schedules(f"model-{TASK}", schedules)
+        filler.delays(self._delay.id, delays)
+        filler.history(*(run.id for run in self._runs), runs, failing_one_in)
+        filler.workflow_runs(self._flow.id, workflow_runs)
+
+    def forget(self, prefix):
+        """Remove the schedules whose names begin so, and their runs."""
+        with self.database.connect() as connection:
+            for name in (schema.schedules.c.name, schema.runs.c.schedule):
+                theirs = self.database.holds(name.table), name.between(prefix, f"{prefix}~")
+                connection.execute(name.table.delete().where(*theirs))
 
     def visit(self, path, method="GET", body=None):
         reply = self.visitor.request(method, path, json=body)
