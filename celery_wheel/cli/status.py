@@ -29,23 +29,13 @@ def status(limit: int, as_json: bool) -> None:
     _print_nodes(report)
     print_line("")
     print_line(f"Schedules: {_counts(report['schedules'])}")
-    print_line(f"Runs: {_counts(report['runs'])}")
-    print_line("")
-    print_table(
-        ["pool", "queue", "workers", "busy slots", "queued", "wait"],
-        [
-            [
-                *(pool["name"], pool["queue"]),
-                f"{pool['workers']} ({pool['overloaded']} overloaded)"
-                if pool["overloaded"]
-                else pool["workers"],
-                f"{pool['busy']} of {pool['slots']}",
-                pool["depth"],
-                None if pool["wait_s"] is None else rough_duration(pool["wait_s"]),
-            ]
-            for pool in report["pools"]
-        ],
-    )
+    print_line(f"Unfinished or failed runs: {_counts(report['runs'])}")
+    print_line(f"Workers: {report['workers'] or 'none'}")
+    if report["pools"]:
+        print_line("")
+        print_table(
+            ["pool", "queue", "workers", "busy slots", "queued", "wait"], map(_pool_row, report["pools"])
+        )
     if report["next"]:
         print_line("")
         rows = [[one["at"], one["schedule"] or one["run_id"], one["task"]] for one in report["next"]]
@@ -72,6 +62,14 @@ def _print_nodes(report: dict[str, Any]) -> None:
             print_line(f"{node['id']} is not ready. {node['problem']}", "yellow")
     if unowned := PARTITIONS - report["partitions"]["owned"]:
         print_line(f"{unowned} of the {PARTITIONS} partitions have no live owner.", "red")
+
+
+def _pool_row(pool: dict[str, Any]) -> list[object]:
+    workers = (
+        f"{pool['workers']} ({pool['overloaded']} overloaded)" if pool["overloaded"] else pool["workers"]
+    )
+    wait = None if pool["wait_s"] is None else rough_duration(pool["wait_s"])
+    return [pool["name"], pool["queue"], workers, f"{pool['busy']} of {pool['slots']}", pool["depth"], wait]
 
 
 def _counts(by_state: dict[str, int]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, select, update
@@ -78,8 +79,7 @@ def lock_due(
     connection: Connection, database: Database, names: Sequence[str], until_us: int
 ) -> list[StoredSchedule]:
     """Passes over those that another transaction is changing."""
-    values = {"names": names, "namespace": database.namespace, "until_us": until_us}
-    return _read(read_packed(connection, _DUE, lambda query: connection.execute(query, values)))
+    return _by_name(connection, _DUE, names, namespace=database.namespace, until_us=until_us)
 
 
 def page(
@@ -196,9 +196,11 @@ def forget_withdrawn(connection: Connection, ids: Sequence[str]) -> None:
 def _by_name(
     connection: Connection, query: Query, names: Sequence[str], **values: object
 ) -> list[StoredSchedule]:
-    return [
-        one for some in chunks(names) for one in _read(connection.execute(query, {"names": some, **values}))
-    ]
+    found = []
+    for some in chunks(names):
+        execute = partial(connection.execute, parameters={"names": some, **values})
+        found += _read(read_packed(connection, query, execute))
+    return found
 
 
 def _read(rows: Iterable[Any]) -> list[StoredSchedule]:
