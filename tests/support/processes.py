@@ -1,5 +1,6 @@
 """A child process that can be watched, signalled, frozen and killed."""
 
+import functools
 import signal
 import subprocess
 from pathlib import Path
@@ -52,6 +53,7 @@ class Process:
         """`wait_for` that gives up at once if the process ends."""
         __tracebackhide__ = True
 
+        @functools.wraps(condition)  # So that a failure shows its source.
         def check():
             running = self.running
             try:
