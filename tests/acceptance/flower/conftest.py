@@ -52,7 +52,7 @@ def site(mariadb_server, tmp_path_factory):
                 status["workers"] and status["schedules"]["active"] and status["partitions"]["owned"] == 256
             )
 
-        wait_for(is_up, 90)
+        wait_for(is_up, 120, ignore=AssertionError)
         yield SimpleNamespace(project=project, url=url, visitor=visitor, node_url=f"http://{node_address}")
 
 

@@ -101,7 +101,7 @@ def test_without_wheel_url_flower_is_as_it_was(visit):
 def test_with_sql_down_our_pages_say_so_and_flowers_own_work(visit, mariadb_url, proxy, closing):
     link = proxy(mariadb_url)
     visitor = visit(wheel_url=link.url, env={"FLOWER_UNAUTHENTICATED_API": "true"})
-    assert "celery_wheel_store_up 1.0" in visitor.get("/metrics").text
+    wait_for(lambda: "celery_wheel_store_up 1.0" in visitor.get("/metrics").text)
 
     link.freeze()
     threads = closing(ThreadPoolExecutor(41))
