@@ -25,7 +25,8 @@ MOVES: dict[RunState, tuple[RunState, ...]] = {
     "cancelled": ("waiting",),
     "untracked": ("running", "waiting", "cancelled"),
 }
-UNFINISHED: tuple[RunState, ...] = ("waiting", "sending", "sent", "running")
+UNSTARTED: tuple[RunState, ...] = ("waiting", "sending", "sent")
+UNFINISHED: tuple[RunState, ...] = (*UNSTARTED, "running")
 # A run that is still in sending this long after its time is sent again, by whoever then owns it.
 GRACE_US = 3 * SECOND_US
 

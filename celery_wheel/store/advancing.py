@@ -174,7 +174,7 @@ class Advance:
 
     def _read(self, query: Query, ids: Collection[str]) -> list[Flow]:
         return [
-            Flow(**row._asdict() | {"tallies": read_tallies(row.tallies)})
+            Flow(**dict(row._mapping, tallies=read_tallies(row.tallies)))
             for some in chunks(sorted(ids))
             for row in self._connection.execute(query, {"ids": some, "space": self._database.namespace})
         ]
