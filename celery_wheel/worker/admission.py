@@ -7,22 +7,17 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from functools import lru_cache, partial
 from typing import Any
 
 from celery import bootsteps
 from celery.concurrency import solo
 from celery.worker import state
 
-from celery_wheel.broker.delivery import reaches_many
-from celery_wheel.core.instants import to_us
-from celery_wheel.core.tickets import Ticket, diverted_id, ticket_of
 from celery_wheel.process.service import Service
 from celery_wheel.store.claims import CANCELLED
 from celery_wheel.worker import requests
-from celery_wheel.worker.pools import slots
 from celery_wheel.worker.requests import Tracked
-from celery_wheel.worker.returns import trace_step, use_of_result
+from celery_wheel.worker.slots import on_slot_freed, slots
 from celery_wheel.worker.tracker import Tracker
 
 logger = logging.getLogger(__name__)
@@ -55,16 +50,13 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
         self._asking: set[Tracked] = set()
         # While SQL is down they wait here, outside the slots and the prefetch count, like tasks with an ETA.
         self._parked: dict[Tracked, None] = {}
-        self._latest: Tracked | None = None
         self._timer: Any = None
         self._answered = threading.Event()
         self._is_solo = isinstance(consumer.pool, solo.TaskPool)
-        self._reaches_many = lru_cache(maxsize=256)(partial(reaches_many, queues=consumer.app.amqp.queues))
         self._usher = None if consumer.hub or self._is_solo else _Usher(self._advance)
         self._tracker.on_verdicts = self._on_verdicts
         self._process, consumer.on_task_request = consumer.on_task_request, self._admit
-        consumer.pool.apply_async = partial(self._apply_async, consumer.pool.apply_async)
-        consumer.update_strategies = partial(self._update_strategies, consumer.update_strategies)
+        on_slot_freed(consumer.pool, self._on_slot_freed)
 
     def start(self, consumer: Any) -> None:
         if self._usher and self._timer is None:
@@ -80,31 +72,6 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
                 waiting.clear()
 
     shutdown = stop
-
-    def _update_strategies(self, update: Callable[[], None]) -> None:
-        keeper = self._consumer.controller.wheel_keeper
-        requests.report_requests(self._consumer.app, self._on_arrival, keeper.revoke)
-        events = self._consumer.event_dispatcher
-        if events and "send" not in vars(events):
-            events.send = partial(self._send_event, events.send)
-        update()
-
-    def _on_arrival(self, request: Any) -> None:
-        self._latest = None
-        if ticket := _ticket_of(request):
-            source = request.delivery_info
-            if self._reaches_many(source["exchange"], source["routing_key"]):
-                self._tracker.report_unclaimed(ticket, "untracked", None)
-            else:
-                request.wheel = self._latest = Tracked(request, ticket)
-                self._tracker.received.add(ticket.id)
-
-    def _send_event(self, send: Callable[..., Any], type: str, *args: Any, **fields: Any) -> Any:
-        latest = self._latest
-        if type == "task-received" and latest and not latest.withheld and latest.request.id == fields["uuid"]:
-            latest.withheld = fields
-            return None
-        return send(type, *args, **fields)
 
     def _admit(self, request: Any) -> None:
         if not self._line and getattr(request, "wheel", None) is None:
@@ -199,28 +166,6 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
         else:
             self._consumer.call_soon(self._advance)
 
-    def _apply_async(
-        self, apply_async: Callable[..., Any], target: Any, args: Any = (), **options: Any
-    ) -> Any:
-        if len(args) > 2 and isinstance(args[2], dict) and use_of_result(args[2]):
-            target = trace_step
-        for name in ("callback", "error_callback"):
-            if options.get(name):
-                options[name] = partial(self._slot_freed, options[name])
-        return apply_async(target, args=args, **options)
-
-    def _slot_freed(self, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return callback(*args, **kwargs)
-        finally:
-            if self._line:
-                self._advance_soon()
-
-
-def _ticket_of(request: Any) -> Ticket | None:
-    headers, retries = request.message.headers or {}, request.request_dict.get("retries")
-    ticket = ticket_of(headers, request.id, retries)
-    if ticket is None and request.eta and request.delivery_info["redelivered"] and "eta" in headers:
-        # A worker may have stored it, and died before it could acknowledge.
-        return Ticket(diverted_id(str(request.id), retries, to_us(request.eta)), 0, "part")
-    return ticket
+    def _on_slot_freed(self, outcome: object) -> None:
+        if self._line:
+            self._advance_soon()

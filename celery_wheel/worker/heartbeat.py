@@ -13,7 +13,8 @@ from celery_wheel.process.resources import ResourceMonitor
 from celery_wheel.process.service import Service
 from celery_wheel.store import workers
 from celery_wheel.store.database import Database
-from celery_wheel.worker import pools
+from celery_wheel.worker.pools.member import member_of
+from celery_wheel.worker.slots import slots
 from celery_wheel.worker.tracker import Tracker
 
 _MOST_LISTED = 2000
@@ -47,18 +48,18 @@ class Heartbeat(Service):
         workers.heartbeat(connection, self._database, row)
 
     def _status(self) -> WorkerStatus:
-        worker, busy = self._worker, len(state.active_requests)
+        worker, member, busy = self._worker, member_of(self._worker), len(state.active_requests)
         is_draining = worker.blueprint.state != bootsteps.RUN or state.should_stop is not None
         return WorkerStatus(
             hostname=worker.hostname,
             pid=os.getpid(),
             state="draining" if is_draining else "busy" if busy else "idle",
-            pool=pools.pool_of(worker),
+            pool=member.name if member else None,
             queues=tuple(worker.app.amqp.queues.consume_from),
-            slots=worker.concurrency if is_draining else pools.slots(worker),
+            slots=worker.concurrency if is_draining else slots(worker),
             busy=busy,
-            overloaded=pools.is_overloaded(worker),
-            recent_wait_s=pools.recent_wait_s(worker),
+            overloaded=bool(member and member.load.reason),
+            recent_wait_s=member.recent_wait_s() if member else None,
             resources=self._monitor.sample(),
             holding=tuple(list(self._tracker.received)[-_MOST_LISTED:]),
         )

@@ -5,16 +5,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from celery import bootsteps, signals
+from celery import bootsteps
 
 from celery_wheel.client.context import Context
 from celery_wheel.core.errors import StoreError
-from celery_wheel.core.tickets import ticket_of
 from celery_wheel.core.workers import STATS_KEY
 from celery_wheel.worker import pools
 from celery_wheel.worker.admission import Admission
 from celery_wheel.worker.detour import Detour, Keeper
 from celery_wheel.worker.heartbeat import Heartbeat
+from celery_wheel.worker.reception import Reception
 from celery_wheel.worker.tracker import Tracker
 from celery_wheel.worker.warden import Warden
 
@@ -26,8 +26,7 @@ def install(worker: Any) -> None:
     worker.wheel_tracker = Tracker(context, worker.hostname)
     worker.wheel_keeper = Keeper(context)
     worker.app.steps["worker"].add(Services)
-    worker.app.steps["consumer"].update((Admission, Detour))
-    signals.task_unknown.connect(_on_unknown_task, weak=False)
+    worker.app.steps["consumer"].update((Reception, Admission, Detour))
 
 
 class Services(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -65,9 +64,3 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
                 with suppress(StoreError):
                     heartbeat.leave()
         on_stopped()
-
-
-def _on_unknown_task(sender: Any, message: Any, name: str, id: str, **_: object) -> None:
-    headers, tracker = message.headers or {}, getattr(sender.controller, "wheel_tracker", None)
-    if tracker and (ticket := ticket_of(headers, id, headers.get("retries"))):
-        tracker.report_unclaimed(ticket, "failed", f"The worker {sender.hostname} has no task {name!r}.")

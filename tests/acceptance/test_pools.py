@@ -18,11 +18,11 @@ from tests.support.reaper import is_alive
 
 TASKS = """
 from celery.worker.control import inspect_command
-from celery_wheel.worker import pools
 
 def work(task, label, until=None):
     request = task.request
-    record("start", label=label, worker=request.hostname, priority=request.delivery_info["priority"])
+    record("start", label=label, worker=request.hostname, priority=request.delivery_info["priority"],
+           redelivered=request.delivery_info["redelivered"])
     while until and not os.path.exists(until):
         time.sleep(0.01)
     record("end", label=label)
@@ -45,7 +45,9 @@ def retry(task):
 @inspect_command()
 def standing(state):
     worker = state.consumer.controller
-    return [f(worker) for f in (pools.pool_of, pools.slots, pools.is_overloaded, pools.recent_wait_s)]
+    from celery_wheel.worker.slots import slots
+    member = worker.wheel_member
+    return [member.name, slots(worker), member.load.reason is not None, member.recent_wait_s()]
 """
 
 # Memory use that the test sets through a file, for each worker by its name.
@@ -165,6 +167,22 @@ def test_unacknowledged_tasks_neither_use_up_slots_nor_make_more(site, request, 
     site.release(1)
     assert site.started(4)[3:] == [3]
     wait_for(lambda: site.depth("slow") == 2)
+
+
+def test_nothing_is_fetched_ahead_from_a_quorum_queue_and_so_nothing_is_returned_to_it(
+    site, rabbitmq_url, project
+):
+    site = site(rabbitmq_url, task_default_queue_type="quorum")
+    for _ in range(20):
+        site.app.send_task("slow.empty")
+    for label in range(3):
+        site.send("slow.work", label, held=True)
+    project.worker("-Q", "slow")
+    site.started(1)
+    wait_for(lambda: site.depth("slow") == 2)
+    site.release(0)
+    site.started(2)
+    assert [entry["redelivered"] for entry in project.journal("start")] == [False, False]
 
 
 def test_tasks_under_a_rate_limit_are_left_in_the_broker(site, redis_url, project):

@@ -7,9 +7,7 @@ from celery_wheel.core.pools import pool_named, pool_queues
 from celery_wheel.settings import Settings
 from celery_wheel.worker.pools.forwarding import Forwarding
 from celery_wheel.worker.pools.intake import Intake
-from celery_wheel.worker.pools.member import Member, slots
-
-__all__ = ["install", "is_overloaded", "pool_of", "recent_wait_s", "slots"]
+from celery_wheel.worker.pools.member import Member
 
 
 def install(worker: Any, settings: Settings) -> None:
@@ -23,23 +21,3 @@ def install(worker: Any, settings: Settings) -> None:
         if list(app.amqp.queues.consume_from) == [queue]:
             worker.wheel_member = Member(name, pool_named(settings.pools, name), queue)
     check_claims(app, settings)
-
-
-def pool_of(worker: Any) -> str | None:
-    member = _member(worker)
-    return member.name if member else None
-
-
-def is_overloaded(worker: Any) -> bool:
-    member = _member(worker)
-    return member is not None and member.load.reason is not None
-
-
-def recent_wait_s(worker: Any) -> float | None:
-    """The mean time that the tasks started in the last minute had waited. Safe on any thread."""
-    member = _member(worker)
-    return member.recent_wait_s() if member else None
-
-
-def _member(worker: Any) -> Member | None:
-    return getattr(worker, "wheel_member", None)

@@ -48,9 +48,11 @@ class RabbitGate:
             # What is already on its way is delivered before this returns.
             self._consumer.cancel()
         if count and not self._credit:
-            if count != self._prefetch:
+            # A slightly smaller batch costs less than the round trip that would change its size.
+            if not count - count // 8 <= self._prefetch <= count:
                 self._consumer.qos(prefetch_count=count)
-            self._prefetch = self._credit = count
+                self._prefetch = count
+            self._credit = self._prefetch
             try:
                 self._consumer.consume()
             except NotFound as error:

@@ -9,12 +9,14 @@ from typing import Any
 
 from celery import bootsteps
 from celery.concurrency import solo
+from celery.utils.quorum_queues import detect_quorum_queues
 from celery.worker import state
 from kombu.common import ignore_errors
 
 from celery_wheel.core.intake import HOLD_S, Pace, lookahead, must_give_back, next_pace, usable_slots, wanted
 from celery_wheel.worker.pools.gates import Gate, take_over, wake
-from celery_wheel.worker.pools.member import Member, slots
+from celery_wheel.worker.pools.member import Member, member_of
+from celery_wheel.worker.slots import on_slot_freed, slots
 
 Handler = Callable[[Any], object]
 
@@ -33,22 +35,26 @@ class Intake(bootsteps.StartStopStep):  # type: ignore[misc]
         self._gate: Gate | None = None
         self._held: deque[tuple[float, Any]] = deque()
         self._pace = Pace()
-        self._arrived = self._adjusting_soon = False
+        self._arrived = self._adjusting_soon = self._adapts = False
         self._buckets: dict[str, Any] = {}
         self._timer: Any = None
 
     def include_if(self, consumer: Any) -> bool:
-        return hasattr(consumer.controller, "wheel_member")
+        return member_of(consumer.controller) is not None
 
     def create(self, consumer: Any) -> None:
         self._member: Member = consumer.controller.wheel_member
-        consumer.pool.apply_async = partial(self._apply_async, consumer.pool.apply_async)
+        on_slot_freed(consumer.pool, self._on_slot_freed)
         consumer.create_task_handler = partial(self._create_task_handler, consumer.create_task_handler)
 
     def start(self, consumer: Any) -> None:
         self._gate = take_over(consumer)
         self._member.connect(consumer.connection, can_pause=self._gate is not None)
         self._adjusting_soon = False
+        # A solo pool runs tasks on this thread, and so could give nothing back during a long one. A quorum queue
+        # counts each return as a failed delivery, and drops a message that passes its limit.
+        is_quorum, _ = detect_quorum_queues(consumer.app, consumer.connection.transport.driver_type)
+        self._adapts = not (is_quorum or isinstance(consumer.pool, solo.TaskPool))
         if self._gate is None:
             return
         if consumer.hub:
@@ -78,7 +84,7 @@ class Intake(bootsteps.StartStopStep):  # type: ignore[misc]
         if self._gate:
             self._arrived = True
             self._adjust_soon()
-            if self._held or self._free() <= 0:
+            if self._held or self._free(slots(self._consumer.controller)) <= 0:
                 self._held.append((time.monotonic(), message))
                 return
         self._begin(message)
@@ -100,19 +106,18 @@ class Intake(bootsteps.StartStopStep):  # type: ignore[misc]
         member.watch(now_s)
         if held and must_give_back(member.pool, member.load, self._pace, held[0][0], now_s):
             self._give_back(self._gate)
-        while held and self._free() > 0:
-            self._begin(held.popleft()[1])
         count = slots(self._consumer.controller)
-        # A solo pool runs tasks on this thread, and so could give nothing back during a long one.
-        pace = Pace() if isinstance(self._consumer.pool, solo.TaskPool) else self._pace
-        ahead = lookahead(member.pool, count, member.load, pace, now_s)
-        rate_limited = sum(len(bucket.contents) for bucket in self._buckets.values())
-        is_throttled = rate_limited >= _RATE_LIMITED_PER_SLOT * count
-        self._gate.admit(0 if is_throttled else wanted(self._free(), ahead, len(held)))
+        while (free := self._free(count)) > 0 and held:
+            self._begin(held.popleft()[1])
+        ahead = lookahead(member.pool, count, member.load, self._pace, now_s)
+        is_throttled = self._buckets and self._rate_limited() >= _RATE_LIMITED_PER_SLOT * count
+        self._gate.admit(0 if is_throttled else wanted(free, ahead, len(held)))
 
-    def _free(self) -> int:
-        usable = usable_slots(slots(self._consumer.controller), self._member.load)
-        return usable - len(state.reserved_requests)
+    def _free(self, count: int) -> int:
+        return usable_slots(count, self._member.load) - len(state.reserved_requests)
+
+    def _rate_limited(self) -> int:
+        return sum(len(bucket.contents) for bucket in self._buckets.values())
 
     def _give_back(self, gate: Gate) -> None:
         gate.admit(0)
@@ -136,17 +141,9 @@ class Intake(bootsteps.StartStopStep):  # type: ignore[misc]
         busy = self._held or state.reserved_requests
         return drain_events(timeout=_GREEN_POLL_S if busy else HOLD_S)
 
-    def _apply_async(self, apply_async: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        for name in ("callback", "error_callback"):
-            if options.get(name):
-                options[name] = partial(self._task_ended, options[name])
-        return apply_async(*args, **options)
-
-    def _task_ended(self, callback: Callable[..., Any], outcome: Any, **options: Any) -> Any:
-        try:
-            return callback(outcome, **options)
-        finally:
-            # The outcome is (failed, value, runtime), or an error from the pool. A failure has no runtime.
+    def _on_slot_freed(self, outcome: Any) -> None:
+        if self._adapts:
+            # A failure has no runtime.
             runtime_s = outcome[2] if isinstance(outcome, tuple) and outcome[2] is not None else inf
             self._pace = next_pace(self._pace, runtime_s, time.monotonic())
-            self._adjust_soon()
+        self._adjust_soon()

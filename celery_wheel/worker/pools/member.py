@@ -23,12 +23,8 @@ _RECENT_S = 60.0
 _RECENT_TASKS = 200
 
 
-def slots(worker: Any) -> int:
-    """How many tasks a worker may run at once. With autoscale, the most."""
-    pool = getattr(worker, "pool", None)
-    if getattr(worker, "autoscaler", None):
-        return int(worker.autoscaler.max_concurrency)
-    return int(pool.num_processes if pool else worker.concurrency)
+def member_of(worker: Any) -> "Member | None":
+    return getattr(worker, "wheel_member", None)
 
 
 class Member:
@@ -73,6 +69,7 @@ class Member:
         self._starts.append((time.time(), headers))
 
     def recent_wait_s(self) -> float | None:
+        """The mean time that the tasks started in the last minute had waited. Safe on any thread."""
         since_s = time.time() - _RECENT_S
         waits_s = [
             max(started_s - ready_s, 0)
