@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, func, select, update
 
@@ -174,7 +174,7 @@ class Advance:
 
     def _read(self, query: Query, ids: Collection[str]) -> list[Flow]:
         return [
-            Flow(**dict(row._mapping, tallies=read_tallies(row.tallies)))
+            Flow(**dict[str, Any](row._asdict(), tallies=read_tallies(row.tallies)))
             for some in chunks(sorted(ids))
             for row in self._connection.execute(query, {"ids": some, "space": self._database.namespace})
         ]
