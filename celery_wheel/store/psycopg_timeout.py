@@ -25,16 +25,14 @@ class TimedConnection(psycopg.Connection[Any]):
         return super().wait(self._timed(gen), *arguments, **keywords)
 
     def _timed(self, operation: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """An operation yields what it waits for, and is told several times a second what the socket is ready for."""
+        """An operation yields what it waits for, and is resumed several times a second, even if nothing has come."""
+        until_s = time.monotonic() + self._timeout_s
         try:
-            awaited, heard_s = next(operation), time.monotonic()
+            awaited = next(operation)
             while True:
-                ready = yield awaited
-                if not ready and time.monotonic() - heard_s > self._timeout_s:
+                awaited = operation.send((yield awaited))
+                if time.monotonic() > until_s:
                     self.pgconn.finish()
                     raise psycopg.OperationalError(f"no answer for {self._timeout_s:g} s")
-                awaited = operation.send(ready)
-                if ready:
-                    heard_s = time.monotonic()
         except StopIteration as end:
             return end.value
