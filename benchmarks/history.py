@@ -1,5 +1,6 @@
 """5,000,000 finished runs on MariaDB beside 50,000: lists, pages, metrics, lateness and pruning."""
 
+import statistics
 import time
 from functools import partial
 
@@ -8,7 +9,7 @@ from benchmarks.harness import percentile
 from benchmarks.scheduling.contenders import Variant
 from benchmarks.scheduling.features import run_lists
 from benchmarks.scheduling.filling import BUSY
-from benchmarks.scheduling.stocked import StockedSite, took_ms, typical_ms
+from benchmarks.scheduling.stocked import StockedSite, took_ms
 from tests.support import wait_for
 
 PATHS = [
@@ -37,12 +38,18 @@ def run(bench):
             calls["schedules: pause"] = partial(site.wheel.schedules.pause, BUSY)
             calls |= {path: partial(site.visit, path) for path in PATHS}
             for work, call in calls.items():
-                reading.put(work, label, typical_ms([took_ms(call) for _ in range(bench.size(8, quick=2))]))
+                reading.put(work, label, patiently_ms(call, bench.size(8, quick=2)))
 
             lateness_ms = steady.measure(bench, site.beat, duration_s=bench.size(10, quick=1))
             for work, percent in (("median lateness", 50), ("p99 lateness", 99)):
                 lateness.put(work, label, percentile(lateness_ms, percent))
             pruning.put("by an idle node", label, pruning_rate(site, few // 10, few * 8 // 10))
+
+
+def patiently_ms(call, repeats):
+    """A call that takes seconds is not repeated."""
+    first_ms = took_ms(call)
+    return first_ms if first_ms > 3000 else statistics.median(took_ms(call) for _ in range(repeats))
 
 
 def pruning_rate(site, skipped, count):

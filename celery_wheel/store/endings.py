@@ -128,7 +128,8 @@ def withdraw(connection: Connection, database: Database, names: Sequence[str], n
     unsent = select(runs.c.id).where(database.holds(runs), runs.c.state == "waiting", runs.c.attempt == 0)
     index = "schedule"
     if len(names) == 1:
-        index = sparser_index(connection, database, runs, Search(["waiting"], {"schedule": names[0]}))
+        search = Search(["waiting"], {"schedule": names[0]})
+        index = sparser_index(connection, database, runs, search, reads_all=True)
     for some in chunks(names):
         waiting = list(connection.scalars(using(unsent, runs, index).where(runs.c.schedule.in_(some))))
         end_runs(connection, database, waiting, "cancelled", now_us, why, only_from=["waiting"])

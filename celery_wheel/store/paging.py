@@ -16,8 +16,8 @@ _TIME = {runs: runs.c.due_us, workflow_runs: workflow_runs.c.created_us}
 _COLUMNS = {runs: SMALL_RUN_COLUMNS, workflow_runs: list(workflow_runs.c)}
 _STATES = {runs: RUN_STATES, workflow_runs: WORKFLOW_STATES}
 _FAR_US = 2**62
-# How many entries of an index are read to tell how thickly they lie.
-SAMPLED = 500
+# How many entries of an index are read to tell how many there are.
+SAMPLES = (500, 10_000, 200_000)
 
 
 class Position(NamedTuple):
@@ -48,16 +48,23 @@ def page(
     return list(connection.execute(query, {**_values(database, search), "limit": limit}))
 
 
-def sparser_index(connection: Connection, database: Database, table: Table, search: Search) -> str:
+def sparser_index(
+    connection: Connection, database: Database, table: Table, search: Search, reads_all: bool = False
+) -> str:
     """For a search by one column and by state, the index in which it has fewer rows to pass over.
 
-    A busy schedule's few failures are soonest found by their state, and a quiet one's by the schedule.
+    A busy schedule's few failures are soonest found by their state, and a quiet one's by the schedule. Ever
+    longer samples of both are read until one runs out. If neither does, the one that reaches further wins.
     """
     (name,) = search.equal
     query = _reaches(table, tuple(search.states), name, search.oldest_first)
-    found = connection.execute(query, {**_values(database, search), "sampled": SAMPLED}).one()
     sign = 1 if search.oldest_first else -1
-    by_name, *by_states = (_FAR_US if at_us is None else sign * at_us for at_us in found)
+    # A page may be full after a few rows, so the longest sample would not repay it.
+    for sampled in SAMPLES if reads_all else SAMPLES[:2]:
+        found = connection.execute(query, {**_values(database, search), "sampled": sampled}).one()
+        by_name, *by_states = (_FAR_US if at_us is None else sign * at_us for at_us in found)
+        if _FAR_US in (by_name, min(by_states)):
+            break
     return "state" if min(by_states) > by_name else name
 
 

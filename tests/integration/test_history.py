@@ -59,7 +59,7 @@ def test_runs_are_listed_by_schedule_state_and_time(wheel):
 
 @pytest.mark.parametrize("oldest_first", [False, True])
 def test_a_search_by_schedule_and_state_reads_the_sparser_index(wheel, monkeypatch, oldest_first):
-    monkeypatch.setattr(paging, "SAMPLED", 3)
+    monkeypatch.setattr(paging, "SAMPLES", (1, 3))
     (database,) = wheel.context.store.databases
     fail(wheel, wheel.runs.list(since=START + 2 * HOUR, until=START + 2 * HOUR))
 
@@ -74,7 +74,7 @@ def test_a_search_by_schedule_and_state_reads_the_sparser_index(wheel, monkeypat
 
 
 def test_a_pause_that_reads_by_state_withdraws_only_its_own_runs(wheel, monkeypatch):
-    monkeypatch.setattr(paging, "SAMPLED", 3)
+    monkeypatch.setattr(paging, "SAMPLES", (1, 3))
     fail(wheel, wheel.runs.list(since=START + HOUR))
 
     wheel.schedules.pause("a")
