@@ -8,11 +8,16 @@ import httpx
 import jsonschema
 
 OPENAPI = json.loads(files("celery_wheel.flower").joinpath("openapi.json").read_bytes())
+# For an app's module. A loaded machine must not be taken for a silent database.
+PATIENT = """
+import celery_wheel.client.metrics, celery_wheel.flower.calling
+celery_wheel.client.metrics.PATIENCE_S = celery_wheel.flower.calling.PATIENCE_S = 600
+"""
 
 
 class Visitor(httpx.Client):
     def __init__(self, url, **options):
-        super().__init__(base_url=url, trust_env=False, timeout=60, **options)
+        super().__init__(base_url=url, trust_env=False, timeout=120, **options)
 
     def api(self, method, path, body=None, status=None, **query):
         """The JSON of the answer, which must have `status`, or else the status of success."""

@@ -1,16 +1,19 @@
+import asyncio
 import inspect
 import re
 from datetime import datetime, timezone
+from threading import Event
 
 import pytest
 
+from celery_wheel import StoreError
 from celery_wheel.client.overview import Period
 from celery_wheel.client.runs import Runs
 from celery_wheel.client.schedules import Schedules
 from celery_wheel.client.workflows import Workflows
 from celery_wheel.core.calendars import SPEC_KEYS
 from celery_wheel.core.policy import Policy
-from celery_wheel.flower import charts
+from celery_wheel.flower import calling, charts
 from celery_wheel.flower.calling import model_of
 from celery_wheel.flower.concerns import concerns
 from celery_wheel.flower.routes import ROUTES
@@ -58,6 +61,28 @@ def test_rest_reaches_every_method_of_the_client(part):
     called = re.findall(rf"wheel\.{part.__name__.lower()}\.(\w+)\(", source)
     # REST has these through put_many and list.
     assert {name for name in vars(part) if name[0] != "_"} - set(called) <= {"put", "apply", "scan"}
+
+
+def test_a_silent_read_is_given_up_but_a_change_that_has_begun_is_awaited(monkeypatch):
+    begun, may_end = Event(), Event()
+
+    def work():
+        begun.set()
+        return may_end.wait(60)
+
+    async def run_out_once_begun(*_, timeout):
+        assert begun.wait(60)
+        begun.clear()
+
+    async def ask():
+        caller = calling.Caller(wheel=None)
+        with pytest.raises(StoreError, match="has not answered"):
+            await caller.run(work, changes=False)
+        asyncio.get_running_loop().call_soon(may_end.set)
+        return await caller.run(work, changes=True)
+
+    monkeypatch.setattr(asyncio, "wait", run_out_once_begun)
+    assert asyncio.run(ask()) is True
 
 
 def test_flower_still_loads_the_apps_modules_before_it_listens():

@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 
 from tests.support import Project, Redis, free_port, wait_for
-from tests.support.flower import Visitor
+from tests.support.flower import PATIENT, Visitor
 
 APP = """
 @app.task
@@ -33,7 +33,7 @@ def site(mariadb_server, tmp_path_factory):
         project = stack.enter_context(Project(tmp_path_factory.mktemp("flower")))
         node_address = f"127.0.0.1:{free_port()}"
         project.write(
-            APP,
+            PATIENT + APP,
             broker_url=stack.enter_context(Redis()).url,
             result_backend=stack.enter_context(Redis()).url,
             wheel_url=[mariadb_server.create_database() for _ in range(2)],

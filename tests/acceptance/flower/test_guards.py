@@ -8,7 +8,7 @@ from tornado.web import create_signed_value
 
 from celery_wheel.flower.routes import ROUTES
 from tests.support import PASSWORD, wait_for
-from tests.support.flower import Visitor, path_of
+from tests.support.flower import PATIENT, Visitor, path_of
 
 REST = [route for route in ROUTES if route.path.startswith("/api/")]
 PAGES = [route for route in ROUTES if route not in REST]
@@ -30,7 +30,7 @@ def walk(visitor, routes, **options):
 @pytest.fixture
 def visit(project, closing, sqlite_url):
     def start(*arguments, wheel_url=sqlite_url, env=None):
-        project.write(broker_url="memory://", **({"wheel_url": wheel_url} if wheel_url else {}))
+        project.write(PATIENT, broker_url="memory://", **({"wheel_url": wheel_url} if wheel_url else {}))
         return closing(Visitor(project.flower(*arguments, env=env).url))
 
     return start
@@ -111,10 +111,10 @@ def test_with_sql_down_our_pages_say_so_and_flowers_own_work(visit, mariadb_url,
     assert visitor.get("/api/workers?refresh=1").status_code == 200
     assert "Scheduler" in visitor.get("/tasks").text
     assert not all(one.done() for one in waiting)
-    assert {one.result().status_code for one in waiting} == {503}
-    assert "celery_wheel_store_up 0.0" in scrape.result().text
 
     link.cut()
+    assert {one.result().status_code for one in waiting} == {503}
+    assert "celery_wheel_store_up 0.0" in scrape.result().text
     page = visitor.get("/wheel")
     assert (page.status_code, "cannot be read" in page.text) == (503, True)
     assert PASSWORD not in page.text + visitor.api("GET", "/runs", status=503)["error"]
