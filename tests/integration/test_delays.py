@@ -340,7 +340,7 @@ def test_pruning_spares_a_backlog_and_lets_no_late_copy_run(database_url, closin
     for ticket, outcome in ((done, "succeeded"), (failed, "failed"), (part, "succeeded")):
         assert claim(ticket, "first")
         wheel.in_store(endings.end, [Ending(ticket.id, outcome, wheel.database.now_us() - 10**6)], 0)
-    owner = SimpleNamespace(held=SimpleNamespace(epochs={0: 1}))
+    owner = SimpleNamespace(is_caretaker=True)
     Pruner(wheel.database, owner, wheel.context.settings).step()
 
     assert {run.id for run in wheel.runs.list()} == {failed.id, backlog.id}
