@@ -92,7 +92,9 @@ class Rig(contextlib.ExitStack):
         """Until each of these nodes, and no other, owns some partitions."""
         nodes = self.nodes if nodes is None else nodes
         pids = {str(node.process.pid) for node in nodes}
-        wait_for(lambda: set(self.owners().values()) == pids and all(n.links.is_ready() for n in nodes), 120)
+        for node in nodes:
+            wait_for(node.links.is_ready, 120)
+        wait_for(lambda: set(self.owners().values()) == pids, 120)
 
     def owners(self):
         """The process id of each partition's owner, as text."""
