@@ -6,6 +6,7 @@ import threading
 import time
 from base64 import b64encode
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 from authlib.oauth2.auth import ClientAuth
 from authlib.oauth2.rfc6749.parameters import prepare_token_request
@@ -86,7 +87,9 @@ def _fetch(auth: OAuth2, client_secret: str, secrets: Secrets, session: Session)
         prepare_token_request("client_credentials", scope=auth.scope, audience=auth.audience),
     )
     if "Authorization" in headers:
-        secrets.hide(headers["Authorization"].removeprefix("Basic "))
+        # RFC 6749 has both parts form-encoded, which only some releases of Authlib do.
+        pair = ":".join(quote(part, safe="") for part in (auth.client_id, client_secret))
+        headers["Authorization"] = f"Basic {secrets.hide(b64encode(pair.encode()).decode())}"
     try:
         reply = session.send("POST", url, headers, _TOKEN_REPLY_BYTES, content=form)
     except HttpError as error:
