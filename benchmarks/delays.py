@@ -26,7 +26,7 @@ def run(bench):
 
     with Arrivals(site.broker_url) as arrivals:
         site.start_node()
-        arrivals.watch(time.time() + 120, overdue)
+        arrivals.watch(time.time() + 120, overdue, pause_s=0.02)
     times_s = arrivals.times_s
     assert len(times_s) == overdue, f"{len(times_s)} of {overdue} were sent"
     # The first batch was read before its arrival started the clock, so it is not counted.

@@ -42,15 +42,15 @@ class Arrivals:
     def __exit__(self, *_):
         self._stack.close()
 
-    def watch(self, until_s, count=float("inf")):
-        """Note arrivals until that time, or until `count` have come."""
+    def watch(self, until_s, count=float("inf"), pause_s=None):
+        """Note arrivals until that time, or until `count` have come. A longer pause takes less CPU."""
         while True:
             new = self._length() - len(self.times_s)
             now_s = time.time()
             self.times_s.extend(array("d", [now_s]) * new)
             if now_s >= until_s or len(self.times_s) >= count:
                 return
-            time.sleep(self._pause_s)
+            time.sleep(pause_s or self._pause_s)
 
     def messages(self):
         """The headers and arguments of all that the queue holds, oldest first. Stop the senders before."""
