@@ -225,7 +225,8 @@ runs = _table(
     Column("counted", word(10)),
     Column("result", LONG_TEXT),
     _look("runs", "id"),
-    Index("celery_wheel_runs_state", "state", "namespace", "due_us"),
+    # With the schedule at its end, a search by state and schedule reads no row that it will not return.
+    Index("celery_wheel_runs_state", "state", "namespace", "due_us", "id", "schedule"),
     _sparse("celery_wheel_runs_schedule", "schedule", "schedule", "namespace", "due_us"),
     _sparse("celery_wheel_runs_key", "key", "key", "namespace", "pending", unique=True),
     _sparse("celery_wheel_runs_task_id", "task_id", "task_id"),

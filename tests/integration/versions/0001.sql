@@ -446,7 +446,7 @@ CREATE INDEX celery_wheel_schedules_task ON celery_wheel_schedules (task, namesp
 CREATE UNIQUE INDEX celery_wheel_runs_key ON celery_wheel_runs ("key", namespace, pending) WHERE "key" IS NOT NULL;
 CREATE INDEX celery_wheel_runs_look ON celery_wheel_runs (rank, namespace, look_us, id, partition) WHERE look_us IS NOT NULL;
 CREATE INDEX celery_wheel_runs_schedule ON celery_wheel_runs (schedule, namespace, due_us) WHERE schedule IS NOT NULL;
-CREATE INDEX celery_wheel_runs_state ON celery_wheel_runs (state, namespace, due_us);
+CREATE INDEX celery_wheel_runs_state ON celery_wheel_runs (state, namespace, due_us, id, schedule);
 CREATE INDEX celery_wheel_runs_task_id ON celery_wheel_runs (task_id) WHERE task_id IS NOT NULL;
 CREATE UNIQUE INDEX celery_wheel_workflow_runs_key ON celery_wheel_workflow_runs ("key", namespace, workflow);
 CREATE INDEX celery_wheel_workflow_runs_state ON celery_wheel_workflow_runs (state, namespace, created_us);

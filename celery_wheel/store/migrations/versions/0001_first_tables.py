@@ -95,7 +95,7 @@ def upgrade() -> None:
     _index("runs", "key", "key namespace pending", unique=True, without_null="key")
     _index("runs", "look", "rank namespace look_us id partition", without_null="look_us")
     _index("runs", "schedule", "schedule namespace due_us", without_null="schedule")
-    _index("runs", "state", "state namespace due_us")
+    _index("runs", "state", "state namespace due_us id schedule")
     _index("runs", "task_id", "task_id", without_null="task_id")
 
     _table(
