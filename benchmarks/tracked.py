@@ -1,17 +1,19 @@
 """Empty tasks that a worker claims and reports on, beside the same tasks in a plain worker."""
 
+from statistics import median
+
 from benchmarks.scheduling.delaying import Site
 from tests.support import wait_for
 
 
 def run(bench):
-    count = bench.size(10_000, quick=1000)
-    with bench.trial():
-        plain = measure(Site(bench), count, tracked=False)
-    with bench.trial():
-        ours = measure(Site(bench), count, tracked=True)
-    note = "prefork, 2 processes; the queue is filled beforehand"
-    peers = {"plain worker": plain}
+    count, turns = bench.size(6000, quick=1000), bench.size(3, quick=1)
+    rates = {False: [], True: []}
+    for tracked in [False, True] * turns:
+        with bench.trial():
+            rates[tracked].append(measure(Site(bench), count, tracked))
+    note = f"prefork, 2 processes; the queue is filled beforehand; median of {turns}"
+    ours, peers = median(rates[True]), {"plain worker": median(rates[False])}
     bench.record(
         "empty tasks, tracked", ours, "a second", peers=peers, better="higher", target="0.7x", note=note
     )
