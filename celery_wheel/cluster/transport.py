@@ -35,11 +35,14 @@ class Transport(SequentialThreadingHandler):  # type: ignore[misc]
         super().__init__()
         self._options = options
         self._socket: socket.socket | None = None
+        # How long to wait for the server's first answer. None once that has come.
+        self._patience_s: float | None = None
 
     def create_connection(self, address: Any, hostname: str, timeout: float, **_: object) -> socket.socket:
+        # Kazoo would spend the whole session on one host that does not answer.
+        self._patience_s = timeout / 3
         try:
-            # Kazoo would spend the whole session on one host that does not answer.
-            connection: socket.socket = super().create_connection(address=address, timeout=timeout / 3)
+            connection: socket.socket = super().create_connection(address=address, timeout=self._patience_s)
             if self._options.tls:
                 # The files are read each time, so that renewed certificates are picked up.
                 connection = tls_context(self._options).wrap_socket(connection, server_hostname=hostname)
@@ -48,10 +51,15 @@ class Transport(SequentialThreadingHandler):  # type: ignore[misc]
         self._socket = connection
         return connection
 
-    def select(self, readers: list[Any], *rest: Any) -> Any:
+    def select(self, readers: list[Any], writers: list[Any], failed: list[Any], timeout: float) -> Any:
         # One TLS record can hold several replies, and the kernel knows nothing of those already decrypted.
         decrypted = [reader for reader in readers if isinstance(reader, ssl.SSLSocket) and reader.pending()]
-        return (decrypted, [], []) if decrypted else super().select(readers, *rest)
+        # A server that is starting can accept a connection, and then neither answer nor close it.
+        timeout = min(timeout, self._patience_s or timeout)
+        ready = (decrypted, [], []) if decrypted else super().select(readers, writers, failed, timeout)
+        if ready[0]:
+            self._patience_s = None
+        return ready
 
     def hang_up(self) -> None:
         """Make kazoo try another server. Left alone, it notices a silent one too late to keep the session."""
