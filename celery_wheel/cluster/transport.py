@@ -56,7 +56,7 @@ class Transport(SequentialThreadingHandler):  # type: ignore[misc]
         decrypted = [reader for reader in readers if isinstance(reader, ssl.SSLSocket) and reader.pending()]
         # A server that is starting can accept a connection, and then neither answer nor close it.
         timeout = min(timeout, self._patience_s or timeout)
-        ready = (decrypted, [], []) if decrypted else super().select(readers, writers, failed, timeout)
+        ready: Any = (decrypted, [], []) if decrypted else super().select(readers, writers, failed, timeout)
         if ready[0]:
             self._patience_s = None
         return ready
