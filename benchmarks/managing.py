@@ -1,12 +1,12 @@
 """One call or command among 1,000,000 schedules, against the same among 1,000."""
 
 import random
-import statistics
 import time
 
 from celery import Celery
 
 from benchmarks.creating import command_s
+from benchmarks.harness.turns import medians_by_turns
 from benchmarks.scheduling.contenders import Variant, Wheel
 from benchmarks.scheduling.workloads import TASK, Dormant
 from celery_wheel import Wheel as Client
@@ -32,9 +32,7 @@ def run(bench):
     clients = {count: client_of(wheel) for count, wheel in wheels.items()}
 
     def compare(work, seconds_among, repeats):
-        # By turns, so that a change in the machine's load falls on both.
-        turns = [(seconds_among(few), seconds_among(many)) for _ in range(repeats)]
-        few_ms, many_ms = (statistics.median(times_s) * 1000 for times_s in zip(*turns, strict=True))
+        few_ms, many_ms = (took_s * 1000 for took_s in medians_by_turns(seconds_among, (few, many), repeats))
         bench.record(f"{work} among {many:,}", many_ms, "ms", peers={f"among {few:,}": few_ms}, target="0.5x")
 
     for work, call in CALLS.items():

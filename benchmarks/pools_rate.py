@@ -1,9 +1,10 @@
 """Empty tasks through a pool, which keeps priorities strict, against a plain worker that prefetches."""
 
-from statistics import median
+from functools import partial
 
 from celery import Celery
 
+from benchmarks.harness.turns import medians_by_turns
 from celery_wheel import Wheel
 
 SLOTS = 2
@@ -21,15 +22,10 @@ def mark():
 
 
 def run(bench):
-    count = bench.size(3000, quick=100)
+    count, turns = bench.size(3000, quick=100), bench.size(3, quick=1)
     for label, kind in bench.cases({"Redis": "redis", "RabbitMQ": "rabbitmq"}).items():
         bench.warm_up(kind, "mariadb")
-        # In turns, so that a drift in the machine's speed falls on both.
-        rounds = [
-            [measure(bench, kind, count, pooled) for pooled in (True, False)]
-            for _ in range(bench.size(3, quick=1))
-        ]
-        ours, plain = map(median, zip(*rounds, strict=True))
+        ours, plain = medians_by_turns(partial(measure, bench, kind, count), (True, False), turns)
         bench.record(
             f"{count:,} empty tasks on {label}, {SLOTS} slots",
             ours,
@@ -37,7 +33,7 @@ def run(bench):
             peers={"plain worker": plain},
             better="higher",
             target="0.9x",
-            note=f"median of {len(rounds)}",
+            note=f"median of {turns}",
         )
 
 

@@ -1,19 +1,20 @@
 """Empty tasks that a worker claims and reports on, beside the same tasks in a plain worker."""
 
-from statistics import median
-
+from benchmarks.harness.turns import medians_by_turns
 from benchmarks.scheduling.delaying import Site
 from tests.support import wait_for
 
 
 def run(bench):
     count, turns = bench.size(6000, quick=1000), bench.size(3, quick=1)
-    rates = {False: [], True: []}
-    for tracked in [False, True] * turns:
+
+    def rate(tracked):
         with bench.trial():
-            rates[tracked].append(measure(Site(bench), count, tracked))
+            return measure(Site(bench), count, tracked)
+
+    plain, ours = medians_by_turns(rate, (False, True), turns)
     note = f"prefork, 2 processes; the queue is filled beforehand; median of {turns}"
-    ours, peers = median(rates[True]), {"plain worker": median(rates[False])}
+    peers = {"plain worker": plain}
     bench.record(
         "empty tasks, tracked", ours, "a second", peers=peers, better="higher", target="0.7x", note=note
     )
