@@ -3,9 +3,9 @@
 import random
 import time
 
-from celery_wheel.core.assignment import Assignment, assign
-from celery_wheel.core.capacity import NodeReport
-from celery_wheel.core.identity import PARTITIONS, partition_of
+from celery_wheel.base.ids import PARTITIONS, partition_of
+from celery_wheel.cluster.rules.assignment import Assignment, assign
+from celery_wheel.cluster.rules.capacity import NodeReport
 
 # From daily to each second, with the share of schedules at each.
 PERIODS_S = {86_400: 40, 3_600: 30, 300: 15, 60: 10, 10: 4, 1: 1}

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 
 from kazoo.client import KazooClient
 
-from celery_wheel.core.identity import partition_of
+from celery_wheel.base.ids import partition_of
 from tests.chaos.rig import WATCHED, Rig
 from tests.support import Ensemble, MariaDB, wait_for
 

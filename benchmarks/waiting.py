@@ -10,8 +10,8 @@ import psutil
 from benchmarks.harness import percentile
 from benchmarks.scheduling.arrivals import Arrivals, sleep_until
 from benchmarks.scheduling.delaying import Site
-from celery_wheel.core.identity import partition_of, run_id
-from celery_wheel.store import delays
+from celery_wheel.base.ids import partition_of, run_id
+from celery_wheel.runs.sql import delays
 
 DAY_S = 86_400
 CANCELS = 200

@@ -8,10 +8,10 @@ from celery import chain
 
 from benchmarks import tracked
 from benchmarks.scheduling.delaying import Site
-from celery_wheel.core.identity import PARTITIONS, run_id
-from celery_wheel.store import workflows
-from celery_wheel.store.advancing import Advance, Start
-from celery_wheel.store.bulk import chunks
+from celery_wheel.base.ids import PARTITIONS, run_id
+from celery_wheel.db.statements.bulk import chunks
+from celery_wheel.workflows.sql import definitions as workflows
+from celery_wheel.workflows.sql.advancing import Advance, Start
 from tests.support import wait_for
 
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from celery_wheel import activation
-from celery_wheel.core.errors import (
+from celery_wheel.base.errors import (
     BrokerError,
     ConfigError,
     ConflictError,
@@ -18,13 +18,13 @@ from celery_wheel.core.errors import (
 )
 
 if TYPE_CHECKING:
-    from celery_wheel.client.current import CurrentRun, current_run
-    from celery_wheel.client.run import Run
-    from celery_wheel.client.schedule import Changes, Schedule
-    from celery_wheel.client.wheel import Wheel
-    from celery_wheel.client.workflow import StepRun, Workflow, WorkflowRun
-    from celery_wheel.core.calendars import cron, every, once
-    from celery_wheel.scheduler.beat import WheelScheduler
+    from celery_wheel.api import Wheel
+    from celery_wheel.calendars import cron, every, once
+    from celery_wheel.node.beat.scheduler import WheelScheduler
+    from celery_wheel.runs.current import CurrentRun, current_run
+    from celery_wheel.runs.run import Run
+    from celery_wheel.schedules.schedule import Changes, Schedule
+    from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun
 
 __all__ = [
     "BrokerError",
@@ -50,13 +50,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "client.current": ("CurrentRun", "current_run"),
-    "client.run": ("Run",),
-    "client.schedule": ("Changes", "Schedule"),
-    "client.wheel": ("Wheel",),
-    "client.workflow": ("StepRun", "Workflow", "WorkflowRun"),
-    "core.calendars": ("cron", "every", "once"),
-    "scheduler.beat": ("WheelScheduler",),
+    "runs.current": ("CurrentRun", "current_run"),
+    "runs.run": ("Run",),
+    "schedules.schedule": ("Changes", "Schedule"),
+    "api": ("Wheel",),
+    "workflows.workflow": ("StepRun", "Workflow", "WorkflowRun"),
+    "calendars": ("cron", "every", "once"),
+    "node.beat.scheduler": ("WheelScheduler",),
 }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from celery import signals
 from celery.app import utils
 
-from celery_wheel.core.errors import ConfigError
+from celery_wheel.base.errors import ConfigError
 
 
 def connect() -> None:
@@ -28,7 +28,7 @@ def is_switched_on(app: Any) -> bool:
     app.conf.get("wheel_url")  # Celery loads its configuration at the first look-up.
     if not any("wheel_" in str(key).lower() for source in app.conf.maps for key in list(source)):
         return False
-    from celery_wheel.client.context import Context
+    from celery_wheel.context import Context
 
     try:
         return bool(Context.of(app).settings.url)
@@ -81,7 +81,7 @@ def _before_tasks_are_imported(sender: Any, **_: object) -> None:
 
 
 def _switch_on(app: Any) -> None:
-    from celery_wheel.client.context import Context
+    from celery_wheel.context import Context
     from celery_wheel.contrib.http import register
 
     Context.of(app).switch_on()

@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from celery_wheel.client.pools import live_workers
+from celery_wheel.pools.status import live_workers
 
 
 def free_port() -> int:

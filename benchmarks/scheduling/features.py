@@ -9,7 +9,7 @@ from benchmarks.scheduling.filling import BUSY, delay_key, schedule_name
 from benchmarks.scheduling.stocked import STEPS, WORKFLOW
 from benchmarks.scheduling.workloads import TASK
 from celery_wheel import cron
-from celery_wheel.client.status import read_status
+from celery_wheel.monitor.status import read_status
 
 ROWS = 50
 BATCH = 100

@@ -8,7 +8,7 @@ from functools import partial
 
 from sqlalchemy import BigInteger, String, case, column, func, literal, select, text
 
-from celery_wheel.core.identity import PARTITIONS
+from celery_wheel.base.ids import PARTITIONS
 from celery_wheel.store.schema import runs, schedules, workflow_runs
 
 HOUR_US = 3600 * 10**6

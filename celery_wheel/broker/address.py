@@ -8,7 +8,7 @@ from typing import Any
 from kombu import Exchange, Queue, binding
 from kombu.utils import json
 
-from celery_wheel.core.errors import InvalidError
+from celery_wheel.base.errors import InvalidError
 
 
 @dataclass(frozen=True, eq=False, slots=True)

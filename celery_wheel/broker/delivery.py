@@ -9,8 +9,8 @@ from kombu.compression import compress
 from kombu.transport.native_delayed_delivery import MAX_NUMBER_OF_BITS_TO_USE
 from kombu.transport.virtual.exchange import TopicExchange
 
+from celery_wheel.base.errors import InvalidError
 from celery_wheel.broker.address import Address, make_address
-from celery_wheel.core.errors import InvalidError
 
 # Native delayed delivery spells the delay in binary at the start of the routing key.
 _DELAY_PREFIX = re.compile(rf"^(?:[01]\.){{{MAX_NUMBER_OF_BITS_TO_USE}}}")

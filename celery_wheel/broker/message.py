@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.utils.json import JSONEncoder, object_hook
 
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import to_us
 from celery_wheel.broker.address import Address, parse_address
 from celery_wheel.broker.delivery import relayed_parts
 from celery_wheel.broker.sealing import seal, unseal
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import to_us
 
 # Each transport writes these afresh whenever a message is sent.
 _TRANSPORT_PROPERTIES = frozenset(

@@ -9,11 +9,11 @@ from amqp.exceptions import PreconditionFailed
 from celery import Celery
 from kombu import Connection, Queue
 
+from celery_wheel.base.errors import WheelError
 from celery_wheel.broker.queues import MAX_PRIORITY, asking, look_at, priority_numbers
 from celery_wheel.broker.routing import install_routing
-from celery_wheel.core.errors import WheelError
-from celery_wheel.core.pools import DEFAULT_POOL, pool_named, pool_queues
 from celery_wheel.settings import Settings
+from celery_wheel.settings.pools import DEFAULT_POOL, pool_named, pool_queues
 
 _CURRENT_LEVELS = re.compile(r"'x-max-priority'.* current is (?:none|\D*(\d+))")
 

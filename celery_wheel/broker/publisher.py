@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
-from celery_wheel.broker.amqp_link import AmqpLink
-from celery_wheel.broker.kombu_link import KombuLink
-from celery_wheel.broker.link import TIMEOUT_S, Link, Parcel
+from celery_wheel.base.errors import BrokerError, ConfigError, InvalidError
+from celery_wheel.broker.links.amqp import AmqpLink
+from celery_wheel.broker.links.generic import KombuLink
+from celery_wheel.broker.links.link import TIMEOUT_S, Link, Parcel
 from celery_wheel.broker.message import Message
-from celery_wheel.core.errors import BrokerError, ConfigError, InvalidError
 
 
 class Publisher:
@@ -114,7 +114,7 @@ def _kind_of_link(connection: Any) -> type[Link[Any]]:
     driver = connection.transport.driver_name
     if driver == "redis" and connection.transport_options.get("body_encoding", "base64") == "base64":
         # redis-py is an optional dependency.
-        from celery_wheel.broker.redis_link import RedisLink
+        from celery_wheel.broker.links.redis import RedisLink
 
         return RedisLink
     return AmqpLink if driver == "py-amqp" else KombuLink

@@ -9,11 +9,11 @@ from celery import Celery
 from kombu import Connection, Queue
 from kombu.exceptions import ChannelError, OperationalError
 
-from celery_wheel.broker.link import TIMEOUT_S
-from celery_wheel.core.errors import BrokerError
-from celery_wheel.core.pools import DEFAULT_POOL, Pool, pool_queues
-from celery_wheel.core.priority import PRIORITY_NAMES, PriorityName
+from celery_wheel.base.errors import BrokerError
+from celery_wheel.base.priority import PRIORITY_NAMES, PriorityName
+from celery_wheel.broker.links.link import TIMEOUT_S
 from celery_wheel.settings import Settings
+from celery_wheel.settings.pools import DEFAULT_POOL, Pool, pool_queues
 
 MAX_PRIORITY = 9
 # Quorum queues from RabbitMQ 4.0 favour 5 and above, and take an unset priority for 4.

@@ -7,10 +7,11 @@ from typing import Any
 from kombu import Producer, Queue
 from kombu.exceptions import EncodeError
 
-from celery_wheel.broker import frames, hooks
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.broker import hooks
 from celery_wheel.broker.address import Address, make_address
+from celery_wheel.broker.links import amqp_frames as frames
 from celery_wheel.broker.message import Message
-from celery_wheel.core.errors import InvalidError
 
 _MAX_ADDRESSES = 1024
 

@@ -9,11 +9,11 @@ from typing import Any
 from celery import Celery
 from kombu import Queue
 
+from celery_wheel.base.priority import Priority, PriorityName
+from celery_wheel.base.validation import check_priority
 from celery_wheel.broker.queues import add_pool_queues, priority_numbers
-from celery_wheel.core.pools import DEFAULT_POOL, Pool, claimant, pool_named, pool_queues
-from celery_wheel.core.priority import Priority, PriorityName
-from celery_wheel.core.validation import check_priority
 from celery_wheel.settings import Settings
+from celery_wheel.settings.pools import DEFAULT_POOL, Pool, claimant, pool_named, pool_queues
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ as many stay in the database's memory.
 
 import zlib
 
-from celery_wheel.core.errors import InvalidError
+from celery_wheel.base.errors import InvalidError
 
 # Version 1 cannot be read with any other words or window.
 _VERSION = b"1"

@@ -5,8 +5,8 @@ from importlib import import_module
 
 import click
 
-from celery_wheel.core.errors import WheelError
-from celery_wheel.process.collector import collector_paused
+from celery_wheel.base.errors import WheelError
+from celery_wheel.base.process.collector import collector_paused
 
 # Each is the function of that name in the module of that name, with "_" appended to a Python keyword.
 COMMANDS = (

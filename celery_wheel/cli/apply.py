@@ -8,18 +8,13 @@ from typing import Any, BinaryIO
 
 import click
 
+from celery_wheel.base.errors import ConflictError, InvalidError
+from celery_wheel.base.process.collector import collector_paused
 from celery_wheel.cli.given import current_wheel, json_option, options
-from celery_wheel.cli.output import (
-    as_text,
-    print_json,
-    print_line,
-    progress,
-)
-from celery_wheel.client.schedule import Changes, Schedule
-from celery_wheel.client.workflow_changes import WorkflowChanges
+from celery_wheel.cli.output import as_text, print_json, print_line, progress
 from celery_wheel.contrib import files
-from celery_wheel.core.errors import ConflictError, InvalidError
-from celery_wheel.process.collector import collector_paused
+from celery_wheel.schedules.schedule import Changes, Schedule
+from celery_wheel.workflows.applying import WorkflowChanges
 
 format_option = click.option(
     "--format",

@@ -8,16 +8,13 @@ from typing import Any
 
 import click
 
+from celery_wheel.base.errors import WheelError
 from celery_wheel.cli.given import json_option
-from celery_wheel.cli.output import (
-    print_json,
-    print_line,
-)
-from celery_wheel.client import checks
-from celery_wheel.client.context import Context
-from celery_wheel.core.definition import Definition
-from celery_wheel.core.errors import WheelError
-from celery_wheel.scheduler.chosen import scheduler_class_of
+from celery_wheel.cli.output import print_json, print_line
+from celery_wheel.context import Context
+from celery_wheel.monitor import checks
+from celery_wheel.node.beat.chosen import scheduler_class_of
+from celery_wheel.schedules.rules.definition import Definition
 
 _COLORS = {"ok": None, "warning": "yellow", "error": "red"}
 

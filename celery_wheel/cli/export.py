@@ -6,18 +6,15 @@ from typing import Any
 
 import click
 
+from celery_wheel.base.process.collector import collector_paused
+from celery_wheel.base.wording import show_count
 from celery_wheel.cli.apply import format_option
 from celery_wheel.cli.given import current_wheel
-from celery_wheel.cli.output import (
-    print_line,
-    progress,
-)
+from celery_wheel.cli.output import print_line, progress
 from celery_wheel.cli.schedules import filter_options
-from celery_wheel.client.schedule import Schedule
-from celery_wheel.client.wording import show_count
 from celery_wheel.contrib import files
-from celery_wheel.core.definition import CODE_GROUP
-from celery_wheel.process.collector import collector_paused
+from celery_wheel.schedules.rules.definition import CODE_GROUP
+from celery_wheel.schedules.schedule import Schedule
 
 
 @click.command()

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from celery_wheel.core.calendars.zones import checked_zone, load_zone
-from celery_wheel.core.durations import duration_us
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import read_local_instant
+from celery_wheel.base.durations import duration_us
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import read_local_instant
+from celery_wheel.calendars.zones import checked_zone, load_zone
 
 if TYPE_CHECKING:
-    from celery_wheel.client.wheel import Wheel
+    from celery_wheel.api import Wheel
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -24,7 +24,7 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def current_wheel() -> "Wheel":
     """The `Wheel` of the app that `celery -A` named."""
-    from celery_wheel.client.wheel import Wheel
+    from celery_wheel.api import Wheel
 
     return Wheel(click.get_current_context().obj.app)
 

@@ -7,12 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from celery_wheel.cli.given import current_wheel, json_option, options
-from celery_wheel.cli.output import (
-    print_json,
-    print_line,
-    print_table,
-    progress,
-)
+from celery_wheel.cli.output import print_json, print_line, print_table, progress
 
 if TYPE_CHECKING:
     from celery_wheel.contrib.importers.importing import Foreign, Outcome
@@ -52,8 +47,8 @@ def from_django_celery_beat(
     alias: str | None, url: str | None, naive_zone: str | None, **shared: bool
 ) -> None:
     """From its tables."""
+    from celery_wheel.calendars.zones import checked_zone
     from celery_wheel.contrib.importers.django_celery_beat import Conventions, read
-    from celery_wheel.core.calendars.zones import checked_zone
     from celery_wheel.settings import django_database, uses_django
 
     if url and alias:

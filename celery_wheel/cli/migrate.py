@@ -7,17 +7,13 @@ from functools import partial
 
 import click
 
+from celery_wheel.base.errors import ConfigError
 from celery_wheel.cli.given import json_option
-from celery_wheel.cli.output import (
-    print_json,
-    print_line,
-    print_table,
-    progress,
-)
-from celery_wheel.client.context import Context
-from celery_wheel.core.errors import ConfigError
-from celery_wheel.store import migrations, nodes
-from celery_wheel.store.moving import Move
+from celery_wheel.cli.output import print_json, print_line, print_table, progress
+from celery_wheel.cluster.moving.move import Move
+from celery_wheel.cluster.sql import nodes
+from celery_wheel.context import Context
+from celery_wheel.store import migrations
 
 
 @click.command()

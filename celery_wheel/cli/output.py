@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from celery_wheel.base.wording import relative_time
 from celery_wheel.cli.given import app_zone
-from celery_wheel.client.wording import relative_time
 
 if TYPE_CHECKING:
-    from celery_wheel.client.page import Page
+    from celery_wheel.base.page import Page
 
 # Control characters, and those that break a line or turn the direction of what follows.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -8,14 +8,14 @@ import sys
 import click
 from celery.bin.base import LOG_LEVEL
 
+from celery_wheel.base.errors import ConfigError, NotFoundError, suggest
 from celery_wheel.broker.routing import check_claims
 from celery_wheel.cli.output import print_json
-from celery_wheel.core.errors import ConfigError, NotFoundError, suggest
-from celery_wheel.core.pool_commands import enclosure, worker_arguments
-from celery_wheel.core.pools import Pool, pool_named, pool_queues
-from celery_wheel.process import tether
+from celery_wheel.pools import tether
+from celery_wheel.pools.rules.commands import enclosure, worker_arguments
+from celery_wheel.pools.worker.supervisor import supervise
 from celery_wheel.settings import read_settings
-from celery_wheel.worker.pools.supervisor import supervise
+from celery_wheel.settings.pools import Pool, pool_named, pool_queues
 
 
 @click.command()

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
+from celery_wheel.base.wording import show_count, time_taken
 from celery_wheel.cli.given import current_wheel, json_option, options, page_options, period_options
 from celery_wheel.cli.output import print_answer, print_fields, print_json, print_runs
-from celery_wheel.client.run import Run
-from celery_wheel.client.wording import show_count, time_taken
-from celery_wheel.core.runs import RUN_STATES, RunState
+from celery_wheel.runs.rules.states import RUN_STATES, RunState
+from celery_wheel.runs.run import Run
 
 _filters = options(
     click.option("--schedule", help="Only the runs of this schedule."),

@@ -7,23 +7,16 @@ from typing import Any, get_args
 
 import click
 
+from celery_wheel.base.wording import show_count
+from celery_wheel.calendars import surprises
 from celery_wheel.cli.apply import apply_file, file_options
 from celery_wheel.cli.given import Time, current_wheel, json_option, options
-from celery_wheel.cli.output import (
-    print_answer,
-    print_fields,
-    print_json,
-    print_line,
-    print_table,
-    show_time,
-)
-from celery_wheel.client.drafting import Drafter
-from celery_wheel.client.schedule import Schedule
-from celery_wheel.client.wording import show_count
+from celery_wheel.cli.output import print_answer, print_fields, print_json, print_line, print_table, show_time
 from celery_wheel.contrib.files.entries import keywords_of
-from celery_wheel.core.calendars import surprises
-from celery_wheel.core.policy import Policy
-from celery_wheel.core.schedules import SCHEDULE_STATES
+from celery_wheel.runs.rules.policy import Policy
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.stored import SCHEDULE_STATES
+from celery_wheel.schedules.schedule import Schedule
 
 
 def _json(text: str) -> Any:

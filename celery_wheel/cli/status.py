@@ -4,17 +4,13 @@ from typing import Any
 
 import click
 
+from celery_wheel.base.durations import rough_duration
+from celery_wheel.base.ids import PARTITIONS
+from celery_wheel.base.wording import show_count
 from celery_wheel.cli.given import current_wheel, json_option
-from celery_wheel.cli.output import (
-    print_json,
-    print_line,
-    print_table,
-)
-from celery_wheel.client.overview import MOST_COUNTED
-from celery_wheel.client.status import read_status
-from celery_wheel.client.wording import show_count
-from celery_wheel.core.durations import rough_duration
-from celery_wheel.core.identity import PARTITIONS
+from celery_wheel.cli.output import print_json, print_line, print_table
+from celery_wheel.monitor.overview import MOST_COUNTED
+from celery_wheel.monitor.status import read_status
 
 
 @click.command()

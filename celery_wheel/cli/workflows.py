@@ -14,8 +14,8 @@ from celery_wheel.cli.output import (
     print_runs,
     print_table,
 )
-from celery_wheel.client.workflow import StepRun, WorkflowRun
-from celery_wheel.core.workflow_runs import WORKFLOW_STATES
+from celery_wheel.workflows.rules.progress import WORKFLOW_STATES
+from celery_wheel.workflows.workflow import StepRun, WorkflowRun
 
 
 @click.group()

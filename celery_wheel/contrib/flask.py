@@ -7,9 +7,9 @@ from celery import Celery, Task, shared_task
 from celery.local import Proxy
 from flask import Flask, current_app, has_app_context
 
-from celery_wheel.client.keywords import check_periodic
-from celery_wheel.client.wheel import Wheel
-from celery_wheel.core.errors import ConfigError
+from celery_wheel.api import Wheel
+from celery_wheel.base.errors import ConfigError
+from celery_wheel.schedules.rules.keywords import check_periodic
 
 # It has all the methods of a `Wheel`, by `__getattr__`.
 if TYPE_CHECKING:

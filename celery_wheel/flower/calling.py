@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from pydantic import create_model
 
-from celery_wheel.client.wheel import Wheel
-from celery_wheel.core.errors import StoreError
-from celery_wheel.core.validation import Model, validate
+from celery_wheel.api import Wheel
+from celery_wheel.base.errors import StoreError
+from celery_wheel.base.validation import Model, validate
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from celery_wheel.client.overview import Period
 from celery_wheel.flower.view import lateness_text
+from celery_wheel.monitor.overview import Period
 
 
 class Column(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from celery_wheel.core.durations import rough_duration
+from celery_wheel.base.durations import rough_duration
 from celery_wheel.flower.view import counted
 
 

@@ -10,11 +10,11 @@ from flower.views import BaseHandler, monitor
 from prometheus_client import generate_latest
 from tornado.web import HTTPError, authenticated
 
-from celery_wheel.client import metrics
-from celery_wheel.core.errors import ConflictError, InvalidError, NotFoundError, WheelError
+from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError, WheelError
 from celery_wheel.flower.calling import Caller, call, model_of
 from celery_wheel.flower.routes import Route
 from celery_wheel.flower.view import View
+from celery_wheel.monitor import metrics
 
 LARGEST_BODY_BYTES = 16_000_000
 _STATUSES = {InvalidError: 400, NotFoundError: 404, ConflictError: 409}

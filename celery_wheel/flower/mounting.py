@@ -8,12 +8,12 @@ from typing import Any
 from tornado.template import DictLoader
 from tornado.web import StaticFileHandler, url
 
-from celery_wheel.client.metrics import Metrics
-from celery_wheel.client.wheel import Wheel
+from celery_wheel.api import Wheel
 from celery_wheel.flower.calling import Caller
 from celery_wheel.flower.handlers import MetricsHandler, PageHandler, RestHandler
 from celery_wheel.flower.routes import ROUTES, Route
 from celery_wheel.flower.view import STATIC
+from celery_wheel.monitor.metrics import Metrics
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

@@ -4,24 +4,24 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Literal
 
-from celery_wheel.client.page import Page
-from celery_wheel.client.run import Run
-from celery_wheel.client.schedule import Schedule
-from celery_wheel.client.status import WATCHED_STATES, read_cluster, read_status
-from celery_wheel.client.wheel import Wheel
+from celery_wheel.api import Wheel
+from celery_wheel.base.errors import ConflictError, NotFoundError
+from celery_wheel.base.instants import to_datetime
+from celery_wheel.base.page import Page
+from celery_wheel.base.text import check_name
+from celery_wheel.calendars import zone_name
 from celery_wheel.contrib.files import file_entry
-from celery_wheel.core.calendars import zone_name
-from celery_wheel.core.errors import ConflictError, NotFoundError
-from celery_wheel.core.graphs import WORKFLOW_PREFIX, workflow_of
-from celery_wheel.core.instants import to_datetime
-from celery_wheel.core.policy import Policy
-from celery_wheel.core.runs import RunState
-from celery_wheel.core.schedules import ScheduleState
-from celery_wheel.core.text import check_name
 from celery_wheel.flower import charts
 from celery_wheel.flower.concerns import concerns
 from celery_wheel.flower.rest import MOST_SEARCHED
 from celery_wheel.flower.view import readable_json
+from celery_wheel.monitor.status import WATCHED_STATES, read_cluster, read_status
+from celery_wheel.runs.rules.policy import Policy
+from celery_wheel.runs.rules.states import RunState
+from celery_wheel.runs.run import Run
+from celery_wheel.schedules.rules.stored import ScheduleState
+from celery_wheel.schedules.schedule import Schedule
+from celery_wheel.workflows.rules.graphs import WORKFLOW_PREFIX, workflow_of
 
 Shown = dict[str, Any]
 

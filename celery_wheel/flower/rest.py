@@ -8,18 +8,18 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from celery_wheel.client.drafting import Drafter
-from celery_wheel.client.page import Page
-from celery_wheel.client.status import read_cluster, read_status
-from celery_wheel.client.wheel import Wheel
+from celery_wheel.api import Wheel
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import read_instant
+from celery_wheel.base.page import Page
+from celery_wheel.base.text import check_name
+from celery_wheel.calendars import surprises
 from celery_wheel.contrib.files.entries import keywords_of
-from celery_wheel.core.calendars import surprises
-from celery_wheel.core.definition import Call
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import read_instant
-from celery_wheel.core.policy import Instant, RunPolicy
-from celery_wheel.core.schedules import ScheduleState
-from celery_wheel.core.text import check_name
+from celery_wheel.monitor.status import read_cluster, read_status
+from celery_wheel.runs.rules.policy import Instant, RunPolicy
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.definition import Call
+from celery_wheel.schedules.rules.stored import ScheduleState
 
 Json = dict[str, Any]
 Limit = Annotated[int, Field(ge=1, le=1000)]

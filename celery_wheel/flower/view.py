@@ -12,10 +12,10 @@ from celery.events.state import Task
 from flower.utils.tasks import get_task_by_id
 from tornado.web import StaticFileHandler
 
-from celery_wheel.client.overview import MOST_COUNTED
-from celery_wheel.client.wording import relative_time, show_count, time_taken
-from celery_wheel.core.durations import rough_duration
-from celery_wheel.core.instants import to_datetime
+from celery_wheel.base.durations import rough_duration
+from celery_wheel.base.instants import to_datetime
+from celery_wheel.base.wording import relative_time, show_count, time_taken
+from celery_wheel.monitor.overview import MOST_COUNTED
 
 STATIC = Path(__file__).with_name("static")
 MISSING = '<span class="value-missing">&mdash;</span>'

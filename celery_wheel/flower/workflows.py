@@ -4,12 +4,12 @@ import json
 
 from kombu.utils import json as kombu_json
 
-from celery_wheel.client.wheel import Wheel
-from celery_wheel.core.policy import Instant
-from celery_wheel.core.workflow_runs import WORKFLOW_STATES, WorkflowState
+from celery_wheel.api import Wheel
 from celery_wheel.flower.graph import lay_out
 from celery_wheel.flower.pages import ROWS, Shown
 from celery_wheel.flower.rest import Json, Limit, paged
+from celery_wheel.runs.rules.policy import Instant
+from celery_wheel.workflows.rules.progress import WORKFLOW_STATES, WorkflowState
 
 
 def workflows(wheel: Wheel, state: WorkflowState | None = None, after: str | None = None) -> Shown:

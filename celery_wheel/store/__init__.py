@@ -1,1 +1,1 @@
-"""All SQL and migrations."""
+"""What is stored: the tables and their migrations. Released migrations import from here, so it keeps its name."""

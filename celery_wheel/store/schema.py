@@ -1,4 +1,7 @@
-"""The tables. Instants are microseconds since 1970, so no connection's time zone can bend them."""
+"""The tables. Instants are microseconds since 1970, so no connection's time zone can bend them.
+
+A column with a `key` goes by that name in Python, and keeps its stored name in SQL.
+"""
 
 from typing import Any
 
@@ -20,7 +23,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
 
-from celery_wheel.core.text import LONGEST_NAME
+from celery_wheel.base.text import LONGEST_NAME
 
 
 class Name(String):
@@ -68,13 +71,15 @@ def _sparse(name: str, nullable: str, *columns: str, unique: bool = False) -> In
     return Index(name, *columns, unique=unique, postgresql_where=where, sqlite_where=where)
 
 
-def _look(table: str, key: str) -> Index:
+def _next_check_index(table: str, key: str) -> Index:
     """Rows that are due together come in the order of their keys, so a batch of them touches few pages."""
-    return _sparse(f"celery_wheel_{table}_look", "look_us", "rank", "namespace", "look_us", key, "partition")
+    return _sparse(
+        f"celery_wheel_{table}_look", "look_us", "rank", "namespace", "next_check_us", key, "partition"
+    )
 
 
-def _required(name: str, kind: Any, default: str | None = None) -> Column[Any]:
-    return Column(name, kind, nullable=False, server_default=default)
+def _required(name: str, kind: Any, default: str | None = None, key: str | None = None) -> Column[Any]:
+    return Column(name, kind, nullable=False, server_default=default, key=key)
 
 
 namespaces = _table(
@@ -92,7 +97,7 @@ namespaces = _table(
     # Whose entries from code are the stored ones.
     Column("authority", NAME),
     # When something last happened that can lose a sent message, such as a worker's death.
-    _required("mishap_us", BigInteger, "0"),
+    _required("mishap_us", BigInteger, "0", key="possible_loss_us"),
 )
 
 partitions = _table(
@@ -143,7 +148,7 @@ schedules = _table(
     _required("policy", Text),
     _required("call", LONG_TEXT),
     _required("rank", SmallInteger),
-    _required("live", Boolean),
+    _required("live", Boolean, key="needs_code"),
     _required("created_us", BigInteger),
     _required("changed_us", BigInteger),
     # Why it is paused, which may be empty. Null while it is not.
@@ -159,8 +164,8 @@ schedules = _table(
     _required("missed", BigInteger),
     _required("skipped", BigInteger),
     # When its owner must look at it next. Null while it cannot fire.
-    Column("look_us", BigInteger),
-    _look("schedules", "name"),
+    Column("look_us", BigInteger, key="next_check_us"),
+    _next_check_index("schedules", "name"),
     _sparse("celery_wheel_schedules_group", "group", "group", "namespace", "name"),
     Index("celery_wheel_schedules_state", "state", "namespace", "name"),
     Index("celery_wheel_schedules_task", "task", "namespace", "name"),
@@ -191,7 +196,7 @@ runs = _table(
     _required("task", NAME),
     _required("policy", Text),
     Column("call", LONG_TEXT),
-    _required("live", Boolean),
+    _required("live", Boolean, key="needs_code"),
     Column("message", LONG_BYTES),
     # What `Task.retry` built. It is sent in place of the run's own message, for that attempt only.
     Column("retry_message", LONG_BYTES),
@@ -210,7 +215,7 @@ runs = _table(
     Column("pending", Boolean),
     _required("state", word(10)),
     # When a waiting run is to be sent, or one in sending is to be sent again. Otherwise null.
-    Column("look_us", BigInteger),
+    Column("look_us", BigInteger, key="next_check_us"),
     Column("queue", NAME),
     Column("worker", NAME),
     _required("created_us", BigInteger),
@@ -224,7 +229,7 @@ runs = _table(
     # The end under which its workflow run counts it. A run can come back from some ends by itself.
     Column("counted", word(10)),
     Column("result", LONG_TEXT),
-    _look("runs", "id"),
+    _next_check_index("runs", "id"),
     # With the schedule at its end, a search by state and schedule reads no row that it will not return.
     Index("celery_wheel_runs_state", "state", "namespace", "due_us", "id", "schedule"),
     _sparse("celery_wheel_runs_schedule", "schedule", "schedule", "namespace", "due_us"),
@@ -234,7 +239,7 @@ runs = _table(
 )
 # These may be large, and only sending needs them.
 _LARGE = ("call", "message", "retry_message", "result")
-SMALL_RUN_COLUMNS = [one for one in runs.c if one.name not in _LARGE]
+SMALL_RUN_COLUMNS = [one for one in runs.c if one.key not in _LARGE]
 CAN_BE_SENT = runs.c.call.is_not(None) | runs.c.message.is_not(None)
 
 # Every database has them all, so that a run can start in any partition.
@@ -271,7 +276,7 @@ workflow_runs = _table(
 )
 
 # The ids of pruned parts. A part with no row is taken for a new one, so its id must outlast its history.
-spent = _table(
+pruned_parts = _table(
     "spent",
     Column("id", ID, primary_key=True),
     _required("partition", SmallInteger),

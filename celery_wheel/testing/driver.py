@@ -6,18 +6,20 @@ from itertools import count
 
 from sqlalchemy import Connection, Table
 
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import SECOND_US
 from celery_wheel.broker.message import Message
-from celery_wheel.core.calendars import Custom
-from celery_wheel.core.definition import read_calendar
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import SECOND_US
-from celery_wheel.core.schedules import StoredSchedule
-from celery_wheel.scheduler.commit import Commit, Terms
-from celery_wheel.scheduler.firing import Firing
-from celery_wheel.scheduler.ledger import Ledger
-from celery_wheel.scheduler.node import Node
-from celery_wheel.store import due, schedules, schema
-from celery_wheel.store.bulk import CHUNK
+from celery_wheel.calendars import Custom
+from celery_wheel.db import due
+from celery_wheel.db.statements.bulk import CHUNK
+from celery_wheel.node.firing.commit import Commit, Terms
+from celery_wheel.node.firing.firing import Firing
+from celery_wheel.node.firing.recorder import SendRecorder
+from celery_wheel.node.node import Node
+from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules.rules.definition import read_calendar
+from celery_wheel.schedules.rules.stored import StoredSchedule
+from celery_wheel.store import schema
 from celery_wheel.testing.sandbox import StoppedClock
 
 _COMMITTED_AHEAD = 400
@@ -32,7 +34,7 @@ class Driver:
         self._lane = node.lanes[0]
         self._database = self._lane.database
         # No worker will report, so a run is over as soon as it is sent.
-        self._ledger = Ledger(self._database, node.meter, tracked=False)
+        self._ledger = SendRecorder(self._database, node.meter, tracked=False)
         deadline_s = node.scheduler.app.conf.beat_cron_starting_deadline
         self._terms = Terms(self._database, self._ledger, node.entries, node.store.id, deadline_s)
         self._committed: list[tuple[int, int, int, Firing]] = []
@@ -51,11 +53,11 @@ class Driver:
 
     def run_until(self, until_us: int) -> None:
         while True:
-            look_us = min(self._database.execute(self._next_look_us), default=until_us + 1)
-            if self._committed and self._committed[0][0] < look_us:
-                self._send_before(look_us)
-            elif look_us <= until_us:
-                self._clock.at_us = max(self._clock.at_us, look_us)
+            next_check_us = min(self._database.execute(self._next_look_us), default=until_us + 1)
+            if self._committed and self._committed[0][0] < next_check_us:
+                self._send_before(next_check_us)
+            elif next_check_us <= until_us:
+                self._clock.at_us = max(self._clock.at_us, next_check_us)
                 self._ask_custom_schedules()
                 self._commit(until_us)
             else:
@@ -119,7 +121,7 @@ class Driver:
 def _horizon_us(stored: StoredSchedule, now_us: int, until_us: int) -> int:
     """Nothing can edit a schedule while the clock moves, so one transaction may take many occurrences."""
     name, timetable = stored.definition.name, stored.timetable
-    if timetable.watches_previous or (timetable.look_us(name, stored.progress) or 0) < now_us:
+    if timetable.watches_previous or (timetable.next_check_us(name, stored.progress) or 0) < now_us:
         return now_us
     many = max(_COMMITTED_AHEAD // (timetable.policy.shards or 1), 1)
     coming = timetable.upcoming(name, stored.progress, now_us, many)

@@ -16,13 +16,13 @@ from kombu.pools import ProducerPool
 from pydantic import SecretStr
 from sqlalchemy import URL, event
 
+from celery_wheel.base.clock import Clock
+from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.recorder import Recorder
-from celery_wheel.client.cancelling import try_to_revoke
-from celery_wheel.client.context import Context
-from celery_wheel.core.instants import to_datetime
-from celery_wheel.process.clock import Clock
-from celery_wheel.store.store import Store
+from celery_wheel.context import Context
+from celery_wheel.db.store import Store
+from celery_wheel.runs.cancelling import try_to_revoke
 
 
 class StoppedClock(Clock):

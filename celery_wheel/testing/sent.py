@@ -6,9 +6,9 @@ from typing import Any
 
 from kombu import compression, serialization
 
+from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker.message import Message
-from celery_wheel.core.instants import to_datetime
-from celery_wheel.core.runs import SCHEDULE_HEADER
+from celery_wheel.runs.rules.states import SCHEDULE_HEADER
 
 
 @dataclass(frozen=True)

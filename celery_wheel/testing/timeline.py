@@ -6,12 +6,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from celery_wheel.base.durations import Duration, duration_us
+from celery_wheel.base.errors import ConfigError, InvalidError
+from celery_wheel.base.instants import read_local_instant, to_datetime, to_us
 from celery_wheel.broker.message import Message
-from celery_wheel.client.context import Context
-from celery_wheel.core.durations import Duration, duration_us
-from celery_wheel.core.errors import ConfigError, InvalidError
-from celery_wheel.core.instants import read_local_instant, to_datetime, to_us
-from celery_wheel.scheduler.chosen import scheduler_class_of
+from celery_wheel.context import Context
+from celery_wheel.node.beat.chosen import scheduler_class_of
 from celery_wheel.testing.driver import Driver
 from celery_wheel.testing.sandbox import StoppedClock, sandbox, spare_the_disk
 from celery_wheel.testing.sent import SentTask

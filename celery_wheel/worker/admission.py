@@ -13,11 +13,11 @@ from celery import bootsteps
 from celery.concurrency import solo
 from celery.worker import state
 
-from celery_wheel.process.service import Service
-from celery_wheel.store.claims import CANCELLED
+from celery_wheel.base.process.service import Service
+from celery_wheel.compat.slots import on_slot_freed, slots
+from celery_wheel.runs.sql.claims import CANCELLED
 from celery_wheel.worker import requests
 from celery_wheel.worker.requests import Tracked
-from celery_wheel.worker.slots import on_slot_freed, slots
 from celery_wheel.worker.tracker import Tracker
 
 logger = logging.getLogger(__name__)

@@ -10,15 +10,15 @@ from typing import NamedTuple, TypeVar
 
 from sqlalchemy import Connection
 
-from celery_wheel.client.alerts import announce
-from celery_wheel.core.endings import Ending
-from celery_wheel.core.tickets import Ticket
-from celery_wheel.process.service import Service
-from celery_wheel.store import claims, endings
-from celery_wheel.store.advancing import Outbox
-from celery_wheel.store.claims import Claim
-from celery_wheel.store.database import Database
+from celery_wheel.base.process.service import Service
+from celery_wheel.db.database import Database
+from celery_wheel.runs.announcing import announce
+from celery_wheel.runs.rules.endings import Ending
+from celery_wheel.runs.rules.tickets import Ticket
+from celery_wheel.runs.sql import claims, endings
+from celery_wheel.runs.sql.claims import Claim
 from celery_wheel.worker.courier import Courier
+from celery_wheel.workflows.sql.advancing import Outbox
 
 T = TypeVar("T")
 OnVerdicts = Callable[[Database, Sequence[Claim], dict[Ticket, str]], object]

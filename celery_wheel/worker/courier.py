@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
+from celery_wheel.base.process.service import Service
+from celery_wheel.base.text import fit_name
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.publisher import Publisher
-from celery_wheel.client.context import Context
-from celery_wheel.client.steps import StepBuilder
-from celery_wheel.core.runs import Sendable
-from celery_wheel.core.text import fit_name
-from celery_wheel.process.service import Service
-from celery_wheel.store import firing
-from celery_wheel.store.database import Database
+from celery_wheel.context import Context
+from celery_wheel.db.database import Database
+from celery_wheel.runs.rules.states import Sendable
+from celery_wheel.runs.sql import firing
+from celery_wheel.workflows.steps import StepBuilder
 
 logger = logging.getLogger(__name__)
 

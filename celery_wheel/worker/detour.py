@@ -10,18 +10,18 @@ from celery import bootsteps
 from celery.worker import state
 from celery.worker.control import Panel
 
+from celery_wheel.base.errors import InvalidError, StoreError
+from celery_wheel.base.process.service import Service
 from celery_wheel.broker.delivery import reaches_many
 from celery_wheel.broker.message import Message
-from celery_wheel.client.building import run_of
-from celery_wheel.client.cancelling import revoke
-from celery_wheel.client.context import Context
-from celery_wheel.client.diversion import Diverted, UnsureError
-from celery_wheel.core.errors import InvalidError, StoreError
-from celery_wheel.core.runs import PART_HEADER
-from celery_wheel.core.tickets import diverted_id, ticket_of
-from celery_wheel.process.service import Service
-from celery_wheel.store.database import Database
-from celery_wheel.worker.pools.intake import Handler
+from celery_wheel.context import Context
+from celery_wheel.db.database import Database
+from celery_wheel.pools.worker.intake import Handler
+from celery_wheel.runs.building import run_of
+from celery_wheel.runs.cancelling import revoke
+from celery_wheel.runs.delays.countdowns import Diverted, UnsureError
+from celery_wheel.runs.rules.states import PART_HEADER
+from celery_wheel.runs.rules.tickets import diverted_id, ticket_of
 
 logger = logging.getLogger(__name__)
 

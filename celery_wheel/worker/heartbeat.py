@@ -7,14 +7,14 @@ from celery import bootsteps
 from celery.worker import state
 from sqlalchemy import Connection
 
-from celery_wheel.core.instants import SECOND_US
-from celery_wheel.core.workers import MISSES, StoredWorker, WorkerStatus
-from celery_wheel.process.resources import ResourceMonitor
-from celery_wheel.process.service import Service
-from celery_wheel.store import workers
-from celery_wheel.store.database import Database
-from celery_wheel.worker.pools.member import member_of
-from celery_wheel.worker.slots import slots
+from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.process.service import Service
+from celery_wheel.base.process.usage import ResourceMonitor
+from celery_wheel.cluster.rules.workers import MISSES, StoredWorker, WorkerStatus
+from celery_wheel.cluster.sql import workers
+from celery_wheel.compat.slots import slots
+from celery_wheel.db.database import Database
+from celery_wheel.pools.worker.member import member_of
 from celery_wheel.worker.tracker import Tracker
 
 _MOST_LISTED = 2000
@@ -43,7 +43,7 @@ class Heartbeat(Service):
     def _write(self, connection: Connection, row: StoredWorker) -> None:
         # What was on its way here when the connection to the broker broke may be gone.
         if (connections := self._worker.consumer.restart_count) > self._connections:
-            workers.note_mishap(connection, self._database, row.seen_us)
+            workers.note_possible_loss(connection, self._database, row.seen_us)
             self._connections = connections
         workers.heartbeat(connection, self._database, row)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from celery import bootsteps
 
-from celery_wheel.client.context import Context
-from celery_wheel.core.errors import StoreError
-from celery_wheel.core.workers import STATS_KEY
-from celery_wheel.worker import pools
+from celery_wheel.base.errors import StoreError
+from celery_wheel.cluster.rules.workers import STATS_KEY
+from celery_wheel.context import Context
+from celery_wheel.pools import worker as pools
 from celery_wheel.worker.admission import Admission
 from celery_wheel.worker.detour import Detour, Keeper
 from celery_wheel.worker.heartbeat import Heartbeat

@@ -6,9 +6,9 @@ from typing import Any
 
 from celery import bootsteps, signals
 
+from celery_wheel.base.instants import to_us
 from celery_wheel.broker.delivery import reaches_many
-from celery_wheel.core.instants import to_us
-from celery_wheel.core.tickets import Ticket, diverted_id, ticket_of
+from celery_wheel.runs.rules.tickets import Ticket, diverted_id, ticket_of
 from celery_wheel.worker.requests import Tracked, report_requests
 from celery_wheel.worker.returns import trace_step, use_of_result
 from celery_wheel.worker.tracker import Tracker

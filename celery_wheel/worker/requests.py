@@ -15,10 +15,10 @@ from celery.utils.imports import symbol_by_name
 from celery.utils.serialization import get_pickled_exception
 from celery.worker import state
 
-from celery_wheel.core.endings import Outcome
-from celery_wheel.core.runs import PART_HEADER, RETRY_HEADER, RUN_HEADER
-from celery_wheel.core.text import describe_error
-from celery_wheel.core.tickets import Ticket
+from celery_wheel.base.text import describe_error
+from celery_wheel.runs.rules.endings import Outcome
+from celery_wheel.runs.rules.states import PART_HEADER, RETRY_HEADER, RUN_HEADER
+from celery_wheel.runs.rules.tickets import Ticket
 from celery_wheel.worker.returns import Returned, use_of_result
 
 logger = logging.getLogger(__name__)

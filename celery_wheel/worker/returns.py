@@ -12,10 +12,10 @@ from celery.app.trace import trace_task
 from kombu.serialization import loads, prepare_accept_content
 from kombu.utils import json
 
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.graphs import LARGEST_RESULT_BYTES
-from celery_wheel.core.runs import RESULT_HEADER
-from celery_wheel.core.text import clip
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.text import clip
+from celery_wheel.runs.rules.states import RESULT_HEADER
+from celery_wheel.workflows.rules.graphs import LARGEST_RESULT_BYTES
 
 
 class Returned(NamedTuple):

@@ -9,20 +9,20 @@ from functools import partial
 
 from celery.worker import state as worker_state
 
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.ids import due_of_run
+from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.text import fit_name
 from celery_wheel.broker.message import Message
-from celery_wheel.client.building import run_of
-from celery_wheel.client.context import Context
-from celery_wheel.core.endings import Ending, Outcome
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.identity import due_of_run
-from celery_wheel.core.instants import SECOND_US
-from celery_wheel.core.runs import SCHEDULE_HEADER, RunState
-from celery_wheel.core.text import fit_name
-from celery_wheel.core.tickets import Ticket
-from celery_wheel.store import claims
-from celery_wheel.store.claims import Claim
-from celery_wheel.store.database import Database
-from celery_wheel.store.delays import NewRun
+from celery_wheel.context import Context
+from celery_wheel.db.database import Database
+from celery_wheel.runs.building import run_of
+from celery_wheel.runs.rules.endings import Ending, Outcome
+from celery_wheel.runs.rules.states import SCHEDULE_HEADER, RunState
+from celery_wheel.runs.rules.tickets import Ticket
+from celery_wheel.runs.sql import claims
+from celery_wheel.runs.sql.claims import Claim
+from celery_wheel.runs.sql.delays import NewRun
 from celery_wheel.worker.clerk import Claimer, Clerk, Reporter
 from celery_wheel.worker.courier import Courier
 from celery_wheel.worker.requests import Tracked

@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
-from celery_wheel.process.service import Service
-from celery_wheel.store import claims
-from celery_wheel.store.database import Database
+from celery_wheel.base.process.service import Service
+from celery_wheel.db.database import Database
+from celery_wheel.runs.sql import claims
 from celery_wheel.worker import requests
 from celery_wheel.worker.requests import Tracked
 from celery_wheel.worker.tracker import Tracker

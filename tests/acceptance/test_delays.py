@@ -28,7 +28,7 @@ def test_a_countdown_past_the_visibility_timeout_stays_out_of_the_broker_and_run
     project, closing, mariadb_url, redis_url, monkeypatch
 ):
     # So that it does not matter how much of the countdown is left when a busy machine gets to it.
-    is_long = "celery_wheel.client.diversion.Diversion.is_long"
+    is_long = "celery_wheel.runs.delays.countdowns.Diversion.is_long"
     monkeypatch.setattr(is_long, lambda _, countdown=None, eta=None: bool(countdown or eta))
     source = (
         f"\n    mock.patch({is_long!r}, lambda _, countdown=None, eta=None: bool(countdown or eta)).start()"

@@ -4,7 +4,7 @@ import textwrap
 import pytest
 from sqlalchemy import create_engine, inspect
 
-from celery_wheel.store.engine import parse_url
+from celery_wheel.db.engine import parse_url
 from tests.support.django_project import database_setting, write_django
 
 TASK = """

@@ -87,7 +87,7 @@ def test_schedules_made_at_run_time_fire_by_their_policies(
     now = datetime.now(timezone.utc)
     start = now + timedelta(seconds=2)
     # The client's clock stands still, so that each is made before its start however slow the machine is.
-    monkeypatch.setattr("celery_wheel.process.clock.Clock.now_us", lambda _: round(now.timestamp() * 1e6))
+    monkeypatch.setattr("celery_wheel.base.clock.Clock.now_us", lambda _: round(now.timestamp() * 1e6))
 
     def put(name, period, **keywords):
         return schedules.put(name, "proj.tick", period, args=[name], start_at=start, missed="all", **keywords)

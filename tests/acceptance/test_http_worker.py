@@ -5,7 +5,7 @@ import redis
 from celery import Celery
 
 from celery_wheel.contrib.http import HttpError
-from celery_wheel.core.connections import HTTP_TASK
+from celery_wheel.settings.connections import HTTP_TASK
 from tests.support.http_service import reply, serving
 
 

@@ -9,7 +9,7 @@ import pytest
 
 APP = """
 from celery_wheel import Wheel, every
-from celery_wheel.store.moving import Move
+from celery_wheel.cluster.moving.move import Move
 
 wheel = Wheel(app)
 

@@ -45,7 +45,7 @@ def retry(task):
 @inspect_command()
 def standing(state):
     worker = state.consumer.controller
-    from celery_wheel.worker.slots import slots
+    from celery_wheel.compat.slots import slots
     member = worker.wheel_member
     return [member.name, slots(worker), member.load.reason is not None, member.recent_wait_s()]
 """
@@ -53,8 +53,8 @@ def standing(state):
 # Memory use that the test sets through a file, for each worker by its name.
 MEMORY_FROM_A_FILE = """
 import pathlib, sys
-from celery_wheel.core.resources import Resources
-from celery_wheel.process.resources import ResourceMonitor
+from celery_wheel.base.resources import Resources
+from celery_wheel.base.process.usage import ResourceMonitor
 
 full = pathlib.Path(os.environ.get("FULL", "never"))
 ResourceMonitor.sample = lambda self: Resources(memory=0.9 if full.exists() else 0.1)

@@ -9,7 +9,7 @@ import pytest
 from celery.events.state import State
 
 from celery_wheel import every
-from celery_wheel.store import workers
+from celery_wheel.cluster.sql import workers
 from tests.support import drain, wait_for
 from tests.support.fleet import MORTAL, Fleet
 

@@ -6,8 +6,8 @@ import pytest
 from celery import Celery
 
 from celery_wheel import Wheel
-from celery_wheel.core.tickets import Ticket
-from celery_wheel.store.claims import Claim
+from celery_wheel.runs.rules.tickets import Ticket
+from celery_wheel.runs.sql.claims import Claim
 from celery_wheel.worker import clerk
 
 

@@ -14,17 +14,18 @@ from sqlalchemy import create_engine, select
 from sqlalchemy.orm import Session
 
 from celery_wheel import InvalidError, StoreError, Wheel
+from celery_wheel.base.ids import partition_of, run_id
 from celery_wheel.broker.message import Message
-from celery_wheel.core.endings import Ending
-from celery_wheel.core.identity import partition_of, run_id
-from celery_wheel.core.nodes import NodeStatus, StoredNode
-from celery_wheel.core.tickets import Ticket
-from celery_wheel.scheduler.commit import Commit, Terms
-from celery_wheel.scheduler.ledger import Ledger
-from celery_wheel.scheduler.pruner import Pruner
-from celery_wheel.store import claims, delays, endings, firing, nodes
-from celery_wheel.store.claims import Claim
-from celery_wheel.store.delays import NewRun
+from celery_wheel.cluster.rules.nodes import NodeStatus, StoredNode
+from celery_wheel.cluster.sql import nodes
+from celery_wheel.node.firing.commit import Commit, Terms
+from celery_wheel.node.firing.recorder import SendRecorder
+from celery_wheel.node.maintenance.history import HistoryPruner
+from celery_wheel.runs.rules.endings import Ending
+from celery_wheel.runs.rules.tickets import Ticket
+from celery_wheel.runs.sql import claims, delays, endings, firing
+from celery_wheel.runs.sql.claims import Claim
+from celery_wheel.runs.sql.delays import NewRun
 from celery_wheel.store.schema import runs
 from tests.support import drain
 from tests.support.recording import make_app
@@ -310,7 +311,7 @@ def test_a_crontabs_run_that_an_outage_kept_from_the_broker_obeys_the_starting_d
     for name, schedule in (("crontab", crontab()), ("interval", 60)):
         local.schedules.put(name, "echo", schedule)
     database, now_us = local.database, local.database.now_us()
-    terms = Terms(database, Ledger(database, None, tracked=True), None, "store", crontab_deadline_s=300)
+    terms = Terms(database, SendRecorder(database, None, tracked=True), None, "store", crontab_deadline_s=300)
 
     def commit(take, keys, after_s):
         def work(connection):
@@ -341,7 +342,7 @@ def test_pruning_spares_a_backlog_and_lets_no_late_copy_run(database_url, closin
         assert claim(ticket, "first")
         wheel.in_store(endings.end, [Ending(ticket.id, outcome, wheel.database.now_us() - 10**6)], 0)
     owner = SimpleNamespace(is_caretaker=True)
-    Pruner(wheel.database, owner, wheel.context.settings).step()
+    HistoryPruner(wheel.database, owner, wheel.context.settings).step()
 
     assert {run.id for run in wheel.runs.list()} == {failed.id, backlog.id}
     assert [claim(ticket, "second") for ticket in (done, part, backlog, unseen)] == [False, False, True, True]

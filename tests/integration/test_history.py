@@ -6,7 +6,7 @@ import pytest
 from celery import Celery
 
 from celery_wheel import ConflictError, InvalidError, NotFoundError, Wheel, cron, every
-from celery_wheel.store import endings, firing, paging
+from celery_wheel.runs.sql import endings, firing, paging
 from celery_wheel.store.schema import runs as runs_table
 
 START = datetime(2020, 1, 1, tzinfo=timezone.utc)

@@ -5,11 +5,11 @@ import pytest
 from celery import Celery
 
 from celery_wheel import Wheel
-from celery_wheel.client import overview
-from celery_wheel.client.metrics import Metrics
-from celery_wheel.core.nodes import Sample
+from celery_wheel.cluster.rules.nodes import Sample
+from celery_wheel.cluster.sql import nodes
 from celery_wheel.flower import pages, rest
-from celery_wheel.store import nodes
+from celery_wheel.monitor import overview
+from celery_wheel.monitor.metrics import Metrics
 
 
 @pytest.fixture

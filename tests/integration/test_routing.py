@@ -5,10 +5,10 @@ import pytest
 from celery import Celery
 
 from celery_wheel import BrokerError, InvalidError
+from celery_wheel.base.priority import PRIORITY_NAMES
 from celery_wheel.broker.priority_problems import Use, priority_problems, quorum_fault
 from celery_wheel.broker.queues import QueueState, priority_numbers, queue_states
 from celery_wheel.broker.routing import install_routing, name_of_priority, named_priority
-from celery_wheel.core.priority import PRIORITY_NAMES
 from celery_wheel.settings import read_settings
 from tests.support import Redis, drain, wait_for
 

@@ -11,7 +11,9 @@ from celery.beat import BeatLazyFunc, ScheduleEntry
 from celery.schedules import BaseSchedule
 
 from celery_wheel import InvalidError, Wheel, WheelScheduler, cron, once
-from celery_wheel.scheduler import beat, commit, committer, ledger, preparer
+from celery_wheel.node.beat import scheduler as beat
+from celery_wheel.node.firing import commit, committer, preparer
+from celery_wheel.node.firing import recorder as ledger
 from tests.support import wait_for
 
 

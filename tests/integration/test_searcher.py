@@ -5,10 +5,10 @@ import contextlib
 from celery import Celery
 
 from celery_wheel import Wheel
-from celery_wheel.core.instants import SECOND_US, to_us
-from celery_wheel.core.tickets import Ticket
-from celery_wheel.scheduler.searcher import Searcher
-from celery_wheel.store import claims, firing, sweeping
+from celery_wheel.base.instants import SECOND_US, to_us
+from celery_wheel.node.maintenance.lost_messages import LostMessageFinder
+from celery_wheel.runs.rules.tickets import Ticket
+from celery_wheel.runs.sql import claims, firing, sweeping
 
 
 def test_a_run_behind_one_that_was_claimed_before_its_sending_was_recorded_is_not_taken_for_gone(
@@ -29,7 +29,7 @@ def test_a_run_behind_one_that_was_claimed_before_its_sending_was_recorded_is_no
         for id, sent_us in ((gone, started_us - 60 * SECOND_US), (behind, started_us - 1000)):
             firing.record(connection, [id], 0, state="sent", queue="celery", sent_us=sent_us)
 
-    searcher = Searcher(app, database, lambda: "store")
+    searcher = LostMessageFinder(app, database, lambda: "store")
     for _ in range(2):
         searcher.search(database.execute(lambda connection: sweeping.survey(connection, database, now_us, 0)))
 

@@ -7,17 +7,21 @@ import pytest
 import sqlalchemy as sa
 
 from celery_wheel import ConfigError, StoreError
-from celery_wheel.core.definition import Definition
-from celery_wheel.core.identity import PARTITIONS, partition_of
-from celery_wheel.core.instants import SECOND_US
-from celery_wheel.core.schedules import Draft, StoredSchedule
-from celery_wheel.core.timetable import Progress
-from celery_wheel.process.clock import Clock
+from celery_wheel.base.clock import Clock
+from celery_wheel.base.ids import PARTITIONS, partition_of
+from celery_wheel.base.instants import SECOND_US
+from celery_wheel.cluster.sql import partitions
+from celery_wheel.db import due
+from celery_wheel.db.due import Scope
+from celery_wheel.db.engine import parse_url
+from celery_wheel.db.store import Store
+from celery_wheel.runs.sql import firing
+from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules.rules.definition import Definition
+from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
+from celery_wheel.schedules.rules.timetable import Progress
 from celery_wheel.settings import Settings
-from celery_wheel.store import due, firing, migrations, partitions, schedules, schema
-from celery_wheel.store.due import Scope
-from celery_wheel.store.engine import parse_url
-from celery_wheel.store.store import Store
+from celery_wheel.store import migrations, schema
 
 
 @pytest.fixture

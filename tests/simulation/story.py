@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from celery_wheel import every
-from celery_wheel.core.errors import NotFoundError
-from celery_wheel.core.instants import to_datetime
+from celery_wheel.base.errors import NotFoundError
+from celery_wheel.base.instants import to_datetime
 from tests.simulation.kernel import SECOND_US
 from tests.simulation.world import BEGINNING_US
 

@@ -8,12 +8,12 @@ from datetime import datetime
 from sqlalchemy import event
 from sqlalchemy.exc import OperationalError
 
-from celery_wheel.broker.link import TIMEOUT_S, Parcel
-from celery_wheel.cluster import View
-from celery_wheel.core.assignment import Assignment, assign
-from celery_wheel.core.capacity import NodeReport
-from celery_wheel.core.errors import BrokerError, StoreError
-from celery_wheel.process.clock import Clock
+from celery_wheel.base.clock import Clock
+from celery_wheel.base.errors import BrokerError, StoreError
+from celery_wheel.broker.links.link import TIMEOUT_S, Parcel
+from celery_wheel.cluster.rules.assignment import Assignment, assign
+from celery_wheel.cluster.rules.capacity import NodeReport
+from celery_wheel.cluster.zookeeper import View
 from tests.simulation.kernel import SECOND_US
 
 SESSION_TIMEOUT_S = 3

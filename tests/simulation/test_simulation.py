@@ -5,8 +5,9 @@ from collections import Counter
 
 import pytest
 
-from celery_wheel.scheduler import committer
-from celery_wheel.store import firing, partitions
+from celery_wheel.cluster.sql import partitions
+from celery_wheel.node.firing import committer
+from celery_wheel.runs.sql import firing
 from tests.simulation.kernel import SECOND_US
 from tests.simulation.story import Story
 from tests.simulation.world import World

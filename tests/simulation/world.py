@@ -11,9 +11,9 @@ from uuid import UUID
 from celery import Celery
 
 from celery_wheel import Wheel, WheelScheduler
-from celery_wheel.client.context import Context
-from celery_wheel.core.resources import Resources
-from celery_wheel.scheduler.presence import Presence
+from celery_wheel.base.resources import Resources
+from celery_wheel.context import Context
+from celery_wheel.node.membership.presence import Presence
 from tests.simulation.kernel import SECOND_US, Kernel
 from tests.simulation.surroundings import (
     AUDIT_TABLE,
@@ -121,8 +121,8 @@ class Host:
         self.clock = HostClock(world, world.rng.randint(-3600, 3600) * SECOND_US)
         self._world = world
         with (
-            patch("celery_wheel.scheduler.beat.Publisher", lambda _: BrokerLink(world, self)),
-            patch("celery_wheel.scheduler.node.Presence", partial(Presence, id=name)),
+            patch("celery_wheel.node.beat.scheduler.Publisher", lambda _: BrokerLink(world, self)),
+            patch("celery_wheel.node.node.Presence", partial(Presence, id=name)),
         ):
             self.node = WheelScheduler(world.app(self.clock, beat_schedule=entries)).node
         wire_database(world, self.node.store.databases[0], self)

@@ -10,8 +10,8 @@ import jsonschema
 OPENAPI = json.loads(files("celery_wheel.flower").joinpath("openapi.json").read_bytes())
 # For an app's module. A loaded machine must not be taken for a silent database.
 PATIENT = """
-import celery_wheel.client.metrics, celery_wheel.flower.calling
-celery_wheel.client.metrics.PATIENCE_S = celery_wheel.flower.calling.PATIENCE_S = 600
+import celery_wheel.monitor.metrics, celery_wheel.flower.calling
+celery_wheel.monitor.metrics.PATIENCE_S = celery_wheel.flower.calling.PATIENCE_S = 600
 """
 
 

@@ -3,12 +3,12 @@ from collections import Counter
 
 import pytest
 
-from celery_wheel.core.assignment import Assignment, assign, by_node
-from celery_wheel.core.capacity import NodeReport, is_news
-from celery_wheel.core.identity import PARTITIONS
-from celery_wheel.core.instants import SECOND_US
-from celery_wheel.core.load import LoadMeter
-from celery_wheel.core.resources import Resources
+from celery_wheel.base.ids import PARTITIONS
+from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.resources import Resources
+from celery_wheel.cluster.rules.assignment import Assignment, assign, by_node
+from celery_wheel.cluster.rules.capacity import NodeReport, is_news
+from celery_wheel.cluster.rules.load import LoadMeter
 
 ALL = range(PARTITIONS)
 SEEDS = range(10)

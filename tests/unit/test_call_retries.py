@@ -2,8 +2,8 @@ from datetime import datetime, timezone
 
 import pytest
 
-from celery_wheel.core.call_retries import retry_after_s, retry_wait_s
-from celery_wheel.core.connections import Connection
+from celery_wheel.contrib.http.retries import retry_after_s, retry_wait_s
+from celery_wheel.settings.connections import Connection
 
 NOW = datetime(2027, 1, 1, 12, tzinfo=timezone.utc)
 CONNECTION = Connection(base_url="https://api.example.com")

@@ -1,7 +1,7 @@
 import gc
 import weakref
 
-from celery_wheel.process import collector
+from celery_wheel.base.process import collector
 
 
 class Cycle:

@@ -1,10 +1,10 @@
 import pytest
 from celery import Celery
 
-from celery_wheel.core.connections import check_call
-from celery_wheel.core.errors import ConfigError, InvalidError
-from celery_wheel.core.urls import url_under
+from celery_wheel.base.errors import ConfigError, InvalidError
 from celery_wheel.settings import read_settings
+from celery_wheel.settings.connections import check_call
+from celery_wheel.settings.urls import url_under
 
 BASE = "https://api.example.com/v2"
 KEY = {"type": "api_key", "key": {"env": "PARTNER_KEY"}}

@@ -1,8 +1,8 @@
 import pytest
 
 from celery_wheel import ConfigError
-from celery_wheel.core.django_databases import translate
-from celery_wheel.store.engine import parse_url
+from celery_wheel.db.engine import parse_url
+from celery_wheel.settings.django_databases import translate
 
 
 def translated(vendor, **database):

@@ -7,16 +7,16 @@ from threading import Event
 import pytest
 
 from celery_wheel import StoreError
-from celery_wheel.client.overview import Period
-from celery_wheel.client.runs import Runs
-from celery_wheel.client.schedules import Schedules
-from celery_wheel.client.workflows import Workflows
-from celery_wheel.core.calendars import SPEC_KEYS
-from celery_wheel.core.policy import Policy
+from celery_wheel.calendars import SPEC_KEYS
 from celery_wheel.flower import calling, charts
 from celery_wheel.flower.calling import model_of
 from celery_wheel.flower.concerns import concerns
 from celery_wheel.flower.routes import ROUTES
+from celery_wheel.monitor.overview import Period
+from celery_wheel.runs.api import Runs
+from celery_wheel.runs.rules.policy import Policy
+from celery_wheel.schedules.api import Schedules
+from celery_wheel.workflows.api import Workflows
 from tests.support.flower import OPENAPI
 
 REST = {(route.path, route.method.lower()): route for route in ROUTES if route.path.startswith("/api/")}

@@ -2,7 +2,8 @@ from datetime import datetime, timezone
 
 import pytest
 
-from celery_wheel.core.intake import (
+from celery_wheel.base.resources import Resources
+from celery_wheel.pools.rules.intake import (
     Load,
     Pace,
     lookahead,
@@ -13,9 +14,8 @@ from celery_wheel.core.intake import (
     usable_slots,
     wanted,
 )
-from celery_wheel.core.pools import Pool
-from celery_wheel.core.resources import Resources
-from celery_wheel.worker.pools.member import Member
+from celery_wheel.pools.worker.member import Member
+from celery_wheel.settings.pools import Pool
 
 FULL = Load("memory")
 

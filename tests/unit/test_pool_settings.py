@@ -2,9 +2,9 @@ import pytest
 from celery import Celery
 
 from celery_wheel import ConfigError
-from celery_wheel.core.pool_commands import enclosure, next_backoff_s, worker_arguments
-from celery_wheel.core.pools import Pool, claimant, pool_queues
+from celery_wheel.pools.rules.commands import enclosure, next_backoff_s, worker_arguments
 from celery_wheel.settings import read_settings
+from celery_wheel.settings.pools import Pool, claimant, pool_queues
 
 
 def read(pools):

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from celery_wheel.process import resources
-from celery_wheel.process.resources import ResourceMonitor
+from celery_wheel.base.process import usage as resources
+from celery_wheel.base.process.usage import ResourceMonitor
 
 MB = 2**20
 

@@ -7,11 +7,11 @@ from typing import get_args
 
 import pytest
 
-from celery_wheel.core.endings import Ending, Standing, after, backoff_us
-from celery_wheel.core.identity import due_of_run, run_id
-from celery_wheel.core.policy import RunPolicy
-from celery_wheel.core.runs import MOVES, RUN_STATES, RunState
-from celery_wheel.core.tickets import Ticket, ticket_of
+from celery_wheel.base.ids import due_of_run, run_id
+from celery_wheel.runs.rules.endings import Ending, Standing, after, backoff_us
+from celery_wheel.runs.rules.policy import RunPolicy
+from celery_wheel.runs.rules.states import MOVES, RUN_STATES, RunState
+from celery_wheel.runs.rules.tickets import Ticket, ticket_of
 
 ID = run_id(1_798_761_600_123_456, 7, "seed")
 RUNNING = Standing("running", attempt=2, worker="w", started_us=5)
@@ -47,7 +47,7 @@ def test_backoff_doubles_up_to_an_hour_unless_it_began_longer():
 @pytest.mark.parametrize("outcome", ["failed", "lost", "abandoned"])
 def test_a_retry_is_the_next_attempt_and_the_last_one_leaves_a_replay_all_its_retries(outcome):
     again = end(outcome, retries=1)
-    assert again == Standing("waiting", 3, retried=1, look_us=100 + 10 * SECOND, error="why")
+    assert again == Standing("waiting", 3, retried=1, next_check_us=100 + 10 * SECOND, error="why")
     last = end(outcome, again._replace(state="running"), retries=1)
     assert (last.state, last.retried) == (outcome.replace("abandoned", "lost"), 0)
 

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from celery_wheel import cron, every, once
-from celery_wheel.core.calendars import to_calendar
-from celery_wheel.core.definition import calendar_text
-from celery_wheel.core.instants import SECOND_US, to_datetime, to_us
-from celery_wheel.core.policy import Policy
-from celery_wheel.core.timetable import CATCH_UP_RUNS, Previous, Progress, read_timetable
+from celery_wheel.base.instants import SECOND_US, to_datetime, to_us
+from celery_wheel.calendars import to_calendar
+from celery_wheel.runs.rules.policy import Policy
+from celery_wheel.schedules.rules.definition import calendar_text
+from celery_wheel.schedules.rules.timetable import CATCH_UP_RUNS, Previous, Progress, read_timetable
 
 HOURLY = cron("0 * * * *")
 LEAD_US = 100_000
@@ -38,16 +38,16 @@ class Owner:
 
     def __init__(self, table, created_us):
         self.table, self.progress = table, table.begin(Progress(), created_us)
-        self.look_us = table.look_us("s", self.progress)
+        self.next_check_us = table.next_check_us("s", self.progress)
         self.fired = []
 
     def run(self, from_us, until_us, previous=lambda now_us: IDLE):
         now_us = from_us - 1
-        while self.look_us is not None and max(self.look_us, now_us) <= until_us:
-            now_us = max(self.look_us - LEAD_US, now_us + (50_000 if now_us >= from_us else 1))
+        while self.next_check_us is not None and max(self.next_check_us, now_us) <= until_us:
+            now_us = max(self.next_check_us - LEAD_US, now_us + (50_000 if now_us >= from_us else 1))
             plan = self.table.plan("s", self.progress, previous(now_us), now_us, now_us + LEAD_US)
             self.fired += [(one.due_us, max(one.fire_us, now_us)) for one in plan.occurrences]
-            self.progress, self.look_us = plan.progress, plan.look_us
+            self.progress, self.next_check_us = plan.progress, plan.next_check_us
         return self
 
     @property
@@ -104,7 +104,7 @@ def test_catching_up_is_paced():
     table = timetable(every(seconds=1), missed="all")
     plan = table.plan("s", Progress(at("00:00")), IDLE, at("01:00"), at("01:00") + LEAD_US)
     assert len(plan.occurrences) == CATCH_UP_RUNS
-    assert plan.look_us > at("01:00") + LEAD_US
+    assert plan.next_check_us > at("01:00") + LEAD_US
 
 
 def test_an_interval_shorter_than_the_lead_misses_nothing():

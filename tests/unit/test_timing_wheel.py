@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from celery_wheel.core.wheel import TimingWheel
+from celery_wheel.node.firing.wheel import TimingWheel
 
 NOW_US = 1_800_000_000_000_000
 YEAR_US = 365 * 86_400 * 1_000_000

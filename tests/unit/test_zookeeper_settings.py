@@ -1,8 +1,8 @@
 import pytest
 
-from celery_wheel.core.errors import ConfigError, InvalidError
-from celery_wheel.core.validation import validate
-from celery_wheel.core.zookeeper import ZooKeeperOptions, split_ensemble
+from celery_wheel.base.errors import ConfigError, InvalidError
+from celery_wheel.base.validation import validate
+from celery_wheel.settings.zookeeper import ZooKeeperOptions, split_ensemble
 
 
 @pytest.mark.parametrize(

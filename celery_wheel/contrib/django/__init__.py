@@ -5,7 +5,7 @@ from typing import cast
 from celery import current_app
 from celery.local import Proxy
 
-from celery_wheel.client.wheel import Wheel
+from celery_wheel.api import Wheel
 
 __all__ = ["wheel"]
 

@@ -8,10 +8,10 @@ from django.core import checks
 from django.db.models.signals import post_migrate
 from django.views.debug import SafeExceptionReporterFilter
 
-from celery_wheel.client.wheel import Wheel
+from celery_wheel.api import Wheel
+from celery_wheel.base.clock import Clock
 from celery_wheel.contrib.django import celery_apps
 from celery_wheel.contrib.django.checks import check_settings
-from celery_wheel.process.clock import Clock
 from celery_wheel.settings import Settings, read_settings
 
 _SECRET = "WHEEL_(URL|ENGINE_OPTIONS|ZOOKEEPER_OPTIONS|CONNECTIONS)"
@@ -45,9 +45,9 @@ def _prepare_tables(app_config: Any, using: str, **details: object) -> None:
 
 
 def _prepare(settings: Settings, was_flushed: bool) -> None:
+    from celery_wheel.db.django_database import is_under_test
+    from celery_wheel.db.store import Store
     from celery_wheel.store import schema
-    from celery_wheel.store.django_database import is_under_test
-    from celery_wheel.store.store import Store
 
     store = Store([settings.url[0].get_secret_value()], settings, Clock())
     with store.databases[0].connect() as connection:

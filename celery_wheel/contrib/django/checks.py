@@ -6,10 +6,10 @@ from typing import Any
 from django.conf import settings as django_settings
 from django.core.checks import Error, Warning
 
+from celery_wheel.base.errors import ConfigError
 from celery_wheel.contrib.django import celery_apps
-from celery_wheel.core.errors import ConfigError
-from celery_wheel.core.zookeeper import split_ensemble
 from celery_wheel.settings import read_settings
+from celery_wheel.settings.zookeeper import split_ensemble
 
 
 def check_settings(**_: object) -> list[Any]:
@@ -38,7 +38,7 @@ def _problems_of(app: Any) -> Iterator[Any]:
             split_ensemble(settings.zookeeper)
         if not settings.url:
             return
-        from celery_wheel.store.engine import parse_url
+        from celery_wheel.db.engine import parse_url
 
         parsed = [parse_url(url.get_secret_value()) for url in settings.url]
     except ConfigError as error:

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 
 import tomli
 
+from celery_wheel.base.errors import ConfigError, InvalidError
 from celery_wheel.contrib.files.problems import Place, Problem, UnreadableError, at, syntax_problem
-from celery_wheel.core.errors import ConfigError, InvalidError
 
 Format = Literal["yaml", "toml", "json"]
 FORMATS: tuple[Format, ...] = get_args(Format)

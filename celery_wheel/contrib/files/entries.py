@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from datetime import date, datetime, time
 from typing import Any
 
-from celery_wheel.client.keywords import KEYWORDS
-from celery_wheel.core.calendars import SPEC_KEYS
-from celery_wheel.core.calendars.zones import checked_zone, load_zone
-from celery_wheel.core.errors import InvalidError, suggest
-from celery_wheel.core.instants import read_local_instant
+from celery_wheel.base.errors import InvalidError, suggest
+from celery_wheel.base.instants import read_local_instant
+from celery_wheel.calendars import SPEC_KEYS
+from celery_wheel.calendars.zones import checked_zone, load_zone
+from celery_wheel.schedules.rules.keywords import KEYWORDS
 
 _CALENDAR_KEYS = SPEC_KEYS - {"custom"}
 _KEYS = KEYWORDS | _CALENDAR_KEYS

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_wheel.core.errors import InvalidError
+from celery_wheel.base.errors import InvalidError
 
 # The keys and list positions that lead to a value.
 Place = tuple[str | int, ...]

@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import Drafter
-from celery_wheel.client.graphing import graph_of
-from celery_wheel.client.keywords import check_group
+from celery_wheel.base.errors import InvalidError, suggest
+from celery_wheel.base.text import check_name
+from celery_wheel.context import Context
 from celery_wheel.contrib.files.document import TWICE, Format, parse
 from celery_wheel.contrib.files.entries import keywords_of, steps_of
 from celery_wheel.contrib.files.problems import MOST_PROBLEMS, FileError, Place, Problem, UnreadableError, at
-from celery_wheel.core.errors import InvalidError, suggest
-from celery_wheel.core.graphs import WorkflowDraft, check_workflow_name
-from celery_wheel.core.schedules import Draft
-from celery_wheel.core.text import check_name
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.keywords import check_group
+from celery_wheel.schedules.rules.stored import Draft
+from celery_wheel.workflows.drafting import graph_of
+from celery_wheel.workflows.rules.graphs import WorkflowDraft, check_workflow_name
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from celery_wheel.client.schedule import Schedule
+from celery_wheel.base.errors import InvalidError
 from celery_wheel.contrib.files.document import NONE, Format
-from celery_wheel.core.errors import InvalidError
+from celery_wheel.schedules.schedule import Schedule
 
 Entries = Mapping[str, Mapping[str, Any]]
 

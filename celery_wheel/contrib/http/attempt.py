@@ -7,14 +7,14 @@ from urllib.parse import quote, urldefrag, urljoin
 
 import httpx
 
+from celery_wheel.base.errors import WheelError
 from celery_wheel.contrib.http.auth import auth_headers
 from celery_wheel.contrib.http.errors import HttpError, TransientError
 from celery_wheel.contrib.http.replies import Reply, body_of, refusal, result_of
 from celery_wheel.contrib.http.secrets import Secrets
 from celery_wheel.contrib.http.session import Session, open_session
-from celery_wheel.core.connections import Call, Connection
-from celery_wheel.core.errors import WheelError
-from celery_wheel.core.urls import check_under, url_under
+from celery_wheel.settings.connections import Call, Connection
+from celery_wheel.settings.urls import check_under, url_under
 
 logger = logging.getLogger(__name__)
 

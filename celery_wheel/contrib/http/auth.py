@@ -11,12 +11,12 @@ from urllib.parse import quote
 from authlib.oauth2.auth import ClientAuth
 from authlib.oauth2.rfc6749.parameters import prepare_token_request
 
+from celery_wheel.base.errors import ConfigError
 from celery_wheel.contrib.http.errors import HttpError
 from celery_wheel.contrib.http.replies import body_of, refusal
 from celery_wheel.contrib.http.secrets import Secrets
 from celery_wheel.contrib.http.session import Session
-from celery_wheel.core.connections import ApiKey, Basic, Bearer, Connection, OAuth2
-from celery_wheel.core.errors import ConfigError
+from celery_wheel.settings.connections import ApiKey, Basic, Bearer, Connection, OAuth2
 
 _TOKEN_REPLY_BYTES = 2**20
 _UNSTATED_LIFE_S = 3_600

@@ -1,6 +1,6 @@
 """How a call fails."""
 
-from celery_wheel.core.errors import WheelError
+from celery_wheel.base.errors import WheelError
 
 
 class HttpError(WheelError):

@@ -8,8 +8,8 @@ from datetime import datetime, timezone
 from typing import Any
 
 from celery_wheel.contrib.http.errors import HttpError, TransientError
+from celery_wheel.contrib.http.retries import is_transient, retry_after_s
 from celery_wheel.contrib.http.secrets import REDACTED, Secrets
-from celery_wheel.core.call_retries import is_transient, retry_after_s
 
 _KEPT_HEADERS = ("content-type", "etag", "last-modified", "link", "location", "retry-after", "x-request-id")
 _DEEPEST = 64

@@ -4,8 +4,8 @@ import html
 import os
 import re
 
-from celery_wheel.core.connections import Secret
-from celery_wheel.core.errors import ConfigError
+from celery_wheel.base.errors import ConfigError
+from celery_wheel.settings.connections import Secret
 
 REDACTED = "[redacted]"
 _LONGEST_SECRET = 65_536

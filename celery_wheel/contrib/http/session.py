@@ -16,10 +16,10 @@ from typing import Any
 
 import httpx
 
+from celery_wheel.base.errors import ConfigError
 from celery_wheel.contrib.http.errors import HttpError, TransientError
 from celery_wheel.contrib.http.replies import Reply
-from celery_wheel.core.connections import Connection
-from celery_wheel.core.errors import ConfigError
+from celery_wheel.settings.connections import Connection
 
 _calling = ContextVar("celery_wheel_http_calling", default=False)
 

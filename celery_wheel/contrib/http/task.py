@@ -4,11 +4,11 @@ import random
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+from celery_wheel.base.errors import ConfigError
 from celery_wheel.contrib.http.errors import HttpError, TransientError
-from celery_wheel.core.call_retries import retry_wait_s
-from celery_wheel.core.connections import HTTP_TASK, check_call
-from celery_wheel.core.errors import ConfigError
+from celery_wheel.contrib.http.retries import retry_wait_s
 from celery_wheel.settings import read_settings
+from celery_wheel.settings.connections import HTTP_TASK, check_call
 
 if TYPE_CHECKING:
     from celery import Celery, Task

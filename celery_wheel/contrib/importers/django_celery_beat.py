@@ -13,14 +13,14 @@ from kombu.utils import json
 from sqlalchemy import MetaData, Table
 from sqlalchemy.exc import NoSuchTableError, SQLAlchemyError
 
+from celery_wheel.base.errors import ConfigError, InvalidError, StoreError
+from celery_wheel.base.instants import optional_us, to_datetime, to_us
+from celery_wheel.base.text import clip
+from celery_wheel.calendars import once
+from celery_wheel.calendars.zones import checked_zone, load_zone
+from celery_wheel.contrib.importers.adoption import Past
 from celery_wheel.contrib.importers.importing import UNREADABLE, Foreign, unreadable
-from celery_wheel.core.adoption import Past
-from celery_wheel.core.calendars import once
-from celery_wheel.core.calendars.zones import checked_zone, load_zone
-from celery_wheel.core.errors import ConfigError, InvalidError, StoreError
-from celery_wheel.core.instants import optional_us, to_datetime, to_us
-from celery_wheel.core.text import clip
-from celery_wheel.store.engine import ANSWER_TIMEOUT_S, label_of, open_engine, parse_url
+from celery_wheel.db.engine import ANSWER_TIMEOUT_S, label_of, open_engine, parse_url
 
 # In the order in which django-celery-beat looks for a task's schedule.
 _KINDS = ("interval", "crontab", "solar", "clocked")

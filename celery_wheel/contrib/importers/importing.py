@@ -7,22 +7,23 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from celery_wheel.client.applying import Progressed
-from celery_wheel.client.context import Context
-from celery_wheel.client.drafting import Drafter
-from celery_wheel.client.schedule import Schedule
-from celery_wheel.core.adoption import Arrival, Past, Verdict, adopt
-from celery_wheel.core.connections import HTTP_TASK
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.identity import partition_of
-from celery_wheel.core.policy import read_policy
-from celery_wheel.core.schedules import Draft, StoredSchedule
-from celery_wheel.core.text import describe_error
-from celery_wheel.scheduler.chosen import scheduler_class_of
-from celery_wheel.scheduler.entries import stored_name_of
-from celery_wheel.store import imports, schedules
-from celery_wheel.store.bulk import chunks
-from celery_wheel.store.database import Database
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.ids import partition_of
+from celery_wheel.base.text import describe_error
+from celery_wheel.context import Context
+from celery_wheel.contrib.importers import receipts as imports
+from celery_wheel.contrib.importers.adoption import Arrival, Past, Verdict, adopt
+from celery_wheel.db.database import Database
+from celery_wheel.db.statements.bulk import chunks
+from celery_wheel.node.beat.chosen import scheduler_class_of
+from celery_wheel.node.beat.entries import stored_name_of
+from celery_wheel.runs.rules.policy import read_policy
+from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules.applying import Progressed
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
+from celery_wheel.schedules.schedule import Schedule
+from celery_wheel.settings.connections import HTTP_TASK
 
 # What reading an entry that was spoiled by hand can raise.
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -144,6 +145,6 @@ def _left_behind(entry: Foreign, in_code: Draft) -> str:
         lost = [
             key for key in ("start_at", "end_at", "max_runs") if theirs.get(key) and not getattr(ours, key)
         ]
-        if lost and not in_code.definition.live:
+        if lost and not in_code.definition.needs_code:
             return f" To keep its limits, add {', '.join(f'{key}={theirs[key]}' for key in lost)} there."
     return ""

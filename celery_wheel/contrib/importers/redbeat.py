@@ -10,12 +10,12 @@ from zoneinfo import ZoneInfo
 from celery.schedules import crontab
 from dateutil import rrule
 
+from celery_wheel.base.errors import ConfigError, InvalidError, StoreError
+from celery_wheel.base.instants import optional_us
+from celery_wheel.calendars import once
+from celery_wheel.contrib.importers.adoption import Past
 from celery_wheel.contrib.importers.importing import UNREADABLE, Foreign, unreadable
-from celery_wheel.core.adoption import Past
-from celery_wheel.core.calendars import once
-from celery_wheel.core.errors import ConfigError, InvalidError, StoreError
-from celery_wheel.core.instants import optional_us
-from celery_wheel.store.bulk import chunks
+from celery_wheel.db.statements.bulk import chunks
 
 _PERIODS_S = {
     rrule.WEEKLY: 604_800,

@@ -11,9 +11,9 @@ from pathlib import Path
 from sqlalchemy import Connection, column, inspect, select, table
 from sqlalchemy.exc import OperationalError
 
-from celery_wheel.core.errors import ConfigError, StoreError
-from celery_wheel.store.database import transaction
-from celery_wheel.store.engine import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S
+from celery_wheel.base.errors import ConfigError, StoreError
+from celery_wheel.db.database import transaction
+from celery_wheel.db.engine import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import pytest
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
 
+from celery_wheel.base.errors import BrokerError, InvalidError
 from celery_wheel.broker.message import Message
-from celery_wheel.core.errors import BrokerError, InvalidError
 from tests.support import PASSWORD, USER, Redis, drain, free_port, wait_for
 from tests.support.recording import make_app, record
 
@@ -124,7 +124,7 @@ def test_a_failed_broker_raises_and_the_same_parcels_go_later(
     getattr(link, fault)()
     with monkeypatch.context() as patch:
         # Only now, since a healthy broker on a busy machine can take longer.
-        for module in ("publisher", "amqp_link"):
+        for module in ("publisher", "links.amqp"):
             patch.setattr(f"celery_wheel.broker.{module}.TIMEOUT_S", 0.2)
         patch.setitem(app.conf, "broker_connection_timeout", 0.2)
         for call in (lambda: publisher.send(prepared), publisher.ping):

@@ -7,9 +7,9 @@ import pytest
 from celery import chord, group
 from kombu import Exchange, Queue, binding
 
+from celery_wheel.base.errors import BrokerError
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.recorder import Recorder
-from celery_wheel.core.errors import BrokerError
 from tests.support import Redis, drain, wait_for
 from tests.support.recording import make_app, record
 from tests.support.servers.base import program

@@ -1,7 +1,7 @@
 import pytest
 from kazoo.client import KazooClient
 
-from celery_wheel.core.capacity import NodeReport
+from celery_wheel.cluster.rules.capacity import NodeReport
 from tests.integration.cluster.members import LONG_S, Node, settings
 from tests.support import wait_for
 

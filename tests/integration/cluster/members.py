@@ -1,7 +1,7 @@
 """Members of a cluster, without the rest of a node."""
 
-from celery_wheel.cluster import Cluster
-from celery_wheel.core.identity import PARTITIONS
+from celery_wheel.base.ids import PARTITIONS
+from celery_wheel.cluster.zookeeper import Cluster
 from celery_wheel.settings import Settings
 from tests.support import wait_for
 

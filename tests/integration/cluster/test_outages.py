@@ -6,9 +6,9 @@ import threading
 import pytest
 from kazoo.protocol.connection import ConnectionHandler
 
-from celery_wheel.cluster import leader, probe
-from celery_wheel.core.assignment import Assignment
-from celery_wheel.core.capacity import NodeReport
+from celery_wheel.cluster.rules.assignment import Assignment
+from celery_wheel.cluster.rules.capacity import NodeReport
+from celery_wheel.cluster.zookeeper import leader, probe
 from tests.integration.cluster.members import (
     EVERYTHING,
     SHORT_S,
@@ -29,7 +29,7 @@ def patient(monkeypatch):
 LEADER_PROCESS = """
 import signal, sys, time
 from celery_wheel.cluster import Cluster
-from celery_wheel.core.capacity import NodeReport
+from celery_wheel.cluster.rules.capacity import NodeReport
 from celery_wheel.settings import Settings
 settings = Settings(url="sqlite://", zookeeper=sys.argv[1], session_timeout=2)
 node = Cluster(settings, "a", "store", lambda: None)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from kazoo.exceptions import NoAuthError
 
-from celery_wheel.cluster import ClusterError, probe
-from celery_wheel.core.errors import ConfigError
+from celery_wheel.base.errors import ConfigError
+from celery_wheel.cluster.zookeeper import ClusterError, probe
 from tests.integration.cluster.members import (
     Node,
     settings,

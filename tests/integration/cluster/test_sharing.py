@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from celery_wheel.cluster import ClusterError, leader, probe
-from celery_wheel.cluster.session import Session
-from celery_wheel.cluster.tree import Tree
-from celery_wheel.core.assignment import Assignment
-from celery_wheel.core.capacity import NodeReport
+from celery_wheel.cluster.rules.assignment import Assignment
+from celery_wheel.cluster.rules.capacity import NodeReport
+from celery_wheel.cluster.zookeeper import ClusterError, leader, probe
+from celery_wheel.cluster.zookeeper.session import Session
+from celery_wheel.cluster.zookeeper.tree import Tree
 from tests.integration.cluster.members import EVERYTHING, SHORT_S, settings, shared
 from tests.support import free_port, wait_for
 
@@ -43,7 +43,7 @@ def test_the_last_node_learns_that_nobody_will_take_over(start, zookeeper_hosts)
 
 
 def test_reported_load_moves_partitions_and_outlives_the_leader(start, zookeeper_hosts, monkeypatch):
-    monkeypatch.setattr("celery_wheel.core.assignment._PATIENCE_S", 0)
+    monkeypatch.setattr("celery_wheel.cluster.rules.assignment._PATIENCE_S", 0)
     monkeypatch.setattr(leader, "_REVIEW_S", 0)
     a, b, c = (start(name, zookeeper_hosts) for name in "abc")
     hot = frozenset(sorted(shared(a, b, c)["a"])[:6])

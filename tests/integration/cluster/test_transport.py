@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from celery_wheel.cluster.transport import Transport
-from celery_wheel.core.zookeeper import ZooKeeperOptions
+from celery_wheel.cluster.zookeeper.transport import Transport
+from celery_wheel.settings.zookeeper import ZooKeeperOptions
 
 SESSION_S, FOREVER_S = 0.3, 86_400
 

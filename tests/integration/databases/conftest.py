@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from celery_wheel import Wheel, every
 from celery_wheel.cli import wheel as wheel_command
-from celery_wheel.store import database
+from celery_wheel.db import database
 from tests.support import PASSWORD
 
 

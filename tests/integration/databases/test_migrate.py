@@ -12,10 +12,13 @@ import pytest
 import sqlalchemy as sa
 
 from celery_wheel import ConfigError, ConflictError, StoreError
-from celery_wheel.core.nodes import NodeStatus, StoredNode
-from celery_wheel.store import migrations, moving, moving_rows, nodes, schema
-from celery_wheel.store.engine import parse_url
-from celery_wheel.store.moving import Move
+from celery_wheel.cluster.moving import move as moving
+from celery_wheel.cluster.moving import rows as moving_rows
+from celery_wheel.cluster.moving.move import Move
+from celery_wheel.cluster.rules.nodes import NodeStatus, StoredNode
+from celery_wheel.cluster.sql import nodes
+from celery_wheel.db.engine import parse_url
+from celery_wheel.store import migrations, schema
 from tests.support import wait_for
 
 

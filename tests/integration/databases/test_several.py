@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from celery_wheel import ConfigError, StoreError, every
-from celery_wheel.core.identity import partition_of
-from celery_wheel.store import nodes, placement
-from celery_wheel.store.store import Store
+from celery_wheel.base.ids import partition_of
+from celery_wheel.cluster.sql import nodes
+from celery_wheel.db import placement
+from celery_wheel.db.store import Store
 from tests.support import wait_for
 
 NAMES = [f"job {number}" for number in range(12)]

@@ -12,9 +12,9 @@ from sqlalchemy import NullPool, create_engine, inspect
 
 from celery_wheel import Wheel
 from celery_wheel.cli import wheel as command
-from celery_wheel.client.context import Context
-from celery_wheel.core.workers import StoredWorker, WorkerStatus
-from celery_wheel.store import workers
+from celery_wheel.cluster.rules.workers import StoredWorker, WorkerStatus
+from celery_wheel.cluster.sql import workers
+from celery_wheel.context import Context
 from tests.support import PASSWORD, wait_for
 
 

@@ -12,8 +12,8 @@ from celery import Celery
 from sqlalchemy import NullPool, create_engine, event, text
 
 from celery_wheel import ConfigError, StoreError, Wheel
-from celery_wheel.scheduler import rewinder
-from celery_wheel.store import partitions
+from celery_wheel.cluster.sql import partitions
+from celery_wheel.node.maintenance import clock_steps as rewinder
 from tests.support import PASSWORD, PostgreSQL, mysql_family, wait_for
 
 

@@ -3,7 +3,7 @@ from celery import Celery
 from celery.signals import task_retry
 
 from celery_wheel.contrib.http import register
-from celery_wheel.core.connections import HTTP_TASK
+from celery_wheel.settings.connections import HTTP_TASK
 from tests.integration.http_task.credentials import SECRET
 from tests.support.http_service import serving
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 from celery import Celery
 
+from celery_wheel.base.errors import InvalidError
 from celery_wheel.contrib.http import HttpError, register
-from celery_wheel.core.connections import HTTP_TASK, Call
-from celery_wheel.core.errors import InvalidError
+from celery_wheel.settings.connections import HTTP_TASK, Call
 from tests.integration.http_task.credentials import BEARER, SECRET
 from tests.support.http_service import reply, serving
 

@@ -5,8 +5,8 @@ from urllib.parse import quote
 import httpx
 import pytest
 
+from celery_wheel.base.errors import ConfigError
 from celery_wheel.contrib.http import HttpError
-from celery_wheel.core.errors import ConfigError
 from tests.integration.http_task.credentials import BEARER, ECHO, NAMED, SECRET, basic
 from tests.support.http_service import reply
 

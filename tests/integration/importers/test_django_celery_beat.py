@@ -158,9 +158,9 @@ assert {one.name: (one.enabled, one.last_run_at) for one in PeriodicTask.objects
 }
 """
     preparation = """
-from celery_wheel.client.drafting import Drafter
+from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.contrib.django import wheel
-from celery_wheel.core.instants import to_us
+from celery_wheel.base.instants import to_us
 ran_at = datetime.now(timezone.utc) - HOUR
 for name in ("ran", "paused"):
     task(name, interval=two_hours)

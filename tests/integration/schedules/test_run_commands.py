@@ -2,7 +2,7 @@
 
 import json
 
-from celery_wheel.store import firing
+from celery_wheel.runs.sql import firing
 
 
 def test_a_run_is_listed_shown_cancelled_and_replayed(wheel, command):

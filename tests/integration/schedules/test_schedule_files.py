@@ -14,9 +14,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from celery_wheel import cron, every, once
-from celery_wheel.client.drafting import Drafter
 from celery_wheel.contrib import files
 from celery_wheel.contrib.files.document import parse
+from celery_wheel.schedules.drafting import Drafter
 
 TASK = "shop.report"
 NEW_YEAR = datetime(2040, 1, 1, tzinfo=timezone.utc)

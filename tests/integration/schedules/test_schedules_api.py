@@ -15,9 +15,10 @@ from celery.schedules import crontab
 from sqlalchemy import update
 
 from celery_wheel import ConfigError, ConflictError, InvalidError, NotFoundError, cron, every, once
-from celery_wheel.client.drafting import Drafter
-from celery_wheel.core.instants import to_us
-from celery_wheel.store import schedules, schema
+from celery_wheel.base.instants import to_us
+from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.store import schema
 
 TASK = "shop.report"
 HOURLY = cron("0 * * * *", tz="UTC")

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from celery_wheel import ConflictError, InvalidError, NotFoundError
-from celery_wheel.client.steps import offer
-from celery_wheel.core.connections import HTTP_TASK
-from celery_wheel.core.definition import Call
+from celery_wheel.schedules.rules.definition import Call
+from celery_wheel.settings.connections import HTTP_TASK
+from celery_wheel.workflows.steps import offer
 
 TASK = {"task": "shop.report"}
 FILE = """

@@ -6,12 +6,14 @@ import pytest
 from sqlalchemy import func, select
 
 from celery_wheel import ConflictError, NotFoundError
-from celery_wheel.core.endings import Ending
-from celery_wheel.core.tickets import Ticket
-from celery_wheel.scheduler.commit import Commit, Terms
-from celery_wheel.scheduler.ledger import Ledger
-from celery_wheel.store import claims, endings, firing, schema, sweeping, workflow_runs
-from celery_wheel.store.advancing import Outbox
+from celery_wheel.node.firing.commit import Commit, Terms
+from celery_wheel.node.firing.recorder import SendRecorder
+from celery_wheel.runs.rules.endings import Ending
+from celery_wheel.runs.rules.tickets import Ticket
+from celery_wheel.runs.sql import claims, endings, firing, sweeping
+from celery_wheel.store import schema
+from celery_wheel.workflows.sql import workflow_runs
+from celery_wheel.workflows.sql.advancing import Outbox
 
 TASK = {"task": "shop.report"}
 DIAMOND = {
@@ -52,7 +54,7 @@ class Stage:
     def commit(self, id):
         """As a node does when an occurrence is due."""
         database, now_us = self.database, self.database.now_us()
-        terms = Terms(database, Ledger(database, None, True), None, "", None)
+        terms = Terms(database, SendRecorder(database, None, True), None, "", None)
         database.transact(lambda c: Commit(c, terms, now_us, now_us + 1_000_000).take_runs([id]))
         self.id = id
 

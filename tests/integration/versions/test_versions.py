@@ -8,8 +8,8 @@ import pytest
 import sqlalchemy as sa
 
 from celery_wheel import Wheel
+from celery_wheel.db.engine import parse_url
 from celery_wheel.store import migrations, schema
-from celery_wheel.store.engine import parse_url
 from celery_wheel.testing import Timeline
 from tests.integration.versions.write_dump import START, WRITTEN_AT, make_app
 

@@ -10,9 +10,10 @@ from celery import Celery, chain
 from celery.schedules import BaseSchedule, crontab, schedstate, solar
 
 from celery_wheel import Wheel, cron, every, once
-from celery_wheel.core.endings import Ending
-from celery_wheel.core.instants import to_us
-from celery_wheel.store import endings, migrations
+from celery_wheel.base.instants import to_us
+from celery_wheel.runs.rules.endings import Ending
+from celery_wheel.runs.sql import endings
+from celery_wheel.store import migrations
 from celery_wheel.store.schema import runs
 from celery_wheel.testing import Timeline
 

@@ -6,9 +6,9 @@ import pytest
 from kombu import Exchange, Queue, binding
 from kombu.exceptions import EncodeError
 
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import to_us
 from celery_wheel.broker.message import Message
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import to_us
 from tests.support.recording import make_app, record
 
 NOON = datetime(2040, 1, 1, 12, tzinfo=timezone(timedelta(hours=2)))

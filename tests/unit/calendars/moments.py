@@ -2,8 +2,8 @@
 
 from datetime import datetime, timezone
 
-from celery_wheel.core.calendars import to_calendar, upcoming
-from celery_wheel.core.instants import to_datetime, to_us
+from celery_wheel.base.instants import to_datetime, to_us
+from celery_wheel.calendars import to_calendar, upcoming
 
 MINUTE_US = 60_000_000
 HOUR_US = 60 * MINUTE_US

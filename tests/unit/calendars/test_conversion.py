@@ -14,18 +14,9 @@ from celery.schedules import crontab, schedule, solar
 from celery.utils.time import LocalTimezone
 from dateutil import tz as dateutil_tz
 
-from celery_wheel.core.calendars import (
-    SPEC_KEYS,
-    Custom,
-    cron,
-    every,
-    once,
-    surprises,
-    to_calendar,
-    zone_name,
-)
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import to_datetime
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import to_datetime
+from celery_wheel.calendars import SPEC_KEYS, Custom, cron, every, once, surprises, to_calendar, zone_name
 from tests.unit.calendars.moments import at, firings
 
 PARIS = "Europe/Paris"

@@ -7,9 +7,9 @@ import pytest
 from celery.schedules import crontab
 from cronsim import CronSim
 
-from celery_wheel.core.calendars import cron, to_calendar, upcoming
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import SECOND_US, to_datetime, to_us
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import SECOND_US, to_datetime, to_us
+from celery_wheel.calendars import cron, to_calendar, upcoming
 from tests.unit.calendars.moments import CLOCK_CHANGES, DAY_US, HOUR_US, MINUTE_US, at, check_against, firings
 
 

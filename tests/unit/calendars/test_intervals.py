@@ -5,9 +5,9 @@ from zoneinfo import ZoneInfo
 import pytest
 from celery.schedules import schedule
 
-from celery_wheel.core.calendars import every, once, to_calendar, upcoming
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import to_datetime
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import to_datetime
+from celery_wheel.calendars import every, once, to_calendar, upcoming
 from tests.unit.calendars.moments import CLOCK_CHANGES, HOUR_US, at, check_against, firings
 
 

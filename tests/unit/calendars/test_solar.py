@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 from celery.schedules import solar
 
-from celery_wheel.core.calendars import Solar, to_calendar, upcoming
-from celery_wheel.core.errors import InvalidError
-from celery_wheel.core.instants import to_datetime
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import to_datetime
+from celery_wheel.calendars import Solar, to_calendar, upcoming
 from tests.unit.calendars.moments import HOUR_US, at, check_against, firings
 
 

@@ -1,0 +1,136 @@
+"""`Wheel`, the one API."""
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timezone
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery, Task
+from celery.local import Proxy
+
+from celery_wheel.base.durations import Duration
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.instants import to_datetime, to_us
+from celery_wheel.calendars import Custom, upcoming
+from celery_wheel.context import Context
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.keywords import check_periodic
+from celery_wheel.workflows.rules.graphs import check_workflow_name
+
+if TYPE_CHECKING:
+    from celery_wheel.monitor.overview import Overview
+    from celery_wheel.runs.api import Runs
+    from celery_wheel.runs.delays.api import Delays
+    from celery_wheel.runs.run import Run
+    from celery_wheel.schedules.api import Schedules
+    from celery_wheel.workflows.api import Workflows
+
+MOST_UPCOMING = 100_000
+
+
+class Wheel:
+    """Opens nothing until it is used, and is safe across fork and between threads."""
+
+    def __init__(self, app: Celery) -> None:
+        self.app = app
+        self.context = Context.of(app)
+        self.context.switch_on_at_first_send()
+
+    # The parts that need SQLAlchemy load when first used, so that defining an app stays quick.
+
+    @cached_property
+    def schedules(self) -> "Schedules":
+        from celery_wheel.schedules.api import Schedules
+
+        return Schedules(self.context)
+
+    @cached_property
+    def runs(self) -> "Runs":
+        from celery_wheel.runs.api import Runs
+
+        return Runs(self.context)
+
+    @cached_property
+    def workflows(self) -> "Workflows":
+        from celery_wheel.workflows.api import Workflows
+
+        return Workflows(self.context)
+
+    @cached_property
+    def overview(self) -> "Overview":
+        from celery_wheel.monitor.overview import Overview
+
+        return Overview(self.context)
+
+    @cached_property
+    def _delays(self) -> "Delays":
+        from celery_wheel.runs.delays.api import Delays
+
+        return Delays(self.context)
+
+    def delay(
+        self,
+        signature: Any,
+        *,
+        after: Duration | None = None,
+        at: datetime | None = None,
+        key: str | None = None,
+        replace: bool = False,
+        connection: Any = None,
+        **policy: Any,
+    ) -> "Run":
+        """Store a signature, or a task with no arguments, to be sent later: by default, now.
+
+        If a waiting run has the `key`, that one is returned, and `replace` gives it this call and time. `policy`
+        is `priority`, `retries`, `backoff` and `timeout`. With a SQLAlchemy `connection` or session, the delay
+        commits or rolls back with that transaction.
+        """
+        fields = {"signature": signature, "after": after, "at": at, "key": key, **policy}
+        return self._delays.add(fields, replace, connection)
+
+    def delay_many(
+        self, items: Iterable[Any], *, replace: bool = False, connection: Any = None, **defaults: Any
+    ) -> int:
+        """Each item is a signature, or a mapping of `signature` and its own keywords of `delay`.
+
+        Either all are stored or none is. Returns how many runs were added.
+        """
+        return self._delays.add_many(items, defaults, replace, connection)
+
+    def cancel(
+        self, id: str | None = None, *, key: str | None = None, force: bool = False, connection: Any = None
+    ) -> bool:
+        """By a run's id, its task's id or its key. True if it will never run.
+
+        `force` also takes a run that is being sent or is running. Its task is stopped where the pool allows.
+        """
+        from celery_wheel.runs.cancelling import cancel
+
+        return cancel(self.context, id, key, force, connection)
+
+    def periodic(self, schedule: Any, **keywords: Any) -> Callable[[Any], Any]:
+        """Define an entry in code, on a function or a task. Its name is the task's unless `name` is given."""
+        check_periodic(schedule, keywords)
+
+        def decorate(target: Any) -> Any:
+            # Looking inside a lazy task would finalize the app before it is configured.
+            task = target if issubclass(type(target), Proxy | Task) else self.app.task(target)
+            self.context.periodic.append((task, {"schedule": schedule, **keywords}))
+            return task
+
+        return decorate
+
+    def workflow(self, name: str, steps: Mapping[str, Any]) -> None:
+        """Define a workflow in code. It is checked and stored when a node starts, or this process first starts it."""
+        if self.context.workflows.setdefault(check_workflow_name(name), steps) is not steps:
+            raise InvalidError(f"Workflow {name!r} is defined twice. Rename one.", "name")
+
+    def upcoming(self, schedule: Any, after: datetime | None = None, count: int = 5) -> list[datetime]:
+        """The next occurrences of a calendar, in UTC and strictly later. It needs no database."""
+        if type(count) is not int or not 0 <= count <= MOST_UPCOMING:
+            raise InvalidError(f"count is {count!r}, but must be from 0 to {MOST_UPCOMING:,}.", "count")
+        calendar = Drafter(self.context).calendar(schedule)
+        if isinstance(calendar, Custom):
+            raise InvalidError("A custom schedule cannot be asked about any time but now.", "schedule")
+        after_us = to_us(datetime.now(timezone.utc) if after is None else after, "after")
+        return [to_datetime(at_us) for at_us in upcoming(calendar, after_us, count)]

@@ -1,0 +1,1 @@
+"""What every other package needs: time, ids, text and errors."""

@@ -1,0 +1,36 @@
+"""Users' text, made fit for every database."""
+
+import re
+
+from celery_wheel.base.errors import InvalidError
+
+LONGEST_NAME = 255
+LONGEST_NOTE = 2000
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+def check_name(name: object, field: str = "name") -> str:
+    """For the name of a schedule, group, task or workflow, and for a key."""
+    if not isinstance(name, str) or not name or name.isspace():
+        raise InvalidError(f"{field} must be text that is not blank, not {name!r}.", field)
+    if len(name) > LONGEST_NAME:
+        raise InvalidError(f"{field} has {len(name)} characters, and the limit is {LONGEST_NAME}.", field)
+    if found := UNPRINTABLE.search(name):
+        raise InvalidError(f"{field} {name!r} holds the unprintable character {found[0]!r}.", field)
+    return name
+
+
+def fit_name(name: object) -> str | None:
+    """For a name from a message, which is shown and cannot be refused."""
+    return None if name is None else _UNSTORABLE.sub("\ufffd", str(name)[:LONGEST_NAME])
+
+
+def clip(text: str) -> str:
+    """For an error's message, which may hold anything."""
+    text = text if len(text) <= LONGEST_NOTE else text[: LONGEST_NOTE - 1] + "…"
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def describe_error(error: BaseException) -> str:
+    return clip(f"{type(error).__name__}: {error}")

@@ -1,0 +1,1 @@
+"""Connections that publish, one for each kind of broker."""

@@ -1,0 +1,151 @@
+"""From whatever a user gives as a schedule, or the store holds as a spec, to a calendar."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date, datetime, timedelta
+from functools import lru_cache
+from typing import Any
+
+from celery_wheel.base.durations import duration_us
+from celery_wheel.base.errors import InvalidError, suggest
+from celery_wheel.calendars.base import Calendar
+from celery_wheel.calendars.celery_lines import line_of_crontab
+from celery_wheel.calendars.crons import Cron, Crontab
+from celery_wheel.calendars.custom import Custom
+from celery_wheel.calendars.intervals import Every
+from celery_wheel.calendars.one_off import Once, once
+from celery_wheel.calendars.solar import Solar
+from celery_wheel.calendars.zones import checked_zone, load_zone
+
+_OPTIONS_OF_KIND = {
+    "cron": ("tz",),
+    "crontab": ("tz",),
+    "every": ("relative", "after_finish", "tz"),
+    "once": ("tz",),
+    "solar": (),
+    "custom": (),
+}
+SPEC_KEYS = frozenset(_OPTIONS_OF_KIND).union(*_OPTIONS_OF_KIND.values())
+
+
+def to_calendar(value: object, default_zone: str, relative: bool = False) -> Calendar:
+    """Read a schedule. As in Celery, `relative` applies to a bare duration only."""
+    if isinstance(value, Calendar):
+        calendar = value
+    elif isinstance(value, Mapping):
+        calendar = _from_spec(value)
+    elif isinstance(value, int | float | timedelta | str):
+        calendar = _from_duration(value, bool(relative))
+    elif callable(getattr(value, "is_due", None)) and not isinstance(value, type):
+        calendar = _from_celery(value)
+    else:
+        raise InvalidError(
+            f"schedule is {value!r}, which is not a schedule. "
+            "Give seconds, a timedelta, cron(...), every(...), once(...) or one of Celery's schedules.",
+            "schedule",
+        )
+    return calendar if calendar.zone else _in_zone(calendar, default_zone)
+
+
+@lru_cache(maxsize=4096)
+def _in_zone(calendar: Calendar, zone: str) -> Calendar:
+    return calendar.with_default_zone(zone)
+
+
+def _from_duration(value: float | timedelta | str, relative: bool) -> Every:
+    if isinstance(value, str) and ("*" in value or value.startswith("@")):
+        raise InvalidError(
+            f"schedule is {value[:100]!r}, which is not a duration. For a cron line, write cron(...).",
+            "schedule",
+        )
+    return Every(duration_us(value, "schedule"), relative)
+
+
+def _from_celery(schedule: Any) -> Calendar:
+    from celery import Celery, schedules
+
+    from celery_wheel.calendars.adapter import CalendarSchedule
+
+    kind = type(schedule)
+    if kind is CalendarSchedule:
+        calendar: Calendar = schedule.calendar
+        return calendar
+    if kind not in (schedules.crontab, schedules.schedule, schedules.solar):
+        return Custom.of(schedule)
+    # Any clock but the app's own may tell a different time, now or later.
+    if schedule.nowfun is not None and getattr(schedule.nowfun, "__func__", None) is not Celery.now:
+        return Custom.of(schedule)
+    if kind is schedules.solar:
+        return Solar(schedule.event, schedule.lat, schedule.lon)
+    # Reading `tz` plainly would fill it from whichever app is current. Only one already set counts.
+    tz = vars(schedule).get("tz")
+    zone = None if tz is None else checked_zone(tz)
+    if kind is schedules.crontab:
+        return Crontab(line_of_crontab(schedule), zone)
+    relative = bool(schedule.relative)
+    return Every(duration_us(schedule.run_every, "schedule"), relative, zone=zone if relative else None)
+
+
+def _from_spec(spec: Mapping[Any, Any]) -> Calendar:
+    kind = _kind_of(spec)
+    value, zone = spec[kind], spec.get("tz")
+    match kind:
+        case "cron":
+            return Cron(value, zone)
+        case "crontab":
+            return Crontab(value, zone)
+        case "every":
+            flags = {flag: spec[flag] for flag in ("relative", "after_finish") if spec.get(flag) is not None}
+            return Every(duration_us(value, "every"), zone=zone, **flags)
+        case "once":
+            return _once(value, zone)
+        case "solar":
+            if not isinstance(value, Mapping) or set(value) != {"event", "lat", "lon"}:
+                raise InvalidError(f"solar is {value!r}, but must have just event, lat and lon.", "solar")
+            return Solar(**value)
+    return Custom(value)
+
+
+def _kind_of(spec: Mapping[Any, Any]) -> str:
+    kinds, options = list[str](), list[str]()
+    for key, value in spec.items():
+        if key not in SPEC_KEYS:
+            raise InvalidError(f"A schedule has no key {key!r}." + suggest(str(key), SPEC_KEYS), str(key))
+        if value is not None:
+            (kinds if key in _OPTIONS_OF_KIND else options).append(key)
+    if len(kinds) != 1:
+        raise InvalidError(
+            "A schedule needs exactly one of cron, crontab, every, once and solar, "
+            f"but has {' and '.join(kinds) or 'none'}.",
+            "schedule",
+        )
+    for key in options:
+        if key not in _OPTIONS_OF_KIND[kinds[0]] and spec[key] is not False:
+            raise InvalidError(f"{key} has no effect on {kinds[0]}. Remove it.", key)
+    return kinds[0]
+
+
+def _once(value: object, zone: object) -> Once:
+    at = _read_datetime(value)
+    if zone is None:
+        return once(at)
+    rules = load_zone(checked_zone(zone))
+    if at.tzinfo is None:
+        return once(at.replace(tzinfo=rules))
+    if at.utcoffset() not in [at.replace(tzinfo=rules, fold=fold).utcoffset() for fold in (0, 1)]:
+        raise InvalidError(f"once is {at.isoformat()}, whose offset is not that of {zone}. Remove one.", "tz")
+    return once(at)
+
+
+def _read_datetime(value: object) -> datetime:
+    if isinstance(value, datetime):
+        return value
+    # A date alone is refused, since midnight would be a guess.
+    if isinstance(value, str) and ":" in value:
+        # Python 3.10 does not read a final Z.
+        with suppress(ValueError):
+            return datetime.fromisoformat(value.strip().upper().replace("Z", "+00:00"))
+    shown = value.isoformat() if isinstance(value, date) else value
+    raise InvalidError(
+        f"once is {shown!r}, but must be a date and time such as '2030-01-31T09:00:00Z'.", "once"
+    )

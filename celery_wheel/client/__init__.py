@@ -1,1 +1,0 @@
-"""`Wheel`, the one API that every face calls."""

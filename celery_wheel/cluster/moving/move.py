@@ -1,0 +1,296 @@
+"""Moves a namespace to another list of databases.
+
+The old list is closed and copied, and loses nothing before the copy is verified. The first database to be marked
+as copied is the point of no return. Every step can be repeated, so a move resumes by running again.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from hashlib import blake2b
+from itertools import product
+from uuid import uuid4
+
+from sqlalchemy import Connection, Table, update
+
+from celery_wheel.base.clock import Clock
+from celery_wheel.base.errors import ConfigError, ConflictError, StoreError
+from celery_wheel.cluster.moving import rows as moving_rows
+from celery_wheel.cluster.moving.rows import SPREAD, TABLES
+from celery_wheel.cluster.sql import nodes, workers
+from celery_wheel.db import database as leasing
+from celery_wheel.db import placement
+from celery_wheel.db.database import Database
+from celery_wheel.db.engine import parse_url
+from celery_wheel.db.placement import Place, share_of
+from celery_wheel.db.statements.bulk import insert_many
+from celery_wheel.db.store import CLIENT_PATIENCE_S
+from celery_wheel.settings import Settings
+from celery_wheel.store import migrations
+from celery_wheel.store.schema import namespaces
+
+# From a description and a total, it yields what to call with each further number of rows done.
+Progress = Callable[[str, int], AbstractContextManager[Callable[[int], object]]]
+
+WRITERS_WAIT_S = 20
+
+
+class Move:
+    def __init__(
+        self, old: Sequence[str], new: Sequence[str], settings: Settings, progress: Progress
+    ) -> None:
+        self._progress, clock = progress, Clock()
+        kind = parse_url(old[0]).get_backend_name()
+        self.old = [_open(url, settings, clock, position, kind) for position, url in enumerate(old)]
+        try:
+            self.new = [_open(url, settings, clock, position, kind) for position, url in enumerate(new)]
+        except ConfigError as error:
+            raise ConfigError(str(error).replace("wheel_url", "--to")) from None
+        placement.check_list(self.new, "--to")
+        labels = [[database.label for database in some] for some in (self.old, self.new)]
+        if labels[0] == labels[1]:
+            raise ConfigError(
+                "--to is the same list as wheel_url. Run the move with wheel_url as it was before."
+            )
+        self._id = blake2b(repr(labels).encode(), digest_size=16).hexdigest()
+        self._token = uuid4().hex
+        # For each database of the new list that is also in the old one, its entry there.
+        self._same: dict[Database, Database] = {}
+
+    def run(self) -> dict[str, int]:
+        """Returns how many rows each table has in the new list."""
+        places = {database: _place(database) for database in (*self.old, *self.new)}
+        ours = {database for database, place in places.items() if place and place.move == self._id}
+        if any(place and place.state in ("copied", "ready") and one in ours for one, place in places.items()):
+            if strays := [database.label for database in places if database not in ours]:
+                raise ConfigError(f"{strays[0]} is not the database that this move began with. Restore it.")
+            self._take_charge()
+        else:
+            first = self._check_old()
+            self._enrol(first)
+            self._take_charge()
+            self._close()
+            for table in TABLES:
+                self._copy(table)
+            if differing := [table.name for table in TABLES if self._lacking(table)]:
+                raise StoreError(
+                    f"The copy of {differing[0]} has other counts than the original, which is still whole. "
+                    "Run `celery wheel migrate --cancel`, and start the move again."
+                )
+        self._switch()
+        return {
+            table.name: sum(
+                sum(moving_rows.counts(database, table).values())
+                for database in (self.new if table in SPREAD else self.new[:1])
+            )
+            for table in TABLES
+        }
+
+    def cancel(self) -> bool:
+        """Open the old list again. Returns whether it was closed."""
+        self._check_old(any_move=True)
+        self._take_charge()
+        # Only now can no other process pass the point of no return.
+        self._check_old(any_move=True)
+        closed = [database for database in self.old if _required_place(database).state == "leaving"]
+        for database in closed:
+            self._tidy(database, self.old)
+        for database in closed:
+            self._set(database, state="ready", move=None)
+        return bool(closed)
+
+    def close(self) -> None:
+        for database in (*self.old, *self.new):
+            database.close()
+
+    def _check_old(self, any_move: bool = False) -> Place:
+        first = _required_place(self.old[0])
+        for database in self.old:
+            place = _required_place(database)
+            if place.state == "copied":
+                raise ConflictError(
+                    "A move has copied everything, and can only be finished. Run `celery wheel migrate --to` "
+                    "again, with the same list and the same wheel_url."
+                )
+            if place.state != "leaving":
+                placement.check(place, database, len(self.old), first.store_id)
+            elif not any_move and place.move != self._id:
+                raise ConflictError(
+                    "A move to another list was interrupted. Run it again, or `celery wheel migrate --cancel`."
+                )
+            placement.check_position(place, database, len(self.old))
+            if place.state == "ready" and not any_move:
+                _refuse_the_living(database)
+        return first
+
+    def _enrol(self, first: Place) -> None:
+        for database in self.new:
+            if (place := _place(database)) and place.store_id != first.store_id:
+                raise ConfigError(
+                    f"{database.label} already holds another store in the namespace {database.namespace!r}. "
+                    "Move to an empty database."
+                )
+        columns = ("namespace", "store_id", "position", "databases", "state")
+        for database in self.new:
+            row = (database.namespace, first.store_id, database.position, len(self.new), "arriving")
+            database.execute(partial(insert_many, table=namespaces, columns=columns, rows=[row]))
+
+    def _take_charge(self) -> None:
+        """Mark each database. That stops an earlier process, and shows which URLs lead to one database."""
+        by_mark = {f"{self._token}{index}": one for index, one in enumerate((*self.new, *self.old))}
+        for mark, database in by_mark.items():
+            with database.connect() as connection:
+                nodes.update_namespace(connection, database, mover=mark)
+        seen: dict[Database, Database] = {}
+        for database in self.new:
+            if (marked := by_mark.get(_required_place(database).mover)) is None:
+                raise _overtaken()
+            if seen.setdefault(marked, database) is not database:
+                raise ConfigError(
+                    f"{seen[marked].label} and {database.label} are one database. Name it once."
+                )
+            if marked in self.old:
+                self._same[database] = marked
+
+    def _close(self) -> None:
+        first = self._check_old()
+        outsiders = [database for database in self.new if database not in self._same]
+        for database in outsiders:
+            if _required_place(database).state not in ("arriving", "moved"):
+                raise ConfigError(
+                    f"{database.label} holds a copy of this store that may be in use. Move to an empty database."
+                )
+        if any(_required_place(database).state == "ready" for database in self.old):
+            # What an earlier move left there is out of date.
+            for database in self.new:
+                self._tidy(self._same.get(database, database), self.old)
+        for database in outsiders:
+            self._set(database, state="arriving", move=self._id, app=first.app, authority=first.authority)
+        for database in self.old:
+            self._set(database, state="leaving", move=self._id)
+        # The margin is for hosts whose clocks run at slightly different rates.
+        time.sleep(leasing.LEASE_S * 1.1)
+        for database in self.old:
+            try:
+                database.execute(partial(moving_rows.wait_for_writers, timeout_s=WRITERS_WAIT_S))
+            except StoreError as error:
+                raise StoreError(f"Open transactions must end before the move can go on. {error}") from None
+
+    def _lacking(self, table: Table) -> dict[tuple[Database, int], int]:
+        """Each new database and partition whose count differs from the old one, with that."""
+        old = [moving_rows.counts(database, table) for database in self.old]
+        lacking = {}
+        for target in self.new:
+            if table in SPREAD or target not in self._same:
+                new = moving_rows.counts(target, table)
+                for partition in _share(table, target, self.new):
+                    if (count := old[partition % len(old)].get(partition, 0)) != new.get(partition, 0):
+                        lacking[target, partition] = count
+        return lacking
+
+    def _copy(self, table: Table) -> None:
+        lacking, columns = self._lacking(table), tuple(table.c.keys())
+        with self._progress(f"Copying {table.name}", sum(lacking.values())) as advance:
+            for source, target in product(self.old, self.new):
+                some = [one for one in share_of(source.position, len(self.old)) if (target, one) in lacking]
+                for rows in moving_rows.scan(source, table, some):
+                    self._write(
+                        target, partial(insert_many, table=table, columns=columns, rows=[*map(tuple, rows)])
+                    )
+                    advance(len(rows))
+
+    def _switch(self) -> None:
+        for database in (*self.old, *self.new):
+            if _required_place(database).state in ("leaving", "arriving"):
+                self._set(database, state="copied")
+        unopened = [database for database in self.new if _required_place(database).state == "copied"]
+        for database in unopened:
+            self._tidy(database, self.new)
+        for database in self.old:
+            if database not in self._same.values():
+                self._set(database, state="moved")
+        for database in unopened:
+            # Messages may have been lost while no worker ran, and the old list's record of that stays behind.
+            place = {
+                "position": database.position,
+                "databases": len(self.new),
+                "possible_loss_us": database.now_us(),
+            }
+            self._set(database, state="ready", **place)
+
+    def _tidy(self, database: Database, among: Sequence[Database]) -> None:
+        """Delete what it does not hold as one of that list."""
+        for table in TABLES:
+            counts = moving_rows.counts(database, table)
+            some = counts.keys() - _share(table, database, among)
+            with self._progress(f"Tidying {table.name}", sum(counts[one] for one in some)) as advance:
+                for rows in moving_rows.scan(database, table, some, keys_only=True):
+                    remove = partial(moving_rows.remove, database=database, table=table, some=some, rows=rows)
+                    self._write(database, remove)
+                    advance(len(rows))
+
+    def _set(self, database: Database, **values: object) -> None:
+        statement = update(namespaces).where(database.holds(namespaces)).values(values)
+        self._write(database, lambda connection: connection.execute(statement))
+
+    def _write(self, database: Database, work: Callable[[Connection], object]) -> None:
+        def if_in_charge(connection: Connection) -> None:
+            place = placement.read(connection, database, lock=True)
+            if place is None or not place.mover.startswith(self._token):
+                raise _overtaken()
+            work(connection)
+
+        database.transact(if_in_charge)
+
+
+def _open(url: str, settings: Settings, clock: Clock, position: int, old_kind: str) -> Database:
+    """Whatever its place or state."""
+    kind = parse_url(url).get_backend_name()
+    # One driver's arguments mean nothing to another.
+    arguments = settings.engine_options.get("connect_args", {}) if kind == old_kind else {}
+    # Counting a long history takes longer than any statement of a node's.
+    arguments = {**arguments, "read_timeout": 3600} if kind != "sqlite" else arguments
+    options = {**settings.engine_options, "connect_args": arguments}
+    return Database(
+        url,
+        settings.model_copy(update={"engine_options": options}),
+        clock,
+        position,
+        CLIENT_PATIENCE_S,
+        prepare=lambda database, connection: migrations.upgrade(connection, database.label),
+        confirm=lambda database, connection: None,
+    )
+
+
+def _share(table: Table, database: Database, among: Sequence[Database]) -> Sequence[int]:
+    if database not in among:
+        return ()
+    return share_of(database.position, len(among)) if table in SPREAD else [0]
+
+
+def _place(database: Database) -> Place | None:
+    return database.execute(partial(placement.read, database=database))
+
+
+def _required_place(database: Database) -> Place:
+    if (place := _place(database)) is None:
+        raise ConfigError(
+            f"{database.label} holds nothing of the namespace {database.namespace!r}. "
+            "Set wheel_url to the list that the data is in."
+        )
+    return place
+
+
+def _refuse_the_living(database: Database) -> None:
+    now_us = database.now_us()
+    with database.connect() as connection:
+        live = [f"node {node.id}" for node in nodes.census(connection, database, now_us).live]
+        live += [f"worker {worker.status.hostname}" for worker in workers.live(connection, database, now_us)]
+    if live:
+        others = f" and {len(live) - 1} more" if live[1:] else ""
+        raise ConflictError(f"The store is in use by {live[0]}{others}. Stop every node and worker first.")
+
+
+def _overtaken() -> ConflictError:
+    return ConflictError("Another `celery wheel migrate` has taken over. Let that one finish.")

@@ -1,0 +1,45 @@
+"""The heartbeats of workers."""
+
+from collections.abc import Collection
+from functools import cache
+
+from pydantic import TypeAdapter
+from sqlalchemy import Connection, delete, insert, select, update
+
+from celery_wheel.cluster.rules.workers import StoredWorker, WorkerStatus
+from celery_wheel.db.database import Database
+from celery_wheel.store.schema import namespaces, workers
+
+
+@cache
+def _status_codec() -> TypeAdapter[WorkerStatus]:
+    return TypeAdapter(WorkerStatus)
+
+
+def heartbeat(connection: Connection, database: Database, worker: StoredWorker) -> None:
+    values = {name: getattr(worker, name) for name in ("started_us", "seen_us", "expires_us")}
+    values["report"] = _status_codec().dump_json(worker.status, exclude_defaults=True).decode()
+    own = update(workers).where(database.holds(workers), workers.c.id == worker.id)
+    if not connection.execute(own, values).rowcount:
+        connection.execute(insert(workers), {"namespace": database.namespace, "id": worker.id, **values})
+
+
+def live(connection: Connection, database: Database, now_us: int) -> list[StoredWorker]:
+    """A worker reports to every database, so any one of them has the whole list."""
+    query = select(workers).where(database.holds(workers), workers.c.expires_us > now_us)
+    return [
+        StoredWorker(
+            row.id, row.started_us, row.seen_us, row.expires_us, _status_codec().validate_json(row.report)
+        )
+        for row in connection.execute(query.order_by(workers.c.id))
+    ]
+
+
+def remove(connection: Connection, database: Database, ids: Collection[str]) -> None:
+    connection.execute(delete(workers).where(database.holds(workers), workers.c.id.in_(ids)))
+
+
+def note_possible_loss(connection: Connection, database: Database, now_us: int) -> None:
+    """A message that was sent before now may have been lost."""
+    later = update(namespaces).where(database.holds(namespaces), namespaces.c.possible_loss_us < now_us)
+    connection.execute(later.values(possible_loss_us=now_us))

@@ -1,0 +1,106 @@
+"""What all the parts of celery_wheel in one process share for one app."""
+
+import copy
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery
+
+from celery_wheel.base.clock import Clock
+from celery_wheel.base.errors import ConfigError
+from celery_wheel.broker.routing import install_routing
+from celery_wheel.runs.delays.interception import intercept_sending, make_revoking_last
+from celery_wheel.settings import Settings, read_settings
+
+if TYPE_CHECKING:
+    from celery_wheel.db.store import Store
+    from celery_wheel.runs.delays.countdowns import Diversion
+
+_lock = threading.RLock()
+
+
+class Context:
+    """Reads no setting and opens nothing until it is used, so an app may be configured after it is made."""
+
+    def __init__(self, app: Celery) -> None:
+        self.app = app
+        self.clock = Clock()
+        self.made_local_us = self.clock.local_us()
+        # From `@wheel.periodic`: each task, and its entry with or without a name.
+        self.periodic: list[tuple[Any, dict[str, Any]]] = []
+        # From `wheel.workflow`: the steps of each, as they were given.
+        self.workflows: dict[str, Any] = {}
+        self._store: Store | None = None
+        self._is_on = self._intercepts = False
+        make_revoking_last()
+
+    @classmethod
+    def of(cls, app: Celery) -> "Context":
+        with _lock:
+            if not hasattr(app, "wheel_context"):
+                app.wheel_context = cls(app)
+            context: Context = app.wheel_context
+            return context
+
+    @cached_property
+    def settings(self) -> Settings:
+        return read_settings(self.app)
+
+    @property
+    def store(self) -> "Store":
+        if self._store is None:
+            schedule_filename = self.app.conf.beat_schedule_filename
+            # Only beat creates the default file. Any other would be one that no scheduler reads.
+            if not self.settings.url and not default_file(schedule_filename).is_file():
+                raise ConfigError(
+                    "wheel_url is not set, so there is no store that this process and the scheduler share. "
+                    "Set it to a database URL such as mysql+pymysql://user:password@host/database."
+                )
+            from celery_wheel.db.store import Store
+
+            urls = self.urls(schedule_filename)
+            with _lock:
+                self._store = self._store or Store(urls, self.settings, self.clock)
+        return self._store
+
+    def with_store(self, store: "Store") -> "Context":
+        """For reading through a store that is open already, as a node's is."""
+        context = copy.copy(self)
+        context._store, context.clock = store, store.clock
+        return context
+
+    def urls(self, schedule_filename: str) -> list[str]:
+        from sqlalchemy import URL
+
+        default = URL.create("sqlite", database=str(default_file(schedule_filename)))
+        return [url.get_secret_value() for url in self.settings.url] or [default.render_as_string()]
+
+    @cached_property
+    def diversion(self) -> "Diversion":
+        from celery_wheel.runs.delays.countdowns import Diversion
+
+        return Diversion(self)
+
+    def switch_on(self) -> None:
+        """Change how the app sends tasks, if `wheel_url` is set."""
+        if self._is_on:
+            return
+        with _lock:
+            if not self._is_on and self.settings.url:
+                install_routing(self.app, self.settings)
+                self.switch_on_at_first_send()
+            self._is_on = True
+
+    def switch_on_at_first_send(self) -> None:
+        """By then the app's configuration is complete, which it seldom is where `Wheel(app)` is written."""
+        with _lock:
+            if not self._intercepts:
+                self._intercepts = True
+                intercept_sending(self)
+
+
+def default_file(schedule_filename: str) -> Path:
+    """The store while `wheel_url` is unset, beside the file that beat itself would keep."""
+    return Path(f"{schedule_filename}.sqlite3").absolute()

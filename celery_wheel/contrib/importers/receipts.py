@@ -1,0 +1,24 @@
+"""The receipts that `celery wheel import` keeps."""
+
+from collections.abc import Mapping
+
+from sqlalchemy import Connection, delete, select
+
+from celery_wheel.base.ids import partition_of
+from celery_wheel.contrib.importers.adoption import Receipt
+from celery_wheel.db.database import Database
+from celery_wheel.db.statements.bulk import chunks, insert_many
+from celery_wheel.store.schema import imports
+
+
+def receipts(connection: Connection, database: Database, source: str) -> dict[str, Receipt]:
+    query = select(imports.c.name, imports.c.digest, imports.c.paused)
+    rows = connection.execute(query.where(database.holds(imports), imports.c.source == source))
+    return {name: Receipt(digest, paused) for name, digest, paused in rows}
+
+
+def save(connection: Connection, database: Database, source: str, by_name: Mapping[str, Receipt]) -> None:
+    for names in chunks(list(by_name), 500):
+        connection.execute(delete(imports).where(database.holds(imports), imports.c.name.in_(names)))
+    rows = [(database.namespace, name, partition_of(name), source, *one) for name, one in by_name.items()]
+    insert_many(connection, imports, ("namespace", "name", "partition", "source", *Receipt._fields), rows)

@@ -1,0 +1,1 @@
+"""Engines, connections and transactions, alike on every kind of database."""

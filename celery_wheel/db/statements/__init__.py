@@ -1,0 +1,1 @@
+"""Ways to read and write many rows quickly."""

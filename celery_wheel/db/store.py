@@ -1,0 +1,143 @@
+"""The databases of `wheel_url`, as one whole."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from sqlalchemy import Connection
+
+from celery_wheel.base.clock import Clock
+from celery_wheel.base.errors import ConfigError, StoreError
+from celery_wheel.base.ids import partition_of
+from celery_wheel.db import placement
+from celery_wheel.db.database import CLOCK_STALE_S, Database
+from celery_wheel.settings import Settings
+from celery_wheel.store import migrations
+
+T = TypeVar("T")
+
+CLIENT_PATIENCE_S = 60
+# When any database can answer, the next is asked after this long.
+_SILENT_S = 1
+
+
+class Store:
+    """Partition `p` lives in database `p % len(databases)`."""
+
+    def __init__(
+        self, urls: Sequence[str], settings: Settings, clock: Clock, patience_s: float = CLIENT_PATIENCE_S
+    ) -> None:
+        self.clock = clock
+        kind: Callable[..., Database] = Database
+        if settings.django_database:
+            from celery_wheel.db.django_database import DjangoDatabase
+
+            kind = DjangoDatabase
+        self.databases = [
+            kind(url, settings, clock, position, patience_s, self._prepare, self._confirm)
+            for position, url in enumerate(urls)
+        ]
+        placement.check_list(self.databases, "wheel_url")
+        self._id: str | None = None
+        self._naming = threading.Lock()
+
+    @property
+    def id(self) -> str:
+        """Names this namespace of this store. Run ids derive from it."""
+        if self._id is None:
+            self._ask_any(lambda database: database.execute(lambda _: None))
+        assert self._id is not None
+        return self._id
+
+    def now_us(self) -> int:
+        """The cluster's time, from the first database that answers."""
+        if self.clock.age_s > CLOCK_STALE_S:
+            return self._ask_any(lambda database: database.now_us())
+        return self.clock.now_us()
+
+    def of_partition(self, partition: int) -> Database:
+        return self.databases[partition % len(self.databases)]
+
+    def of_name(self, name: str) -> Database:
+        return self.of_partition(partition_of(name))
+
+    def partitions_of(self, database: Database) -> range:
+        return placement.share_of(database.position, len(self.databases))
+
+    def spread(self, items: Iterable[T], partition: Callable[[T], int]) -> dict[Database, list[T]]:
+        shares = defaultdict(list)
+        for item in items:
+            shares[self.of_partition(partition(item))].append(item)
+        return shares
+
+    def gather(self, read: Callable[[Connection, Database], Iterable[T]]) -> list[T]:
+        """What every database answers, in one list."""
+        return [one for database in self.databases for one in database.execute(partial(_on, read, database))]
+
+    def transact(self, some: Iterable[Database], work: Callable[[Connection, Database], T]) -> list[T]:
+        """A transaction in each database. None commits until the work has succeeded in all."""
+
+        def from_here(databases: list[Database], begun: dict[Database, Connection]) -> list[T]:
+            if not databases:
+                # While the later ones worked, an earlier one may have failed, or ended its idle session.
+                for database, connection in list(begun.items())[:-1]:
+                    with database.translated_errors():
+                        connection.exec_driver_sql("SELECT 1").close()
+                return []
+            first, *rest = databases
+            return first.transact(lambda sql: [work(sql, first), *from_here(rest, {**begun, first: sql})])
+
+        return from_here(sorted(some, key=lambda database: database.position), {})
+
+    def close(self) -> None:
+        for database in self.databases:
+            database.close()
+
+    def _prepare(self, database: Database, connection: Connection) -> None:
+        migrations.upgrade(connection, database.label)
+        place = placement.read(connection, database)
+        if place is None or place.state == "founding":
+            place = placement.found(self.databases, database, connection)
+        with self._naming:
+            placement.check(place, database, len(self.databases), self._id or place.store_id)
+            self._id = place.store_id
+
+    def _confirm(self, database: Database, connection: Connection) -> None:
+        # To a process that is under way this is an outage, in which a write may or may not have been committed.
+        if (place := placement.read(connection, database)) is None:
+            raise StoreError(f"{database.label} has been emptied. Restore its backup.")
+        try:
+            placement.check(place, database, len(self.databases), self.id)
+        except ConfigError as error:
+            raise StoreError(str(error)) from None
+
+    def _ask_any(self, ask: Callable[[Database], T]) -> T:
+        """Each database is asked in turn, without waiting out one that is silent."""
+        if len(self.databases) == 1:
+            return ask(self.databases[0])
+        answers: list[Future[T]] = []
+        for database in self.databases:
+            answers.append(answer := Future[T]())
+            threading.Thread(target=_answer, args=(answer, partial(ask, database)), daemon=True).start()
+            with suppress(StoreError, futures.TimeoutError):
+                return answer.result(_SILENT_S)
+        for answer in futures.as_completed(answers):
+            with suppress(StoreError):
+                return answer.result()
+        return answers[0].result()
+
+
+def _answer(answer: Future[T], ask: Callable[[], T]) -> None:
+    try:
+        answer.set_result(ask())
+    except Exception as error:
+        answer.set_exception(error)
+
+
+def _on(work: Callable[[Connection, Database], T], database: Database, connection: Connection) -> T:
+    return work(connection, database)

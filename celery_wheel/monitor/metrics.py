@@ -1,0 +1,141 @@
+"""The Prometheus metrics, for Flower and for a node's own port. No label holds a schedule's, task's or key's name."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from itertools import accumulate
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from celery_wheel.base.errors import WheelError
+from celery_wheel.base.ids import PARTITIONS
+from celery_wheel.cluster.rules.nodes import LATENESS_BOUNDS_S, StoredNode
+from celery_wheel.context import Context
+from celery_wheel.monitor.overview import Overview
+from celery_wheel.monitor.status import WATCHED_STATES
+from celery_wheel.pools.status import PoolState, live_workers, pool_states
+
+logger = logging.getLogger(__name__)
+
+# Longer than the broker is waited for, and shorter than Prometheus's default timeout.
+PATIENCE_S = 7.0
+
+_OF_NODE: list[tuple[str, str, Callable[[StoredNode], float]]] = [
+    ("sent_total", "Runs sent to the broker.", lambda node: node.status.totals.sent),
+    ("missed_total", "Occurrences that were too late to send.", lambda node: node.status.totals.missed),
+    ("skipped_total", "Occurrences left out by a policy.", lambda node: node.status.totals.skipped),
+    ("send_failures_total", "Runs that could not be built or sent.", lambda node: node.status.totals.failed),
+    ("node_partitions", "Partitions that the node owns.", lambda node: node.partitions),
+    ("node_leader", "Whether the node is the leader.", lambda node: node.role == "leader"),
+    ("node_ready", "Whether the node can fire.", lambda node: node.status.problem is None),
+]
+_OF_POOL: list[tuple[str, str, Callable[[PoolState], float | None]]] = [
+    ("pool_workers", "Workers that consume the pool's queue.", lambda pool: pool.workers),
+    (
+        "pool_overloaded_workers",
+        "Workers that take no tasks for lack of resources.",
+        lambda pool: pool.overloaded,
+    ),
+    ("pool_slots", "Tasks that the pool can run at once.", lambda pool: pool.slots),
+    ("pool_busy_slots", "Tasks that the pool is running.", lambda pool: pool.busy),
+    ("pool_queued", "Messages in the pool's queue.", lambda pool: pool.depth),
+    ("pool_wait_seconds", "How long tasks have lately waited in the queue.", lambda pool: pool.wait_s),
+]
+
+
+class Reading(Future[list[Metric]], Collector):
+    """One reading of the database, which shows it as down until it has answered."""
+
+    def collect(self) -> Iterator[Metric]:
+        stored = self.result() if self.done() else []
+        yield GaugeMetricFamily("celery_wheel_store_up", "Whether the database answered.", bool(stored))
+        yield from stored
+
+
+class Metrics(Collector):
+    """On a node, `own` gives that node from memory, and no other node is shown.
+
+    SQL is read on a thread of its own, so a scrape is answered even when the database is not.
+    """
+
+    def __init__(self, context: Context, own: Callable[[], StoredNode] | None = None) -> None:
+        self._context, self._own = context, own
+        self._reading: Reading | None = None
+        self._lock = threading.Lock()
+
+    def describe(self) -> Iterable[Metric]:
+        """Without this, registering would read the database."""
+        return ()
+
+    def read(self) -> Reading:
+        """Scrapes that overlap share one reading."""
+        with self._lock:
+            if self._reading is None or self._reading.done():
+                self._reading = Reading()
+                self._reading.set_running_or_notify_cancel()
+                threading.Thread(
+                    target=self._fill, args=[self._reading], name="wheel-metrics", daemon=True
+                ).start()
+            return self._reading
+
+    def collect(self) -> Iterator[Metric]:
+        if self._own:
+            yield from _of_nodes([self._own()])
+        wait([reading := self.read()], PATIENCE_S)
+        yield from reading.collect()
+
+    def _fill(self, reading: Reading) -> None:
+        found = []
+        try:
+            found = list(self._stored())
+        except WheelError as error:
+            logger.debug("Metrics cannot be read: %s", error)
+        finally:
+            reading.set_result(found)
+
+    def _stored(self) -> Iterator[Metric]:
+        overview = Overview(self._context)
+        nodes, backlog, workers = overview.nodes(), overview.backlog(), live_workers(self._context)
+        if not self._own:
+            yield from _of_nodes(nodes)
+        unowned = PARTITIONS - sum(node.partitions for node in nodes)
+        for name, meaning, value in [
+            ("nodes", "Live nodes.", len(nodes)),
+            ("workers", "Live workers.", len(workers)),
+            ("unowned_partitions", "Partitions with no live owner.", unowned),
+            ("backlog_age_seconds", "How late the oldest unsent schedule or run is.", backlog.oldest_s),
+        ]:
+            yield GaugeMetricFamily(f"celery_wheel_{name}", meaning, value)
+        overdue = {"schedules": backlog.schedules, "runs": backlog.runs}
+        yield _family("backlog", "Overdue and unsent, up to 10,000.", "kind", overdue)
+        yield _family("schedules", "Stored schedules, up to 10,000.", "state", overview.schedule_counts())
+        yield _family("runs", "Stored runs, up to 10,000.", "state", overview.run_counts(WATCHED_STATES))
+        pools = pool_states(self._context, workers)
+        for name, meaning, read in _OF_POOL:
+            yield _family(name, meaning, "pool", {pool.name: read(pool) for pool in pools})
+
+
+def _of_nodes(nodes: Sequence[StoredNode]) -> Iterator[Metric]:
+    for name, meaning, read in _OF_NODE:
+        yield _family(name, meaning, "node", {node.id: read(node) for node in nodes})
+    lateness = HistogramMetricFamily(
+        "celery_wheel_lateness_seconds", "From a run's due time until it was sent.", labels=["node"]
+    )
+    bounds = [*(str(float(bound_s)) for bound_s in LATENESS_BOUNDS_S), "+Inf"]
+    for node in nodes:
+        totals = node.status.totals
+        buckets = list(zip(bounds, accumulate(totals.lateness_buckets), strict=True))
+        lateness.add_metric([node.id], buckets, totals.lateness_sum_s)
+    yield lateness
+
+
+def _family(name: str, meaning: str, label: str, values: Mapping[str, float | None]) -> Metric:
+    name = f"celery_wheel_{name}"
+    family = Metric(name.removesuffix("_total"), meaning, "counter" if name.endswith("_total") else "gauge")
+    for key, value in values.items():
+        if value is not None:
+            family.add_sample(name, {label: key}, float(value))
+    return family

@@ -1,0 +1,188 @@
+"""`wheel.overview`: how the cluster stands. No answer here costs more as more is stored."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+
+from sqlalchemy import Connection
+
+from celery_wheel.base.durations import Duration, duration_us
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.ids import partition_of
+from celery_wheel.base.instants import SECOND_US, to_datetime
+from celery_wheel.cluster.rules.nodes import StoredNode
+from celery_wheel.cluster.sql import nodes, partitions
+from celery_wheel.context import Context
+from celery_wheel.db import due
+from celery_wheel.db.database import Database
+from celery_wheel.monitor import sql as figures
+from celery_wheel.runs.rules.states import RunState
+from celery_wheel.runs.run import Run
+from celery_wheel.runs.sql import history
+from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules.rules.stored import SCHEDULE_STATES, ScheduleState
+from celery_wheel.store.schema import runs as runs_table
+from celery_wheel.store.schema import schedules as schedules_table
+
+# Counting stops here, so a count this large means "at least".
+MOST_COUNTED = 10_000
+# What is less late than this is merely being sent.
+OVERDUE_AFTER_US = 5 * SECOND_US
+_MOST_STEPS = 60
+# Nodes take a sample about every 10 s, so shorter steps would come out ragged.
+_SHORTEST_STEP_US = 30 * SECOND_US
+_LONGEST_SPAN_US = 86_400 * SECOND_US
+
+
+@dataclass(frozen=True)
+class Upcoming:
+    at: datetime
+    task: str
+    schedule: str | None
+    # Set if it is a stored run, such as a delay or a retry, and not an occurrence yet to be committed.
+    run_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """What should have been sent by now, and has not been."""
+
+    schedules: int
+    runs: int
+    oldest_s: float
+
+
+@dataclass(frozen=True)
+class Period:
+    """What all nodes sent in one step of time."""
+
+    start: datetime
+    length_s: float
+    sent: int = 0
+    missed: int = 0
+    # The mean of the nodes' medians, and the worst of their 99th percentiles. None if nothing was sent.
+    median_lateness_s: float | None = None
+    p99_lateness_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run_id: str
+    state: RunState
+    due_at: datetime
+
+
+class Overview:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def nodes(self) -> list[StoredNode]:
+        """The live ones, oldest first. Each is as it last told any database."""
+        store = self._context.store
+        now_us = store.now_us()
+        found = store.gather(lambda connection, database: nodes.census(connection, database, now_us).live)
+        latest: dict[str, StoredNode] = {}
+        for node in sorted(found, key=lambda node: node.seen_us):
+            elsewhere = latest[node.id].partitions if node.id in latest else 0
+            latest[node.id] = replace(node, partitions=node.partitions + elsewhere)
+        return sorted(latest.values(), key=lambda node: node.started_us)
+
+    def owners(self) -> dict[int, str]:
+        """The node that took each partition last, which may have died since."""
+        found = self._context.store.gather(
+            lambda connection, database: partitions.owners(connection, database).items()
+        )
+        return {partition: owner for partition, (owner, _) in sorted(found)}
+
+    def count_schedules(self, state: ScheduleState) -> int:
+        return self.schedule_counts([state])[state]
+
+    def count_runs(self, state: RunState) -> int:
+        return self.run_counts([state])[state]
+
+    def schedule_counts(self, states: Sequence[ScheduleState] = SCHEDULE_STATES) -> dict[str, int]:
+        counts = self._count(figures.count_states, table=schedules_table, states=tuple(states))
+        return dict(zip(states, counts, strict=True))
+
+    def run_counts(self, states: Sequence[RunState], span: Duration | None = None) -> dict[str, int]:
+        """With a `span`, only the runs that were due no longer ago than that."""
+        since_us = None if span is None else self._context.store.now_us() - duration_us(span, "span")
+        counts = self._count(figures.count_states, table=runs_table, states=tuple(states), since_us=since_us)
+        return dict(zip(states, counts, strict=True))
+
+    def count_due(self, within: Duration) -> int:
+        """Schedules and waiting runs. A schedule counts once, however often it will fire."""
+        until_us = self._context.store.now_us() + duration_us(within, "within")
+        return min(sum(self._count(figures.count_due, until_us=until_us)), MOST_COUNTED)
+
+    def backlog(self) -> Backlog:
+        store = self._context.store
+        now_us = store.now_us()
+        firsts = store.gather(
+            lambda connection, database: [
+                at_us for table in due.KEYS for at_us, _ in due.soonest(connection, database, table, 1)
+            ]
+        )
+        if (late_us := now_us - min(firsts, default=now_us)) < OVERDUE_AFTER_US:
+            return Backlog(0, 0, 0.0)
+        late_schedules, late_runs = self._count(figures.count_due, until_us=now_us - OVERDUE_AFTER_US)
+        return Backlog(late_schedules, late_runs, late_us / SECOND_US)
+
+    def trend(self, span: Duration = "1h") -> list[Period]:
+        """Equal steps up to now, oldest first. The last is still going on."""
+        if not 60 * SECOND_US <= (span_us := duration_us(span, "span")) <= _LONGEST_SPAN_US:
+            raise InvalidError(f"span is {span!r}, but must be from a minute to a day.", "span")
+        store = self._context.store
+        step_us = max(span_us // _MOST_STEPS, _SHORTEST_STEP_US)
+        last = store.now_us() // step_us
+        starts_us = [step * step_us for step in range(last - span_us // step_us + 1, last + 1)]
+        database = store.databases[0]
+        rows = database.execute(
+            lambda connection: figures.sum_samples(connection, database, starts_us[0], step_us)
+        )
+        periods = {at_us: Period(to_datetime(at_us), step_us / SECOND_US) for at_us in starts_us}
+        for row in rows:
+            if row.start_us in periods:
+                periods[row.start_us] = replace(
+                    periods[row.start_us],
+                    sent=(sent := int(row.sent)),
+                    missed=int(row.missed),
+                    median_lateness_s=float(row.weighted_median_s) / sent if sent else None,
+                    p99_lateness_s=row.p99_us / SECOND_US if sent else None,
+                )
+        return list(periods.values())
+
+    def outcomes(self, names: Sequence[str], count: int = 8) -> dict[str, list[Outcome]]:
+        """How each of these schedules' latest runs went, oldest first."""
+        found: dict[str, list[Outcome]] = {name: [] for name in names}
+        for database, some in self._context.store.spread(found, partition_of).items():
+            rows = database.execute(partial(figures.latest_runs, database=database, names=some, most=count))
+            for name, id, state, due_us in sorted(rows, key=lambda row: (row.due_us, row.id)):
+                found[name].append(Outcome(id, state, to_datetime(due_us)))
+        return found
+
+    def upcoming(self, limit: int = 10) -> list[Upcoming]:
+        """The schedules and waiting runs that are next, any that are overdue first."""
+
+        def read(connection: Connection, database: Database) -> Iterable[Upcoming]:
+            times = {name: at_us for at_us, name in due.soonest(connection, database, schedules_table, limit)}
+            for stored in schedules.load(connection, database, list(times)):
+                name, task = stored.definition[:2]
+                # A row that cannot fire is only being looked at again.
+                if times[name] == stored.standing(0)[1] or not stored.error:
+                    yield Upcoming(to_datetime(times[name]), task, name)
+            ids = [id for _, id in due.soonest(connection, database, runs_table, limit)]
+            for run in map(Run.from_row, history.by_id(connection, database, ids)):
+                if run.send_at is not None:
+                    yield Upcoming(run.send_at, run.task, run.schedule, run.id)
+
+        found = self._context.store.gather(lambda connection, database: list(read(connection, database)))
+        return sorted(found, key=lambda one: (one.at, one.schedule or ""))[:limit]
+
+    def _count(self, count: Callable[..., Sequence[int]], **where: object) -> list[int]:
+        """Each of the counts, summed over the databases."""
+        counts = self._context.store.gather(
+            lambda connection, database: [count(connection, database, limit=MOST_COUNTED, **where)]
+        )
+        return [min(sum(parts), MOST_COUNTED) for parts in zip(*counts, strict=True)]

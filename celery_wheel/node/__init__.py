@@ -1,0 +1,1 @@
+"""A node, which is one `celery beat` process."""

@@ -1,0 +1,213 @@
+"""The class that `celery beat` runs."""
+
+import gc
+import logging
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from types import FunctionType
+from typing import Any, NoReturn
+
+from celery import beat
+from celery.beat import ScheduleEntry, Scheduler
+
+from celery_wheel.base.errors import ConfigError, InvalidError
+from celery_wheel.base.process.allocator import share_one_heap
+from celery_wheel.base.process.collector import QuietCollector
+from celery_wheel.broker.publisher import Publisher, check_installed
+from celery_wheel.broker.routing import check_claims, install_routing
+from celery_wheel.context import Context, default_file
+from celery_wheel.db.engine import label_of, parse_url
+from celery_wheel.db.store import Store
+from celery_wheel.node.beat.entries import Entries
+from celery_wheel.node.beat.schedule_file import last_runs
+from celery_wheel.node.node import Node
+from celery_wheel.settings import uses_django
+from celery_wheel.settings.zookeeper import split_ensemble
+
+logger = logging.getLogger(__name__)
+
+TICK_S = 1.0
+# Beat's own loop decides by these. Ours decides in SQL, so an override of one would never be called.
+_NEVER_CALLED = ("is_due", "reserve", "populate_heap", "schedules_equal", "adjust", "_when")
+
+
+class StartupError(SystemExit, ConfigError):
+    """Ends the process with its message alone, and no traceback."""
+
+
+class WheelScheduler(Scheduler):  # type: ignore[misc]
+    """The work is done by a node's threads, which start at the first `tick`. The `lazy` instance opens nothing."""
+
+    def __init__(
+        self,
+        app: Any,
+        schedule: Mapping[str, Any] | None = None,
+        schedule_filename: str | None = None,
+        lazy: bool = False,
+        **options: Any,
+    ) -> None:
+        self.schedule_filename = str(schedule_filename or app.conf.beat_schedule_filename)
+        self.node: Node | None = None
+        self._context = Context.of(app)
+        self._is_started = self._is_closed = False
+        self._collector = QuietCollector()
+        try:
+            self._refuse_overrides()
+            check_installed(app)
+            self._settings = self._context.settings
+            self._urls = self._context.urls(self.schedule_filename)
+            self._labels = [label_of(parse_url(url)) for url in self._urls]
+            if self._settings.zookeeper:
+                split_ensemble(self._settings.zookeeper)
+            install_routing(app, self._settings)
+            self._entries = Entries(self._context, self.Entry)
+            super().__init__(app, schedule=self._entries, lazy=True, **options)
+            if not lazy:
+                check_claims(app, self._settings)
+                self.setup_schedule()
+                self.update_from_dict(schedule or {})
+                self.node = self._make_node()
+        except (ConfigError, InvalidError) as error:
+            raise (StartupError if lazy else SystemExit)(str(error)) from None
+
+    @property
+    def info(self) -> str:
+        lines = [f"store -> {', '.join(self._labels)}", f"zookeeper -> {self._settings.zookeeper or 'none'}"]
+        return "\n".join(f"    . {line}" for line in lines)
+
+    def setup_schedule(self) -> None:
+        self.update_from_dict(self.app.conf.beat_schedule or {})
+        for task, fields in self._context.periodic:
+            name = fields.get("name") or task.name
+            if name in self._entries:
+                raise InvalidError(
+                    f"Schedule {name!r} is defined twice. Give @wheel.periodic another name.", "name"
+                )
+            self._entries.define(name, {**fields, "task": task.name})
+        self.install_default_entries(self._entries)
+
+    def tick(self, *_: object, **__: object) -> float:
+        node = self.node
+        if node is None:
+            raise ConfigError("A scheduler made with lazy=True cannot tick.")
+        if not self._is_started and not self._is_closed:
+            self._is_started = True
+            share_one_heap()
+            _favour_punctuality()
+            node.start()
+        if node.vitals.refusal:
+            raise SystemExit
+        try:
+            node.tick()
+        except InvalidError as error:
+            logger.error("A change to an entry was refused. %s", error)
+        self._collector.tend()
+        return min(TICK_S, float(self.max_interval))
+
+    def close(self) -> None:
+        """Beat calls this from its signal handler, and then again."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if self.node and self._is_started:
+            self.node.stop()
+        super().close()
+        if self.node and self.node.vitals.refusal:
+            # Beat's loop takes an exit from `tick` for a clean stop, so the reason is given here.
+            raise SystemExit(self.node.vitals.refusal)
+
+    def add(self, **fields: Any) -> ScheduleEntry:
+        self._entries.define(fields.get("name", ""), fields)
+        return self._entries[fields.get("name", "")]
+
+    def update_from_dict(self, dict_: Mapping[str, Any]) -> None:
+        """If one entry is refused, none is added."""
+        self._entries.define_all(dict_)
+
+    def merge_inplace(self, b: Mapping[str, Any]) -> None:
+        """Make the entries from code equal to these."""
+        self._entries.define_all(b, only=True)
+
+    def set_schedule(self, schedule: Mapping[str, Any]) -> None:
+        self.merge_inplace(dict(schedule))
+
+    schedule = property(Scheduler.get_schedule, set_schedule)
+
+    def apply_async(
+        self, entry: ScheduleEntry, producer: Any = None, advance: bool = False, **options: Any
+    ) -> Any:
+        """Sending an entry by hand never moves its next occurrence, whatever `advance` says."""
+        send = partial(super().apply_async, producer=producer, advance=False, **options)
+        return self.node.composer.send(entry, producer, send) if self.node else send(entry)
+
+    def reserve(self, entry: ScheduleEntry) -> NoReturn:
+        raise NotImplementedError(
+            "WheelScheduler advances its entries in SQL, so reserve() cannot be called."
+        )
+
+    def populate_heap(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError("WheelScheduler has no heap. Use add, update_from_dict or merge_inplace.")
+
+    def observes_sending(self) -> bool:
+        """Whether a subclass or a monitoring library has its own code in the way of each entry."""
+        return (
+            not _comes_from(self.apply_entry, beat.__name__)
+            or not _comes_from(self.apply_async, __name__)
+            or not _comes_from(super().apply_async, beat.__name__)
+            or not _comes_from(self.send_task, beat.__name__)
+        )
+
+    def user_code(self) -> AbstractContextManager[object]:
+        """Surrounds each call into an app's own code on one of the node's threads."""
+        if not uses_django():
+            return nullcontext()
+        from celery_wheel.node.django_connections import as_in_a_request
+
+        return as_in_a_request()
+
+    def _make_node(self) -> Node:
+        settings, app = self._settings, self.app
+        if not settings.url and not (folder := default_file(self.schedule_filename).parent).is_dir():
+            raise ConfigError(
+                f"The folder {folder} does not exist. Create it, or give beat another --schedule."
+            )
+        # A frozen node's locks are gone before ZooKeeper gives its partitions to another.
+        store = Store(
+            self._urls, settings, self._context.clock, patience_s=max(settings.session_timeout // 2, 1)
+        )
+        from_beat = partial(last_runs, self.schedule_filename, app.timezone)
+        return Node(self, settings, self._entries, store, Publisher(app), from_beat)
+
+    def _refuse_overrides(self) -> None:
+        overridden = [
+            name for name in _NEVER_CALLED if getattr(type(self), name) is not getattr(WheelScheduler, name)
+        ]
+        if self.Entry.is_due is not ScheduleEntry.is_due:
+            overridden.append("Entry.is_due")
+        if (
+            type(self).get_schedule is not Scheduler.get_schedule
+            or type(self).schedule is not WheelScheduler.schedule
+        ):
+            overridden.append("schedule")
+        if overridden:
+            raise ConfigError(
+                f"{type(self).__name__} overrides {overridden[0]}, which WheelScheduler never calls. "
+                "Put that logic in a custom schedule class, or in apply_entry."
+            )
+
+
+def _comes_from(method: Any, module: str) -> bool:
+    function = getattr(method, "__func__", None)
+    return type(function) is FunctionType and function.__globals__["__name__"] == module
+
+
+def _favour_punctuality() -> None:
+    # By default a busy thread keeps the interpreter for 5 ms after the dispatcher has woken.
+    sys.setswitchinterval(0.0005)
+    # A full collection would otherwise walk all that the app has imported, which takes tens of milliseconds.
+    gc.collect()
+    gc.freeze()
+    # A burst makes objects by the hundred thousand and hardly a cycle, so searching them often only delays it.
+    gc.set_threshold(20_000)

@@ -1,0 +1,1 @@
+"""Firing, in the order of the work: commit, build, timing wheel, dispatch, record."""

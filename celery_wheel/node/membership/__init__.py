@@ -1,0 +1,1 @@
+"""A node's health, and the partitions that it owns."""

@@ -1,0 +1,162 @@
+"""Judges whether the node can do its work, and tells ZooKeeper and its databases."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from celery_wheel.base.errors import ConfigError, StoreError
+from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.process.service import Service
+from celery_wheel.base.process.usage import ResourceMonitor
+from celery_wheel.cluster.rules.capacity import NodeReport
+from celery_wheel.cluster.rules.nodes import Health
+from celery_wheel.cluster.sql import partitions
+from celery_wheel.cluster.zookeeper import Cluster
+from celery_wheel.node.database_services import Lane
+
+if TYPE_CHECKING:
+    from celery_wheel.node.node import Node
+
+SAMPLE_EVERY_US = 10 * SECOND_US
+# Longer than a connection's timeouts in a row, so only a thread that is truly blocked takes this long.
+STUCK_AFTER_S = 120.0
+# A failure that passes sooner is not worth moving partitions for.
+_TOLERATED_S = 1.0
+_MEASURE_EVERY_US = 2 * SECOND_US
+
+
+class HealthMonitor(Service):
+    def __init__(self, node: "Node") -> None:
+        super().__init__()
+        # Why this node must not run at all.
+        self.refusal: str | None = None
+        self._node = node
+        self._stuck_after_s = node.scheduler.app.conf.beat_remote_control_max_tick_age or STUCK_AFTER_S
+        self._ticked_us: int | None = None
+        self._monitor = ResourceMonitor()
+        self._measured_us: int | None = None
+        self._sampled_us = node.clock.local_us()
+
+    def note_tick(self) -> None:
+        self._ticked_us = self._node.clock.local_us()
+
+    def blockage(self) -> str | None:
+        ages_s = [(service.busy_s, service.name) for service in self._node.services]
+        if self._ticked_us is not None:
+            ages_s.append(((self._node.clock.local_us() - self._ticked_us) / SECOND_US, "loop of beat"))
+        age_s, name = max(ages_s)
+        return f"The {name} has been blocked for {age_s:.0f} s." if age_s > self._stuck_after_s else None
+
+    def health(self) -> Health:
+        node, view, dead = self._node, self._node.presence.view, self.blockage()
+        problems = [self.refusal, dead, self._own_problem(), *map(self._problem_of, node.lanes)]
+        if node.presence.uses_zookeeper and not view.connected:
+            problems.append(view.error or "It has not joined the cluster in ZooKeeper.")
+        return Health(dead, next(filter(None, problems), None))
+
+    def step(self) -> float:
+        node, presence = self._node, self._node.presence
+        failures = (service.failure for service in node.services)
+        fatal = next((str(failure) for failure in failures if isinstance(failure, ConfigError)), None)
+        self.refusal = self.refusal or fatal or presence.view.refusal
+        health = self.health()
+        is_fit = not (self.refusal or health.dead or self._own_problem())
+        changed = [
+            lane for lane in node.lanes if lane.heartbeat.able != (is_fit and not self._problem_of(lane))
+        ]
+        for lane in changed:
+            lane.heartbeat.able = not lane.heartbeat.able
+        self._measure()
+        view = presence.view
+        presence.status = replace(
+            presence.status,
+            able=any(lane.heartbeat.able for lane in node.lanes),
+            leader=view.connected and view.leader == presence.id,
+            zookeeper=view.connected if presence.uses_zookeeper else None,
+            problem=health.unready,
+        )
+        for lane in changed:
+            lane.heartbeat.wake()
+            lane.ownership.wake()
+        if presence.uses_zookeeper:
+            self._tell_cluster()
+        is_starting = (
+            not any(lane.registrar.has_registered for lane in node.lanes) or not node.dispatcher.has_begun
+        )
+        return 0.02 if is_starting and not any(service.failure for service in node.services) else 0.5
+
+    def _own_problem(self) -> str | None:
+        node = self._node
+        if node.presence.stopping:
+            return "It is stopping."
+        return self._trouble(node.sending) or (
+            None if node.dispatcher.has_begun else "It has not reached the broker yet."
+        )
+
+    def _problem_of(self, lane: Lane) -> str | None:
+        starting = lane.registrar.error or lane.heartbeat.error or "It is storing its entries."
+        return self._trouble([*lane.essential, lane.ledger]) if lane.registrar.has_registered else starting
+
+    def _trouble(self, services: Sequence[Service]) -> str | None:
+        for service in services:
+            if service.failing_s > _TOLERATED_S:
+                return service.error
+            if service.busy_s > self._node.settings.session_timeout:
+                return f"The {service.name} has had no answer for {service.busy_s:.0f} s."
+        return None
+
+    def _measure(self) -> None:
+        node, local_us, now_us = self._node, self._node.clock.local_us(), self._node.clock.now_us()
+        # Measuring would be much of what an idle node costs.
+        status = node.presence.status
+        is_idle = status.totals == node.meter.totals and NodeReport(resources=status.resources).strain <= 1
+        every_us = SAMPLE_EVERY_US if is_idle else _MEASURE_EVERY_US
+        if self._measured_us is not None and local_us - self._measured_us < every_us:
+            return
+        self._measured_us = local_us
+        if (elapsed_us := local_us - self._sampled_us) >= SAMPLE_EVERY_US:
+            self._sampled_us, sample = local_us, node.meter.sample(now_us)
+            rate, lateness_s = sample.sent * SECOND_US / elapsed_us, sample.p99_lateness_us / SECOND_US
+            status = replace(status, firings_per_s=rate, p99_lateness_s=lateness_s)
+        node.presence.status = replace(
+            status,
+            weight=node.settings.weight,
+            resources=self._monitor.sample(),
+            loads=node.meter.loads(now_us),
+            totals=node.meter.totals,
+        )
+
+    def _tell_cluster(self) -> None:
+        node, presence, status = self._node, self._node.presence, self._node.presence.status
+        if presence.cluster is None:
+            # Nodes prove to each other that they share a store, so its id must be known first.
+            if presence.stopping or not any(lane.heartbeat.written for lane in node.lanes):
+                return
+            presence.cluster = Cluster(
+                node.settings, presence.id, node.store.id, self._on_change, owners=self._owners
+            )
+            presence.cluster.start()
+        presence.cluster.report(
+            NodeReport(
+                status.weight,
+                status.resources,
+                status.firings_per_s,
+                status.p99_lateness_s,
+                status.loads,
+                status.able,
+            )
+        )
+
+    def _on_change(self) -> None:
+        for lane in self._node.lanes:
+            lane.ownership.wake()
+
+    def _owners(self) -> dict[int, str]:
+        owners: dict[int, str] = {}
+        # Waiting for one database that is silent would hold up the partitions of all.
+        lanes = [lane for lane in self._node.lanes if lane.heartbeat.is_recent]
+        for database in (lane.database for lane in lanes):
+            with suppress(StoreError), database.connect() as connection:
+                owners |= {p: owner for p, (owner, _) in partitions.owners(connection, database).items()}
+        return owners

@@ -1,0 +1,144 @@
+"""One beat process: its services, and how they start and stop."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from prometheus_client import REGISTRY
+
+from celery_wheel.base.errors import ConfigError, StoreError
+from celery_wheel.base.process.service import Service
+from celery_wheel.broker.publisher import Publisher
+from celery_wheel.cluster.rules.nodes import StoredNode
+from celery_wheel.cluster.sql import nodes, partitions
+from celery_wheel.context import Context
+from celery_wheel.db.store import Store
+from celery_wheel.monitor.metrics import Metrics
+from celery_wheel.node.beat.entries import Entries
+from celery_wheel.node.beat.entry_sync import LastRuns
+from celery_wheel.node.database_services import Lane
+from celery_wheel.node.firing.composer import Composer
+from celery_wheel.node.firing.dispatcher import Dispatcher
+from celery_wheel.node.firing.meter import Meter
+from celery_wheel.node.membership.health_monitor import HealthMonitor
+from celery_wheel.node.membership.health_server import HealthServer
+from celery_wheel.node.membership.presence import Presence
+from celery_wheel.settings import Settings
+
+_HANDOVER_S = 3.0
+_DRAIN_S = 5.0
+
+
+class Node:
+    """Nothing is opened before `start`. A test's timeline instead works some of the services by hand."""
+
+    def __init__(
+        self,
+        scheduler: Any,
+        settings: Settings,
+        entries: Entries,
+        store: Store,
+        publisher: Publisher,
+        last_runs: LastRuns = dict,
+    ) -> None:
+        self.scheduler, self.settings, self.entries, self.last_runs = scheduler, settings, entries, last_runs
+        self.store, self.clock, self.publisher = store, store.clock, publisher
+        self.presence = Presence(uses_zookeeper=settings.zookeeper is not None)
+        self.meter = Meter()
+        self.composer = Composer(scheduler, entries, publisher, self.clock, tracked=bool(settings.url))
+        self.dispatcher = Dispatcher(publisher, self.composer, self.clock)
+        self.lanes = [Lane(self, database) for database in store.databases]
+        self.vitals = HealthMonitor(self)
+        self.sending: list[Service] = [self.dispatcher.early, self.dispatcher.late, self.dispatcher]
+        self.services = [*(one for lane in self.lanes for one in lane.services), *self.sending, self.vitals]
+        self._revision = entries.revision
+        self._server: HealthServer | None = None
+        self._metrics = Metrics(Context.of(scheduler.app).with_store(store), self._as_it_stands)
+
+    def start(self) -> None:
+        if self.settings.node_address:
+            try:
+                self._server = HealthServer(self.settings.node_address, self.vitals.health)
+            except ConfigError as error:
+                self.vitals.refusal = str(error)
+                return
+            REGISTRY.register(self._metrics)
+        for service in self.services:
+            service.is_supervised = True
+            service.start()
+
+    def tick(self) -> None:
+        """Does not return while the node is blocked, so that beat stops answering `inspect ping`."""
+        self.vitals.note_tick()
+        while self.vitals.blockage():
+            time.sleep(0.1)
+            self.vitals.note_tick()
+        self.notice_entries()
+
+    def notice_entries(self) -> None:
+        """Changing an entry makes this node the one that defined its entries last."""
+        self.entries.refresh()
+        if self._revision != self.entries.revision:
+            self._revision = self.entries.revision
+            for lane in self.lanes:
+                lane.heartbeat.wake()
+                lane.poller.wake()
+
+    def stop(self) -> None:
+        """Go on firing until others have taken over, send what is committed, and leave."""
+        if self.presence.stopping:
+            return
+        self.presence.stopping = True
+        self.vitals.wake()
+        _wait_until(self._is_relieved, _HANDOVER_S)
+        _stop([service for lane in self.lanes for service in lane.producing])
+        _wait_until(self._is_drained, _DRAIN_S)
+        _stop(self.services)
+        if self.presence.cluster:
+            self.presence.cluster.stop()
+        for lane in self.lanes:
+            if lane.heartbeat.written and not lane.heartbeat.failure and not lane.heartbeat.busy_s:
+                with suppress(StoreError), lane.database.connect() as connection:
+                    partitions.release(connection, lane.database, self.presence.id)
+                    nodes.leave(connection, lane.database, self.presence.id, self.clock.now_us())
+        if not self.dispatcher.busy_s:
+            self.publisher.close()
+        self.store.close()
+        if self._server:
+            self._server.stop()
+            REGISTRY.unregister(self._metrics)
+
+    def _as_it_stands(self) -> StoredNode:
+        held = sum(len(lane.ownership.held.epochs) for lane in self.lanes)
+        return StoredNode(
+            self.presence.id, 0, 0, 0, 0, held, replace(self.presence.status, totals=self.meter.totals)
+        )
+
+    def _is_drained(self) -> bool:
+        ledgers = (lane.ledger for lane in self.lanes)
+        return not self.dispatcher.reaches_broker or all(one.is_empty or one.failure for one in ledgers)
+
+    def _is_relieved(self) -> bool:
+        for lane in self.lanes:
+            lane.ownership.wake()
+        busy = [lane for lane in self.lanes if lane.ownership.held.epochs and not lane.ownership.failure]
+        if not self.presence.uses_zookeeper:
+            return not any(lane.ownership.others for lane in busy)
+        view = self.presence.view
+        return not busy or not view.connected or not view.able - {self.presence.id}
+
+
+def _stop(services: list[Service]) -> None:
+    until_s = time.monotonic() + 2
+    for service in services:
+        service.stop(0)
+    for service in services:
+        service.stop(max(until_s - time.monotonic(), 0))
+
+
+def _wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
+    until_s = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < until_s:
+        time.sleep(0.02)

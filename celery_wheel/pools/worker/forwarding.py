@@ -1,0 +1,92 @@
+"""Passes on a pool's task that a producer without `Wheel(app)` left in the default queue."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from celery import bootsteps
+
+from celery_wheel.base.errors import BrokerError
+from celery_wheel.broker.address import make_address
+from celery_wheel.broker.message import Message
+from celery_wheel.broker.publisher import Publisher
+from celery_wheel.broker.routing import PINNED_HEADER
+from celery_wheel.pools.worker.intake import Handler
+from celery_wheel.settings.pools import DEFAULT_POOL
+
+logger = logging.getLogger(__name__)
+
+_RETRY_S = 1.0
+
+
+class Forwarding(bootsteps.StartStopStep):  # type: ignore[misc]
+    """A step of Celery's consumer. The body is passed on as it came, so its signature still holds."""
+
+    def include_if(self, consumer: Any) -> bool:
+        return consumer.app.conf.task_default_queue in consumer.app.amqp.queues.consume_from
+
+    def create(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self._app = consumer.app
+        self._publisher = Publisher(self._app)
+        self._mentioned: set[str | None] = set()
+        create = consumer.create_task_handler
+        consumer.create_task_handler = lambda: partial(self._receive, create())
+
+    def shutdown(self, consumer: Any) -> None:
+        self._publisher.close()
+
+    def _receive(self, handle: Handler, delivery: Any) -> None:
+        try:
+            message = self._rerouted(delivery)
+        except Exception as error:
+            # Its producer would have refused it. It may be meant for a sandbox, so it does not run here.
+            self._consumer.on_invalid_task(None, delivery, error)
+            return
+        if message is None:
+            handle(delivery)
+        else:
+            self._forward(delivery, message)
+
+    def _rerouted(self, delivery: Any) -> Message | None:
+        """The message as a producer with routing would have sent it, unless that is to here."""
+        amqp, headers = self._app.amqp, delivery.headers or {}
+        name, here = headers.get("task"), amqp.default_queue
+        if name is None or amqp.wheel_routing.claimant(name) == DEFAULT_POOL or headers.get(PINNED_HEADER):
+            return None
+        if delivery.delivery_info.get("routing_key") not in (here.name, here.routing_key):
+            return None
+        task = self._app.tasks.get(name)
+        args, kwargs, _ = delivery.decode()
+        # Kombu writes 0 for a priority that was not given.
+        priority = delivery.properties.get("priority") or getattr(task, "priority", None)
+        options = {"queue": getattr(task, "queue", None), "priority": priority}
+        route = amqp.router.route(options, name, args, kwargs, task)
+        queue = route.get("queue", here)
+        if queue.name == here.name:
+            return None
+        delivery.properties["priority"] = route.get("priority")
+        message = Message.from_delivery(delivery, self._app).with_headers(**route.get("headers", {}))
+        return message._replace(address=make_address("", queue.name, [queue]))
+
+    def _forward(self, delivery: Any, message: Message) -> None:
+        try:
+            refusal = self._publisher.send([self._publisher.prepare([message])]).get(0)
+        except BrokerError as error:
+            refusal = str(error)
+        if refusal:
+            logger.error("%r could not be passed on, and will be tried again. %s", message, refusal)
+            requeue = partial(
+                delivery.reject_log_error, logger, self._consumer.connection_errors, requeue=True
+            )
+            self._consumer.timer.call_after(_RETRY_S, self._consumer.call_soon, (requeue,))
+            return
+        delivery.ack()
+        if message.task_name not in self._mentioned:
+            self._mentioned.add(message.task_name)
+            logger.warning(
+                "Task %s came to the default queue, and was passed on to %s. "
+                "Create Wheel(app) in the process that sends it, so that it goes there directly.",
+                message.task_name,
+                message.queue,
+            )

@@ -1,0 +1,87 @@
+"""What a worker knows of itself as a member of a pool."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+from celery.utils.time import maybe_iso8601
+
+from celery_wheel.base.process.usage import ResourceMonitor
+from celery_wheel.broker.queues import queue_depth
+from celery_wheel.broker.routing import QUEUED_HEADER
+from celery_wheel.pools.rules.intake import Load, next_load, overload_reason
+from celery_wheel.settings.pools import Pool
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_EVERY_S = 1.0
+_RECENT_S = 60.0
+_RECENT_TASKS = 200
+
+
+def member_of(worker: Any) -> "Member | None":
+    return getattr(worker, "wheel_member", None)
+
+
+class Member:
+    def __init__(self, name: str, pool: Pool, queue: str) -> None:
+        self.name = name
+        self.pool = pool
+        self.load = Load()
+        self._queue = queue
+        self._monitor: ResourceMonitor | None = None
+        self._sample_at_s = 0.0
+        self._starts: deque[tuple[float, Mapping[str, Any]]] = deque(maxlen=_RECENT_TASKS)
+
+    def connect(self, connection: Any, can_pause: bool) -> None:
+        self._connection = connection
+        if not (self.pool.cpu_threshold or self.pool.memory_threshold):
+            return
+        if can_pause:
+            self._monitor = self._monitor or ResourceMonitor()
+            self.watch(time.monotonic())
+        else:
+            logger.warning("Pool %s has thresholds, but they work only on Redis and RabbitMQ.", self.name)
+
+    def watch(self, now_s: float) -> None:
+        """Bring `load` up to date, if it is time to."""
+        if self._monitor is None or now_s < self._sample_at_s:
+            return
+        self._sample_at_s = now_s + _SAMPLE_EVERY_S
+        before = self.load
+        reason = overload_reason(self.pool, self._monitor.sample(), before)
+        has_backlog = reason is not None and queue_depth(self._connection, self._queue) > 0
+        self.load = next_load(before, reason, has_backlog, now_s)
+        if reason and not before.reason:
+            logger.warning("This worker is overloaded and takes no more tasks: %s.", reason)
+        elif before.reason and not reason:
+            logger.warning("This worker has room and takes tasks again.")
+        elif self.load.starved and not before.starved:
+            logger.warning(
+                "Tasks keep waiting in %s, so this overloaded worker runs one at a time.", self._queue
+            )
+
+    def note_start(self, headers: Mapping[str, Any]) -> None:
+        self._starts.append((time.time(), headers))
+
+    def recent_wait_s(self) -> float | None:
+        """The mean time that the tasks started in the last minute had waited. Safe on any thread."""
+        since_s = time.time() - _RECENT_S
+        waits_s = [
+            max(started_s - ready_s, 0)
+            for started_s, headers in self._starts.copy()
+            if started_s > since_s and (ready_s := _ready_s(headers)) is not None
+        ]
+        return fmean(waits_s) if waits_s else None
+
+
+def _ready_s(headers: Mapping[str, Any]) -> float | None:
+    """The latest of when it was built and was due: a burst is built early, and a retry keeps old headers."""
+    with suppress(ValueError, TypeError, KeyError):
+        due = [maybe_iso8601(headers[name]) for name in ("eta", "wheel_due_at") if headers.get(name)]
+        return max([float(headers[QUEUED_HEADER]), *(instant.timestamp() for instant in due)])
+    return None

@@ -1,1 +1,0 @@
-"""What a long-running process needs: threads, a clock and its own resource use."""

@@ -1,0 +1,1 @@
+"""Runs: stored executions of tasks, from waiting to their end."""

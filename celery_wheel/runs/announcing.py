@@ -1,0 +1,22 @@
+"""Sends the signals of runs that have ended badly."""
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+
+from celery_wheel import signals
+from celery_wheel.runs.run import Run
+from celery_wheel.runs.sql.endings import Ended
+
+
+def announce(ended: Iterable[Ended]) -> None:
+    """Call it once the transaction has committed."""
+    for row, standing, _ in ended:
+        if standing.state not in ("failed", "lost", "missed"):
+            continue
+        run = Run.from_row(SimpleNamespace(**row._asdict() | standing._asdict()))
+        if run.state == "missed":
+            signals.run_missed.send(
+                sender=run.task, schedule=run.schedule or run.id, due_at=run.due_at, count=1
+            )
+        else:
+            (signals.run_failed if run.state == "failed" else signals.run_lost).send(sender=run.task, run=run)

@@ -1,0 +1,1 @@
+"""Delays: tasks that wait in the store until they are due."""

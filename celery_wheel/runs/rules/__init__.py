@@ -1,0 +1,1 @@
+"""Decisions as pure functions: no I/O, and time is an argument."""

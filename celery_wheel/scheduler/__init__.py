@@ -1,1 +1,0 @@
-"""The beat class and the services of a node."""

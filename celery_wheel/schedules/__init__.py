@@ -1,0 +1,1 @@
+"""Schedules: named rules that say when to send a task."""

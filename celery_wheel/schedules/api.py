@@ -1,0 +1,292 @@
+"""`wheel.schedules`: schedules made and managed while everything runs."""
+
+import builtins
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from sqlalchemy import Connection
+
+from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError, suggest
+from celery_wheel.base.ids import partition_of
+from celery_wheel.base.instants import to_datetime, to_us
+from celery_wheel.base.page import Page, check_limit
+from celery_wheel.base.process.collector import collector_paused
+from celery_wheel.base.text import check_name, clip
+from celery_wheel.context import Context
+from celery_wheel.db.database import Database
+from celery_wheel.db.statements.bulk import CHUNK
+from celery_wheel.runs.rules.states import Sendable
+from celery_wheel.runs.run import Run
+from celery_wheel.runs.sql import endings, firing
+from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules.applying import PAUSED, Application, Progressed, refuse_if_in_code
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.keywords import check_group
+from celery_wheel.schedules.rules.occurrences import backfill_runs, runs_by_hand
+from celery_wheel.schedules.rules.stored import SCHEDULE_STATES, Draft, ScheduleState, StoredSchedule
+from celery_wheel.schedules.schedule import Changes, Schedule
+from celery_wheel.schedules.sql import RacedError, ScheduleFilter
+
+T = TypeVar("T")
+Fields = Mapping[str, Any]
+# A list of definitions or, as in beat_schedule, a mapping from each name to the rest.
+Definitions = Iterable[Fields] | Mapping[str, Fields]
+
+_RACE_TRIES = 10
+
+
+class Schedules:
+    """When a change has returned, what it withdrew is never sent, bar a run due within the next second."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def put(self, name: str, task: Any = None, schedule: Any = None, **keywords: Any) -> Schedule:
+        """Create or replace a schedule. An identical put changes nothing.
+
+        `task` is a name, a task or a signature. With `workflow=` in its place, each occurrence starts that workflow.
+        """
+        definition = {"name": name, "task": task, "schedule": schedule, **keywords}
+        return self.apply(self._drafts([definition])).stored[0]
+
+    def create(self, name: str, task: Any = None, schedule: Any = None, **keywords: Any) -> Schedule:
+        """As `put`, but raises `ConflictError` if the name is taken."""
+        (draft,) = self._drafts([{"name": name, "task": task, "schedule": schedule, **keywords}])
+        database = self._database_of(name)
+        new = StoredSchedule.create(draft, now_us := database.now_us())
+        try:
+            database.transact(lambda connection: schedules.insert(connection, database, [new], now_us))
+        except RacedError:
+            raise ConflictError(
+                f"There is a schedule {name!r} already. Edit it, or choose another name."
+            ) from None
+        return Schedule(new, now_us)
+
+    @collector_paused()
+    def put_many(
+        self, definitions: Definitions, *, dry_run: bool = False, progressed: Progressed | None = None
+    ) -> Changes:
+        """Each is a mapping of the arguments of `put`. If any is refused, nothing changes."""
+        return self.apply(self._drafts(definitions), dry_run=dry_run, progressed=progressed)
+
+    @collector_paused()
+    def sync(
+        self,
+        group: str,
+        definitions: Definitions,
+        *,
+        adopt: bool = False,
+        dry_run: bool = False,
+        progressed: Progressed | None = None,
+    ) -> Changes:
+        """Make a group equal to these definitions: its other schedules are deleted.
+
+        A name that another group holds is refused, unless `adopt` is set.
+        """
+        check_group(group)
+        drafts = self._drafts(definitions)
+        if stray := next((draft for draft in drafts if draft.group not in (None, group)), None):
+            raise InvalidError(
+                f"Schedule {stray.definition.name!r} names the group {stray.group!r}, not {group!r}.", "group"
+            )
+        drafts = [draft._replace(group=group) for draft in drafts]
+        return self.apply(drafts, prune=group, adopt=adopt, dry_run=dry_run, progressed=progressed)
+
+    def apply(
+        self,
+        drafts: Sequence[Draft],
+        *,
+        prune: str | None = None,
+        adopt: bool = False,
+        dry_run: bool = False,
+        progressed: Progressed | None = None,
+        also: Callable[[Connection, Database], object] | None = None,
+    ) -> Changes:
+        """For callers that have used a `Drafter` themselves. `progressed` is told of each further number done.
+
+        `also` is done last in the same transaction, on every database.
+        """
+        store = self._context.store
+        names = _distinct_names(drafts)
+        shares = store.spread(drafts, lambda draft: partition_of(draft.definition.name))
+        store.now_us()
+
+        def share(connection: Connection, database: Database) -> Changes:
+            if prune is not None and not dry_run:
+                schedules.lock_group(connection, database, prune)
+            application = Application(connection, database, dry_run, adopt)
+            application.put(shares.get(database, ()), progressed)
+            if prune is not None:
+                application.prune(prune, names)
+            if also:
+                also(connection, database)
+            return application.changes
+
+        def attempt() -> Changes:
+            parts = store.transact(store.databases if prune is not None or also else shares, share)
+            return Changes(*([one for part in parts for one in vars(part)[kind]] for kind in vars(Changes())))
+
+        for _ in range(_RACE_TRIES - 1):
+            with suppress(RacedError):
+                return attempt()
+        return attempt()
+
+    def get(self, name: str) -> Schedule:
+        """Raises `NotFoundError`, as every method here does for a name that is not stored."""
+        database = self._database_of(name)
+        found = database.execute(lambda connection: schedules.load(connection, database, [name]))
+        return Schedule(self._one(name, found), database.clock.now_us())
+
+    def list(
+        self,
+        *,
+        state: ScheduleState | None = None,
+        group: str | None = None,
+        task: str | None = None,
+        prefix: str | None = None,
+        contains: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+        most_read: int | None = None,
+    ) -> Page[Schedule]:
+        """In the order of their names. `contains` ignores case, and unlike the others has no index to use.
+
+        With `most_read` it reads only so many names of each database. A page may then be short, yet have a `next`.
+        """
+        if state not in (None, *SCHEDULE_STATES):
+            raise InvalidError(
+                f"state is {state!r}, but must be one of {', '.join(SCHEDULE_STATES)}.", "state"
+            )
+        texts = {"group": group, "task": task, "prefix": prefix, "contains": contains, "after": after}
+        for field, text in texts.items():
+            if text and not str(text).isspace():
+                check_name(text, field)
+        most = 2**31 if limit is None else check_limit(limit)
+        store, where = self._context.store, ScheduleFilter(state, group, task, prefix)
+        until = None
+        if contains and most_read is not None:
+            count = check_limit(most_read, "most_read")
+            ends = store.gather(partial(schedules.nth_name, where=where, after=after, count=count))
+            until = min(ends, default=None)
+        where = replace(where, contains=contains, until=until)
+        found = store.gather(partial(schedules.page, where=where, after=after, limit=most + 1))
+        found.sort(key=lambda one: one.definition.name)
+        now_us = store.clock.now_us()
+        page = Page.of([Schedule(one, now_us) for one in found], most, lambda schedule: schedule.name)
+        page.next = page.next or until
+        return page
+
+    def scan(self, **filters: Any) -> Iterator[Schedule]:
+        """Like `list`, but reads a page at a time as it is iterated."""
+        page = self.list(limit=CHUNK, **filters)
+        yield from page
+        while page.next:
+            yield from (page := self.list(limit=CHUNK, after=page.next, **filters))
+
+    def pause(self, name: str, note: str = "") -> Schedule:
+        """Also cancels what a backfill has not yet sent. The pause outlives edits and deploys."""
+        if not isinstance(note, str):
+            raise InvalidError(f"note must be text, not {note!r}.", "note")
+        return self._change(name, lambda one, now_us: one.pause(clip(note), now_us), PAUSED)
+
+    def resume(self, name: str) -> Schedule:
+        """What fell due during the pause is counted as skipped."""
+        return self._change(name, StoredSchedule.resume)
+
+    def delete(self, name: str) -> None:
+        def delete(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> None:
+            refuse_if_in_code(stored)
+            Application(connection, database).delete([stored])
+
+        self._holding(name, delete)
+
+    def trigger(self, name: str) -> Run:
+        """Run it now, paused or not, without moving its next occurrence. With shards, returns the first."""
+
+        def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> Sendable:
+            new = runs_by_hand(_readable(stored).definition, now_us, origin=str(uuid4()))
+            firing.add_waiting(connection, database, [(new, now_us)], now_us)
+            return new[0]
+
+        run = self._holding(name, add)
+        return Run(run.id, run.id, run.task, "waiting", to_datetime(run.due_us), name)
+
+    def backfill(self, name: str, start: datetime, end: datetime) -> int:
+        """Send the past occurrences from `start` to `end` inclusive, oldest first and paced.
+
+        One that is still in the history is not sent again. Returns the number of runs added.
+        """
+        start_us, end_us, store_id = to_us(start, "start"), to_us(end, "end"), self._context.store.id
+
+        def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> int:
+            paced = backfill_runs(_readable(stored), start_us, end_us, now_us, store_id)
+            schedules.forget_withdrawn(connection, [run.id for runs, _ in paced for run in runs])
+            return firing.add_waiting(connection, database, paced, now_us)
+
+        return self._holding(name, add)
+
+    def _drafts(self, definitions: Definitions) -> builtins.list[Draft]:
+        if isinstance(definitions, Mapping):
+            definitions = [
+                {**fields, "name": name} if isinstance(fields, Mapping) else fields
+                for name, fields in definitions.items()
+            ]
+        self._context.store  # noqa: B018 - without one, that is the error to report
+        return [*map(Drafter(self._context).draft, definitions)]
+
+    def _change(
+        self,
+        name: str,
+        changed: Callable[[StoredSchedule, int], StoredSchedule],
+        withdrawal: str | None = None,
+    ) -> Schedule:
+        def change(
+            connection: Connection, database: Database, stored: StoredSchedule, now_us: int
+        ) -> Schedule:
+            if (new := changed(stored, now_us)) is not stored:
+                schedules.save(connection, database, [new], now_us)
+            if withdrawal:
+                endings.withdraw(connection, database, [name], now_us, withdrawal)
+            return Schedule(new, now_us)
+
+        return self._holding(name, change)
+
+    def _holding(self, name: str, work: Callable[[Connection, Database, StoredSchedule, int], T]) -> T:
+        """Work on one schedule in a transaction, while nothing else can change or fire it."""
+        database = self._database_of(name)
+        database.now_us()
+
+        def held(connection: Connection) -> builtins.list[T]:
+            found = schedules.lock(connection, database, [name])
+            return [work(connection, database, stored, database.clock.now_us()) for stored in found]
+
+        return self._one(name, database.transact(held))
+
+    def _database_of(self, name: str) -> Database:
+        return self._context.store.of_name(check_name(name))
+
+    def _one(self, name: str, found: Sequence[T]) -> T:
+        if found:
+            return found[0]
+        near = self._context.store.gather(partial(schedules.names_around, name=name))
+        raise NotFoundError(f"There is no schedule {name!r}.{suggest(name, near)}")
+
+
+def _readable(stored: StoredSchedule) -> StoredSchedule:
+    if problem := stored.spoilage():
+        raise InvalidError(f"Schedule {stored.definition.name!r}: {problem}", "name")
+    return stored
+
+
+def _distinct_names(drafts: Iterable[Draft]) -> set[str]:
+    names = set()
+    for draft in drafts:
+        if (name := draft.definition.name) in names:
+            raise InvalidError(f"Schedule {name!r} is defined twice. Rename or remove one.", "name")
+        names.add(name)
+    return names

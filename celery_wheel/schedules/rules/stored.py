@@ -1,0 +1,124 @@
+"""A stored schedule, and what each change makes of it."""
+
+from typing import Literal, NamedTuple, get_args
+
+from celery_wheel.base.text import clip, describe_error
+from celery_wheel.schedules.rules.definition import Call, Definition
+from celery_wheel.schedules.rules.timetable import Progress, Timetable, read_timetable
+
+ScheduleState = Literal["active", "paused", "flagged", "finished", "retired"]
+SCHEDULE_STATES: tuple[ScheduleState, ...] = get_args(ScheduleState)
+
+# What a row that was spoiled by hand can raise when it is read.
+CORRUPT_ROW_ERRORS = (ValueError, TypeError, ArithmeticError)
+
+
+class Draft(NamedTuple):
+    """A definition on its way into the store."""
+
+    definition: Definition
+    group: str | None = None
+    # None leaves an operator's pause, or its absence, as it is.
+    paused: bool | None = None
+    # What another scheduler has done already.
+    last_run_us: int | None = None
+    run_count: int = 0
+
+
+class StoredSchedule(NamedTuple):
+    definition: Definition
+    progress: Progress
+    group: str | None
+    created_us: int
+    changed_us: int
+    note: str | None = None
+    retired_us: int | None = None
+    error: str | None = None
+    failures: int = 0
+
+    @classmethod
+    def create(cls, draft: Draft, now_us: int) -> "StoredSchedule":
+        timetable, progress = _timetable_of(draft.definition), Progress(fired=draft.run_count)
+        if draft.last_run_us is None:
+            progress = timetable.begin(progress, now_us)
+        else:
+            progress = timetable.follow(progress, min(draft.last_run_us, now_us))
+        return cls(draft.definition, progress, draft.group, now_us, now_us, "" if draft.paused else None)
+
+    @property
+    def timetable(self) -> Timetable:
+        return _timetable_of(self.definition)
+
+    def spoilage(self) -> str | None:
+        """Why its stored definition cannot be read, if it cannot."""
+        try:
+            _timetable_of(self.definition)
+            Call.from_text(self.definition.call)
+        except CORRUPT_ROW_ERRORS as error:
+            return clip(f"Its stored definition cannot be read, so define it again. {describe_error(error)}")
+        return None
+
+    def standing(self, now_us: int) -> tuple[ScheduleState, int | None]:
+        """Its state, and when its owner must look at it."""
+        if self.retired_us is not None:
+            return "retired", None
+        if self.note is not None:
+            return "paused", None
+        try:
+            timetable = self.timetable
+        except CORRUPT_ROW_ERRORS:
+            return "flagged", now_us
+        state: ScheduleState = "finished" if timetable.is_over(self.progress, now_us) else "active"
+        return "flagged" if self.error else state, timetable.next_check_us(
+            self.definition.name, self.progress
+        )
+
+    def edit(self, draft: Draft, now_us: int) -> "StoredSchedule":
+        """Returns this very object if nothing changes."""
+        edited = self
+        if (self.definition, self.group, self.retired_us) != (draft.definition, draft.group, None):
+            timetable = _timetable_of(draft.definition)
+            try:
+                progress = timetable.revise(self.timetable, self.progress, now_us)
+            except CORRUPT_ROW_ERRORS:
+                progress = timetable.begin(self.progress, now_us)
+            edited = StoredSchedule(
+                draft.definition, progress, draft.group, self.created_us, now_us, self.note
+            )
+        if draft.paused is None or draft.paused == (self.note is not None):
+            return edited
+        return edited.pause("", now_us) if draft.paused else edited.resume(now_us)
+
+    def follow(self, last_run_us: int, now_us: int) -> "StoredSchedule":
+        """Take note of a run by another scheduler, unless this one has fired since."""
+        last_run_us = min(last_run_us, now_us)
+        if last_run_us <= (self.progress.last_us or 0):
+            return self
+        return self._replace(progress=self.timetable.follow(self.progress, last_run_us), changed_us=now_us)
+
+    def pause(self, note: str, now_us: int) -> "StoredSchedule":
+        keeps_its_note = self.note is not None and note in ("", self.note)
+        return self if keeps_its_note else self._replace(note=note, changed_us=now_us)
+
+    def resume(self, now_us: int) -> "StoredSchedule":
+        if self.note is None:
+            return self
+        try:
+            progress = self.timetable.resume(self.progress, now_us)
+        except CORRUPT_ROW_ERRORS:
+            progress = self.progress
+        return self._replace(progress=progress, note=None, failures=0, changed_us=now_us)
+
+    def rewind(self, now_us: int) -> "StoredSchedule":
+        try:
+            progress = self.timetable.rewind(self.progress, now_us)
+        except CORRUPT_ROW_ERRORS:
+            return self
+        return self if progress == self.progress else self._replace(progress=progress)
+
+    def retire(self, now_us: int) -> "StoredSchedule":
+        return self if self.retired_us is not None else self._replace(retired_us=now_us, changed_us=now_us)
+
+
+def _timetable_of(definition: Definition) -> Timetable:
+    return read_timetable(definition.calendar, definition.policy, None)

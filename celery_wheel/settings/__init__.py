@@ -1,0 +1,119 @@
+"""The `wheel_*` settings of a Celery app, read and checked in one place."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from celery_wheel.base.errors import ConfigError, InvalidError, suggest
+from celery_wheel.base.validation import Model, Seconds, validate
+from celery_wheel.settings.connections import Connection
+from celery_wheel.settings.pools import Pools
+from celery_wheel.settings.zookeeper import ZooKeeperOptions
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+_PREFIXES = ("celery_wheel_", "wheel_")
+
+
+class Settings(Model):
+    """Each field is the setting of that name with `wheel_` before it."""
+
+    url: tuple[SecretStr, ...] = ()
+    engine_options: dict[str, Any] = Field(default={}, repr=False)
+    django_database: str | None = None
+    namespace: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")] = "default"
+    zookeeper: str | None = None
+    zookeeper_options: ZooKeeperOptions = Field(default_factory=ZooKeeperOptions)
+    session_timeout: Annotated[Seconds, Field(ge=1)] = 6
+    weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1
+    node_address: str | None = None
+    heartbeat_interval: Annotated[Seconds, Field(gt=0)] = 5
+    delay_threshold: Seconds | None = 5
+    history: Seconds = 86_400
+    failure_history: Seconds = 30 * 86_400
+    pools: Pools = Field(default_factory=dict)
+    connections: dict[str, Connection] = Field(default_factory=dict)
+
+    @field_validator("url", mode="before")
+    @classmethod
+    def _one_or_many(cls, url: Any) -> object:
+        urls = url if type(url) in (list, tuple) else [url] if url else []
+        # SQLAlchemy's own URL, such as `engine.url`, hides its password when it is made text.
+        return [one.render_as_string(False) if hasattr(one, "render_as_string") else one for one in urls]
+
+    @field_validator("django_database", "zookeeper", "node_address", mode="before")
+    @classmethod
+    def _blank_is_unset(cls, value: object) -> object:
+        return value or None
+
+    @model_validator(mode="after")
+    def _shared_parts_need_a_shared_store(self) -> "Settings":
+        for name in ("zookeeper", "pools"):
+            if getattr(self, name) and not self.url:
+                raise ValueError(
+                    f"wheel_{name} is set but wheel_url is not. "
+                    "Set wheel_url to a database that every node and worker can reach."
+                )
+        return self
+
+
+def read_settings(app: "Celery") -> Settings:
+    """Raises `ConfigError` for an unknown or wrong setting."""
+    namespace = f"{app.namespace.lower().rstrip('_')}_wheel_" if app.namespace else "wheel_"
+    app.conf.get("wheel_url")  # Celery loads its configuration at the first look-up.
+    values = {}
+    # Later maps are Celery's defaults and the config object; earlier ones override them.
+    for source in reversed(app.conf.maps):
+        for key in list(source):
+            prefix = next((p for p in (namespace, *_PREFIXES) if str(key).lower().startswith(p)), None)
+            if prefix is None:
+                continue
+            name = key[len(prefix) :].lower()
+            if name not in Settings.model_fields:
+                # Celery is often given all of a site's settings, and a shop's WHEEL_SIZES is none of ours.
+                if key.startswith("WHEEL_") and not suggest(name, Settings.model_fields):
+                    continue
+                spell = str.upper if key.isupper() else str.lower
+                known = (spell(prefix + field) for field in Settings.model_fields)
+                raise ConfigError(f"{key} is not a setting of celery_wheel.{suggest(key, known)}")
+            values[name] = source[key]
+    if alias := values.get("django_database"):
+        values |= _from_django(alias, values)
+    try:
+        return validate(Settings, values, prefix="wheel_")
+    except InvalidError as error:
+        raise ConfigError(str(error)) from None
+
+
+def _from_django(alias: object, values: dict[str, Any]) -> dict[str, Any]:
+    if values.get("url"):
+        raise ConfigError("wheel_url and wheel_django_database are both set. Remove one.")
+    url, arguments = django_database(alias, "wheel_django_database")
+    options = values.get("engine_options") or {}
+    return {
+        "url": url,
+        "engine_options": {**options, "connect_args": {**arguments, **options.get("connect_args", {})}},
+    }
+
+
+def django_database(alias: object, setting: str) -> tuple[str, dict[str, Any]]:
+    """The URL and the driver's arguments for an alias in Django's `DATABASES`."""
+    from celery_wheel.settings.django_databases import translate
+
+    if not uses_django():
+        raise ConfigError(f"{setting} needs Django's settings. Set DJANGO_SETTINGS_MODULE.")
+    from django.db import connections
+
+    if not isinstance(alias, str) or alias not in connections:
+        raise ConfigError(
+            f"{setting} is {alias!r}, which is not in DATABASES.{suggest(str(alias), connections)}"
+        )
+    return translate(alias, connections[alias].vendor, connections[alias].settings_dict)
+
+
+def uses_django() -> bool:
+    conf = sys.modules.get("django.conf")
+    return bool(conf and (conf.settings.configured or os.environ.get(conf.ENVIRONMENT_VARIABLE)))

@@ -1,0 +1,148 @@
+"""A run of a workflow: how its steps stand, and which are next."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+from celery_wheel.base.ids import due_of_run, partition_in, run_id
+from celery_wheel.base.text import clip
+from celery_wheel.runs.rules.states import RunState, Sendable
+from celery_wheel.workflows.rules.graphs import Graph, Step, read_graph
+
+WorkflowState = Literal["running", "succeeded", "failed", "cancelled"]
+WORKFLOW_STATES: tuple[WorkflowState, ...] = get_args(WorkflowState)
+End = Literal["succeeded", "failed", "cancelled"]
+
+# A longer input is not copied to each step and shard, but read when a message is built.
+LONGEST_COPIED_INPUT = 1000
+
+
+class Tally(NamedTuple):
+    """Of a step that has begun. Counting makes each of its shards cost the same, however many there are."""
+
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    last_end_us: int | None = None
+    error: str | None = None
+
+    @property
+    def ended(self) -> int:
+        return self.succeeded + self.failed + self.cancelled
+
+
+class StepCall(NamedTuple):
+    """The `call` of a step's run. What the task gets depends on its signature, so that is settled on sending."""
+
+    workflow: str
+    workflow_run: str
+    step: str
+    schedule: str | None
+    call: str
+    input: str | None
+    # The steps that it needs, each with its shards.
+    needs: dict[str, int | None]
+    is_needed: bool
+
+    def to_text(self) -> str:
+        return json.dumps(self._asdict(), separators=(",", ":"))
+
+
+def end_of(state: RunState) -> End:
+    return state if state == "succeeded" or state == "cancelled" else "failed"
+
+
+def step_run_id(workflow_run: str, step: str, shard: int | None) -> str:
+    """The ids of a step's shards are in their order, in which they are then stored and sent."""
+    at_us = due_of_run(workflow_run) + (shard or 0)
+    return run_id(at_us, partition_in(workflow_run), f"{workflow_run}\n{step}\n{shard}")
+
+
+def read_tallies(text: str) -> dict[str, Tally]:
+    return {name: Tally(*values) for name, values in json.loads(text).items()}
+
+
+@dataclass(slots=True)
+class Flow:
+    """A workflow run while its row is locked."""
+
+    id: str
+    workflow: str
+    graph_text: str
+    # None if it is too long to be copied.
+    input: str | None
+    schedule: str | None
+    state: WorkflowState = "running"
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    finished_us: int | None = None
+    error: str | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return read_graph(self.graph_text)
+
+    def count(
+        self, step: str, was: End | None, now: End | None, at_us: int, error: str | None = None
+    ) -> None:
+        """One run of a step has moved from one end to another. None stands for not having ended."""
+        tally = self.tallies[step]._asdict()
+        if was:
+            tally[was] -= 1
+        if now:
+            tally[now] += 1
+            tally["last_end_us"] = max(at_us, tally["last_end_us"] or 0)
+        if now == "failed" or (now == "cancelled" and not tally["failed"]):
+            tally["error"] = error
+        elif not tally["failed"] and not tally["cancelled"]:
+            tally["error"] = None
+        self.tallies[step] = Tally(**tally)
+
+    def advance(self, now_us: int) -> list[Step]:
+        """Begin the steps whose needs are met, and end the run if nothing is under way.
+
+        A failed run can go on by itself, since the worker of a lost step may come back with a success.
+        """
+        if self.state == "cancelled":
+            return []
+        graph, tallies = self.graph, self.tallies
+        done = {name for name, tally in tallies.items() if tally.succeeded == graph[name].size}
+        ready = [step for name, step in graph.items() if name not in tallies and done.issuperset(step.needs)]
+        tallies.update((step.name, Tally()) for step in ready)
+        if any(tally.ended < graph[name].size for name, tally in tallies.items()):
+            self.reopen()
+        elif len(done) == len(graph):
+            self.finish("succeeded", now_us, None)
+        elif failed := next((name for name, tally in tallies.items() if tally.failed), None):
+            self.finish("failed", now_us, f"Step {failed!r} failed: {tallies[failed].error}")
+        else:
+            self.finish("cancelled", now_us, f"Step {min(tallies.keys() - done)!r} was cancelled.")
+        return ready
+
+    def finish(self, state: End, now_us: int, error: str | None) -> None:
+        self.state, self.finished_us, self.error = state, now_us, error and clip(error)
+
+    def reopen(self) -> None:
+        self.state, self.finished_us, self.error = "running", None, None
+
+    def unsucceeded_ids(self) -> list[str]:
+        """The runs of each step that has begun and not succeeded as a whole."""
+        return [
+            step_run_id(self.id, name, shard)
+            for name, tally in self.tallies.items()
+            if tally.succeeded < self.graph[name].size
+            for shard in self.graph[name].shard_numbers
+        ]
+
+    def runs_of(self, step: Step, due_us: int) -> list[Sendable]:
+        graph, partition = self.graph, partition_in(self.id)
+        needs = {need: graph[need].shards for need in step.needs}
+        is_needed = any(step.name in other.needs for other in graph.values())
+        about = (self.workflow, self.id, step.name, self.schedule)
+        call = StepCall(*about, step.call, self.input, needs, is_needed).to_text()
+        return [
+            Sendable(
+                step_run_id(self.id, step.name, shard),
+                *(partition, step.rank, 0, due_us, None, shard, step.task, step.policy, call, False, None),
+            )
+            for shard in step.shard_numbers
+        ]
