@@ -50,14 +50,16 @@ class World:
         self._stack.callback(random.setstate, random.getstate())
         random.seed(rng.random())
         for name, stand_in in {
-            "process.service.threading": kernel.threading,
-            "process.service.time": kernel.time,
-            "scheduler.builder.time": kernel.time,
-            "scheduler.node.time": kernel.time,
-            "scheduler.vitals.Cluster": lambda _, id, __, on_change, **___: Member(self, id, on_change),
-            "scheduler.vitals.ResourceMonitor": lambda: SimpleNamespace(sample=Resources),
-            "store.placement.uuid4": lambda: UUID(int=rng.getrandbits(128)),
-            "core.identity.os": SimpleNamespace(urandom=rng.randbytes),
+            "base.process.service.threading": kernel.threading,
+            "base.process.service.time": kernel.time,
+            "node.firing.builder.time": kernel.time,
+            "node.node.time": kernel.time,
+            "node.membership.health_monitor.Cluster": lambda _, id, __, on_change, **___: Member(
+                self, id, on_change
+            ),
+            "node.membership.health_monitor.ResourceMonitor": lambda: SimpleNamespace(sample=Resources),
+            "db.placement.uuid4": lambda: UUID(int=rng.getrandbits(128)),
+            "base.ids.os": SimpleNamespace(urandom=rng.randbytes),
         }.items():
             self._stack.enter_context(patch(f"celery_wheel.{name}", stand_in))
         self.wheel = Wheel(self.app(TrueClock(self)))
