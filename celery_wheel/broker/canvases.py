@@ -9,6 +9,8 @@ from typing import Any
 
 from celery import canvas, uuid
 
+from celery_wheel.compat.publishing.recording import Chain
+
 CANVASES = frozenset(("celery.chain", "celery.group", "celery.chord", "celery.chunks"))
 _IDS = ("task_id", "group_id", "root_id", "parent_id", "reply_to")
 
@@ -26,12 +28,12 @@ def _name(signature: Any, app: Any, new_id: Callable[[], str]) -> None:
         signature.options.pop(option, None)
     if signature.task not in CANVASES:
         signature.options["task_id"] = new_id()
-    elif isinstance(signature, canvas._chord):
+    elif isinstance(signature, canvas.chord):
         signature.tasks = _named(signature.tasks, app, new_id)
         signature.body = signature.body and _named([signature.body], app, new_id)[0]
         # For a chord, Celery reads this as the id of its header's group.
         signature.options["task_id"] = new_id()
-    elif isinstance(signature, canvas.group | canvas._chain):
+    elif isinstance(signature, canvas.group | Chain):
         signature.tasks = _named(signature.tasks, app, new_id)
         if isinstance(signature, canvas.group):
             signature.options["task_id"] = new_id()

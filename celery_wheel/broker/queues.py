@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from amqp.protocol import queue_declare_ok_t
 from celery import Celery
 from kombu import Connection, Queue
 from kombu.exceptions import ChannelError, OperationalError
@@ -12,6 +13,7 @@ from kombu.exceptions import ChannelError, OperationalError
 from celery_wheel.base.errors import BrokerError
 from celery_wheel.base.priority import PRIORITY_NAMES, PriorityName
 from celery_wheel.broker.links.link import TIMEOUT_S
+from celery_wheel.compat.publishing import redis_channel
 from celery_wheel.settings import Settings
 from celery_wheel.settings.pools import DEFAULT_POOL, Pool, pool_queues
 
@@ -47,7 +49,7 @@ class PoolQueue(Queue):  # type: ignore[misc]
 def add_pool_queues(app: Celery, queues: Any, pools: Mapping[str, Pool]) -> None:
     """Add to Celery's table of queues. What the app itself declares stays, as its other producers expect."""
     own = {getattr(queue, "name", queue) for queue in app.conf.task_queues or ()}
-    quorum = "quorum" in (app.conf.task_default_queue_type, app.conf.task_create_missing_queue_type)
+    quorum = "quorum" in (app.conf.task_default_queue_type, app.conf.get("task_create_missing_queue_type"))
     arguments = (
         {"x-queue-type": "quorum"} if quorum else {"x-max-priority": queues.max_priority or MAX_PRIORITY}
     )
@@ -74,6 +76,9 @@ def priority_numbers(app: Celery) -> dict[PriorityName, int]:
 
 def look_at(connection: Connection, queue: str) -> Any:
     """The broker's `message_count` and `consumer_count`, or None if it has no such queue."""
+    if connection.transport.driver_type == "redis":
+        count = redis_channel.waiting_count(connection.default_channel, queue)
+        return queue_declare_ok_t(queue, count, 0) if count else None
     # RabbitMQ closes the channel on which a missing queue was asked for.
     with connection.channel() as channel:
         try:

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kombu import Producer, Queue
 from kombu.exceptions import EncodeError
 
 from celery_wheel.base.errors import InvalidError
-from celery_wheel.broker import hooks
 from celery_wheel.broker.address import Address, make_address
 from celery_wheel.broker.links import amqp_frames as frames
 from celery_wheel.broker.message import Message
+from celery_wheel.compat.publishing import recording
 
 _MAX_ADDRESSES = 1024
 
@@ -28,7 +27,7 @@ class Recorder:
     """
 
     def __init__(self, app: Any, follow_results: bool) -> None:
-        hooks.hook_celery()
+        recording.hook_celery()
         self._app = app
         self._follow_results = follow_results
         self.producer = _RecordingProducer(app.connection_for_write())
@@ -39,24 +38,24 @@ class Recorder:
 
         A `task-sent` event is dated `ahead_s` from now, for a caller that will send it then.
         """
-        hooks.hook_backend(self._app.backend)
-        outer = hooks.current.recording, self.producer.messages, self.producer.ahead_s
+        recording.hook_backend(self._app.backend)
+        outer = recording.current.recording, self.producer.messages, self.producer.ahead_s
         messages: list[Message] = []
-        hooks.current.recording = hooks.Recording(self.producer, self._follow_results, held)
+        recording.current.recording = recording.Recording(self.producer, self._follow_results, held)
         self.producer.messages, self.producer.ahead_s = messages, ahead_s
         try:
             yield messages
         finally:
-            hooks.current.recording, self.producer.messages, self.producer.ahead_s = outer
+            recording.current.recording, self.producer.messages, self.producer.ahead_s = outer
 
 
 def is_recording(producer: object) -> bool:
     """Whether a send with this `producer=` is being recorded. Inside a chain or chord, that can be None."""
-    return isinstance(producer or hooks.canvas_producer(), _RecordingProducer)
+    return isinstance(producer or recording.canvas_producer(), _RecordingProducer)
 
 
-class _RecordingProducer(Producer):  # type: ignore[misc]
-    """Goes through kombu's own `publish`, which serializes and which tracers wrap, as far as the channel."""
+class _RecordingProducer(recording.CapturingProducer):
+    """A producer that appends each message to `messages`."""
 
     def __init__(self, connection: Any) -> None:
         super().__init__(connection, auto_declare=False)
@@ -82,30 +81,21 @@ class _RecordingProducer(Producer):  # type: ignore[misc]
         finally:
             self._payload = None
 
-    def _publish(
-        self,
-        body: bytes | str,
-        priority: int | None,
-        content_type: str,
-        content_encoding: str | None,
-        headers: dict[str, Any],
-        properties: dict[str, Any],
-        routing_key: str,
-        mandatory: bool,
-        immediate: bool,
-        exchange: str,
-        declare: list[Any],
-        *_retrying: object,
-    ) -> None:
+    def capture(self, sent: recording.Publication) -> None:
         if self.messages is None:
             raise RuntimeError("A recorder's producer was used outside its record() block.")
-        if isinstance(properties.get("reply_to"), Queue):
-            properties["reply_to"] = properties["reply_to"].name
+        properties = sent.properties
         if self._for_amqp:
             properties = {name: value for name, value in properties.items() if name in frames.PROPERTIES}
-        address = self._address(exchange, routing_key, declare)
         message = Message.build(
-            address, body, content_type, content_encoding, priority, headers, properties, self._payload
+            self._address(sent.exchange, sent.routing_key, sent.declare),
+            sent.body,
+            sent.content_type,
+            sent.content_encoding,
+            sent.priority,
+            sent.headers,
+            properties,
+            self._payload,
         )
         if self._for_amqp:
             frames.check(message)

@@ -19,6 +19,7 @@ from redis.exceptions import NoPermissionError, ResponseError
 from celery_wheel.broker.address import Address
 from celery_wheel.broker.links.link import Link, Parcel, RefusedError, now_us, refusal
 from celery_wheel.broker.message import Message
+from celery_wheel.compat.publishing import redis_channel
 
 # Redis stores one batch while the next is put together, and other clients get their turn in between.
 _BATCH = 500
@@ -69,16 +70,12 @@ class RedisLink(Link[_Envelope]):
     def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
         outgoing, refused = self._admit(parcels)
         targets = lru_cache(maxsize=None)(self._targets)
-        # The pool replaces a connection that Redis has closed, and under Sentinel finds the master.
-        wire = self._channel.pool.get_connection()
-        try:
+        with redis_channel.borrowed_connection(self._channel) as wire:
             awaited: list[_Target | None] = []
             for start in range(0, len(outgoing), _BATCH):
                 batch = self._sort(outgoing[start : start + _BATCH], targets)
                 awaited += _write(wire, batch)
             errors = {number: error for number in range(len(awaited)) if (error := _read(wire))}
-        finally:
-            self._channel.pool.release(wire)
         failed = {awaited[number]: error for number, error in errors.items()}
         for index, (message, _, _) in outgoing if failed else ():
             for target in targets(message.address, message.priority):
@@ -107,24 +104,17 @@ class RedisLink(Link[_Envelope]):
         return values
 
     def _targets(self, address: Address, priority: int | None) -> list[_Target]:
-        channel = self._channel
-
-        def key(name: str) -> bytes:
-            return f"{channel.global_keyprefix}{name}".encode()
-
-        def expiry_commands(queue: str) -> tuple[tuple[str, bytes, int], ...]:
-            steps = channel.priority_steps if queue in channel._expires else ()
-            return tuple(
-                ("PEXPIRE", key(channel._q_for_pri(queue, n)), channel._expires[queue]) for n in steps
-            )
-
-        queues = self._queues[address]
+        channel, queues = self._channel, self._queues[address]
         if queues is None:
-            topics = channel._get_publish_topics(address.exchange, address.routing_key)
-            return [_Target(key(topic), is_topic=True) for topic in topics]
-        level = channel._get_message_priority({"properties": {"priority": priority}})
+            topics = redis_channel.topic_keys(channel, address.exchange, address.routing_key)
+            return [_Target(topic, is_topic=True) for topic in topics]
         return [
-            _Target(key(channel._q_for_pri(name, level)), False, expiry_commands(name)) for name in queues
+            _Target(
+                redis_channel.list_key(channel, name, priority),
+                False,
+                redis_channel.expiry_commands(channel, name),
+            )
+            for name in queues
         ]
 
     def _open_addresses(self, addresses: Iterable[Address]) -> dict[Address, str]:

@@ -4,12 +4,15 @@ import base64
 import http.client
 import json
 import os
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import redis
 
 from tests.support.ports import free_port, is_listening
 from tests.support.servers.base import PASSWORD, USER, Server, program, unique_name
+
+RABBITMQ_VARIABLE = "WHEEL_TEST_RABBITMQ"
 
 
 class Redis(Server):
@@ -37,7 +40,10 @@ class Redis(Server):
 
 
 class RabbitMQ(Server):
-    """`config` holds lines of rabbitmq.conf, and `advanced` the Erlang terms of advanced.config."""
+    """`config` holds lines of rabbitmq.conf, and `advanced` the Erlang terms of advanced.config.
+
+    It is Debian's, unless WHEEL_TEST_RABBITMQ names the folder of a conda-forge installation.
+    """
 
     def __init__(self, config=None, *, durable=False, advanced="[]."):
         super().__init__(config, durable=durable)
@@ -98,8 +104,13 @@ class RabbitMQ(Server):
         (self.folder / "rabbitmq.conf").write_text("".join(f"{k} = {v}\n" for k, v in settings.items()))
         (self.folder / "advanced.config").write_text(self.advanced)
         (self.folder / "plugins").write_text("[rabbitmq_management].")
+        prefix = os.environ.get(RABBITMQ_VARIABLE)
+        # Debian's script on PATH insists on the system's rabbitmq user; the real one runs as anyone.
+        folders = (
+            [Path(prefix, "lib/rabbitmq/sbin"), Path(prefix, "bin")] if prefix else ["/usr/lib/rabbitmq/bin"]
+        )
         environment = {
-            "PATH": os.environ["PATH"],
+            "PATH": os.pathsep.join([*map(str, folders), os.environ["PATH"]]),
             "LANG": "C.UTF-8",
             "HOME": str(self.folder),
             "ERL_EPMD_PORT": str(self._epmd_port),
@@ -116,10 +127,9 @@ class RabbitMQ(Server):
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none +stbt u"
             " -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
         }
-        self._epmd = self._run(program("epmd"), env=environment)
+        self._epmd = self._run(program("epmd", *folders), env=environment)
         self._epmd.wait_until(lambda: is_listening(self._epmd_port))
-        # Debian's script on PATH insists on the system's rabbitmq user; the real one runs as anyone.
-        return self._run(program("rabbitmq-server", "/usr/lib/rabbitmq/bin"), env=environment)
+        return self._run(program("rabbitmq-server", *folders), env=environment)
 
     def _is_ready(self):
         return is_listening(self.port) and self.api("GET", "vhosts")

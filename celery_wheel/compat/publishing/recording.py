@@ -1,6 +1,6 @@
-"""The places where Celery has to act differently while a thread records. Elsewhere they change nothing.
+"""Makes Celery and kombu hand over the messages that they build, on a thread that is recording.
 
-Each relies on how Celery works inside, and the tests of the recorder fail when that changes.
+On other threads the hooks change nothing. tests/unit/broker/test_recorder.py fails when the libraries change.
 """
 
 import threading
@@ -11,11 +11,69 @@ from typing import Any
 
 from celery import canvas
 from celery.app import base
+from kombu import Producer, Queue
+
+Chain = canvas._chain
+"""The class of every chain. The public `chain` is a subclass, which `a | b` does not make."""
+
+
+@dataclass(slots=True)
+class Publication:
+    """What kombu would have given to its channel: a serialized message, and where it is to go."""
+
+    body: bytes | str
+    priority: int | None
+    content_type: str
+    content_encoding: str | None
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    exchange: str
+    routing_key: str
+    declare: list[Any]
+
+
+class CapturingProducer(Producer):  # type: ignore[misc]
+    """A producer that runs kombu's own `publish`, which serializes and which tracers wrap, and sends nothing."""
+
+    def capture(self, publication: Publication) -> None:
+        """Receive what would have been sent."""
+        raise NotImplementedError
+
+    def _publish(
+        self,
+        body: bytes | str,
+        priority: int | None,
+        content_type: str,
+        content_encoding: str | None,
+        headers: dict[str, Any],
+        properties: dict[str, Any],
+        routing_key: str,
+        mandatory: bool,
+        immediate: bool,
+        exchange: str,
+        declare: list[Any],
+        *_retrying: object,
+    ) -> None:
+        if isinstance(properties.get("reply_to"), Queue):
+            properties["reply_to"] = properties["reply_to"].name
+        self.capture(
+            Publication(
+                body,
+                priority,
+                content_type,
+                content_encoding,
+                headers,
+                properties,
+                exchange,
+                routing_key,
+                declare,
+            )
+        )
 
 
 @dataclass(slots=True)
 class Recording:
-    """One `Recorder.record()` block."""
+    """The state of one `Recorder.record()` block."""
 
     producer: Any
     follow_results: bool
@@ -32,15 +90,16 @@ current = _Thread()
 
 
 def canvas_producer() -> Any:
-    """The recording producer that was given to the chain or chord now being sent, or None."""
+    """Return the recording producer that was given to the chain or chord now being sent, or None."""
     recording = current.recording
     return recording.producer if recording and recording.inside_canvas else None
 
 
 @cache
 def hook_celery() -> None:
-    canvas._chain.run = _keeping_the_producer(canvas._chain.run)
-    canvas._chord.apply_async = _keeping_the_producer(canvas._chord.apply_async)
+    """Install the hooks in Celery's classes, once for the process."""
+    Chain.run = _keeping_the_producer(Chain.run)
+    canvas.chord.apply_async = _keeping_the_producer(canvas.chord.apply_async)
     acquire = base.Celery.producer_or_acquire
     detect_quorum_queues = base.detect_quorum_queues
 
@@ -58,7 +117,7 @@ def hook_celery() -> None:
 
 
 def _keeping_the_producer(send: Callable[..., Any]) -> Callable[..., Any]:
-    """Chains and chords accept `producer=` and then take one from the pool."""
+    """Wrap the sending of a chain or chord, which accepts `producer=` and then takes one from the pool."""
 
     @wraps(send)
     def wrapper(*args: Any, **options: Any) -> Any:
