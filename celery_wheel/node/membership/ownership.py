@@ -58,6 +58,11 @@ class Ownership(Service):
         """Work that one node does for a whole database falls to the owner of its first partition."""
         return self._database.position in self.held.epochs
 
+    def note_probe(self, is_overdue: bool) -> None:
+        """Learn from the committer's probe whether any work is overdue."""
+        if is_overdue:
+            self.wake()
+
     def lose(self, fenced: Mapping[int, int]) -> None:
         with self._lock:
             self._hold({p: epoch for p, epoch in self.held.epochs.items() if fenced.get(p) != epoch})
