@@ -3,19 +3,22 @@
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timezone
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from celery import Celery, Task
 from celery.local import Proxy
+from typing_extensions import Unpack
 
 from celery_wheel.base.durations import Duration
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import to_datetime, to_us
 from celery_wheel.calendars import Custom, upcoming
 from celery_wheel.context import Context
+from celery_wheel.runs.rules.policy import RunKeywords
 from celery_wheel.schedules.drafting import Drafter
-from celery_wheel.schedules.rules.keywords import check_periodic
+from celery_wheel.schedules.rules.keywords import PeriodicKeywords, check_periodic
 from celery_wheel.workflows.rules.graphs import check_workflow_name
+from celery_wheel.workflows.rules.keywords import Steps
 
 if TYPE_CHECKING:
     from celery_wheel.monitor.overview import Overview
@@ -28,8 +31,30 @@ if TYPE_CHECKING:
 MOST_UPCOMING = 100_000
 
 
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class TypedTask(Protocol[P, R_co]):
+    """A Celery task as a type checker sees it, with the signature of the function that it was made from."""
+
+    name: str
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def delay(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+
+    def apply_async(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __getattr__(self, name: str) -> Any: ...
+
+
 class Wheel:
-    """Opens nothing until it is used, and is safe across fork and between threads."""
+    """The entry point to an app's schedules, delays, runs and workflows.
+
+    It opens nothing until it is used, and is safe across fork and between threads.
+    """
 
     def __init__(self, app: Celery) -> None:
         self.app = app
@@ -77,7 +102,7 @@ class Wheel:
         key: str | None = None,
         replace: bool = False,
         connection: Any = None,
-        **policy: Any,
+        **policy: Unpack[RunKeywords],
     ) -> "Run":
         """Store a signature, or a task with no arguments, to be sent later: by default, now.
 
@@ -89,18 +114,18 @@ class Wheel:
         return self._delays.add(fields, replace, connection)
 
     def delay_many(
-        self, items: Iterable[Any], *, replace: bool = False, connection: Any = None, **defaults: Any
+        self, items: Iterable[Any], *, after: Duration | None = None, at: datetime | None = None, replace: bool = False, connection: Any = None, **policy: Unpack[RunKeywords],
     ) -> int:
-        """Each item is a signature, or a mapping of `signature` and its own keywords of `delay`.
+        """Store many delays. Each item is a signature, or a mapping of `signature` and its own keywords of `delay`.
 
         Either all are stored or none is. Returns how many runs were added.
         """
-        return self._delays.add_many(items, defaults, replace, connection)
+        return self._delays.add_many(items, {"after": after, "at": at, **policy}, replace, connection)
 
     def cancel(
         self, id: str | None = None, *, key: str | None = None, force: bool = False, connection: Any = None
     ) -> bool:
-        """By a run's id, its task's id or its key. True if it will never run.
+        """Cancel a run by its id, its task's id or its key. Returns True if it will never run.
 
         `force` also takes a run that is being sent or is running. Its task is stopped where the pool allows.
         """
@@ -108,7 +133,7 @@ class Wheel:
 
         return cancel(self.context, id, key, force, connection)
 
-    def periodic(self, schedule: Any, **keywords: Any) -> Callable[[Any], Any]:
+    def periodic(self, schedule: Any, **keywords: Unpack[PeriodicKeywords]) -> Callable[[Callable[P, R]], TypedTask[P, R]]:
         """Define an entry in code, on a function or a task. Its name is the task's unless `name` is given."""
         check_periodic(schedule, keywords)
 
@@ -120,13 +145,13 @@ class Wheel:
 
         return decorate
 
-    def workflow(self, name: str, steps: Mapping[str, Any]) -> None:
+    def workflow(self, name: str, steps: Steps) -> None:
         """Define a workflow in code. It is checked and stored when a node starts, or this process first starts it."""
         if self.context.workflows.setdefault(check_workflow_name(name), steps) is not steps:
             raise InvalidError(f"Workflow {name!r} is defined twice. Rename one.", "name")
 
     def upcoming(self, schedule: Any, after: datetime | None = None, count: int = 5) -> list[datetime]:
-        """The next occurrences of a calendar, in UTC and strictly later. It needs no database."""
+        """List the next occurrences of a calendar, in UTC and strictly later. It needs no database."""
         if type(count) is not int or not 0 <= count <= MOST_UPCOMING:
             raise InvalidError(f"count is {count!r}, but must be from 0 to {MOST_UPCOMING:,}.", "count")
         calendar = Drafter(self.context).calendar(schedule)

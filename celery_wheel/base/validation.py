@@ -1,18 +1,24 @@
 """The base of every validated definition, and its errors in plain words."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
 from pydantic_core import ErrorDetails
 
 from celery_wheel.base.durations import duration_us
 from celery_wheel.base.errors import InvalidError, suggest
-from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.instants import SECOND_US, read_instant
 from celery_wheel.base.priority import PRIORITY_NAMES, Priority
+
+# The key by which a field's JSON Schema tells the CLI and the editor what kind of text it takes.
+KIND = "x-kind"
 
 
 class Model(BaseModel):
+    """A record that cannot be changed, and refuses unknown names."""
+
     # Inputs stay out of tracebacks because some of them are passwords.
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
 
@@ -25,6 +31,7 @@ def _seconds(value: object) -> float:
 
 
 def check_priority(value: object) -> Priority:
+    """Return a priority's name or number, or raise `InvalidError`."""
     for name in PRIORITY_NAMES:
         if value == name:
             return name
@@ -37,8 +44,15 @@ def check_priority(value: object) -> Priority:
     )
 
 
-Seconds = Annotated[float, BeforeValidator(_seconds)]
-CheckedPriority = Annotated[Priority, BeforeValidator(check_priority)]
+_DURATION_SCHEMA = WithJsonSchema({"type": ["number", "string"], KIND: "duration"})
+_PRIORITY_SCHEMA = {"anyOf": [{"enum": [*PRIORITY_NAMES]}, {"type": "integer", "minimum": 0, "maximum": 255}]}
+
+Seconds = Annotated[float, BeforeValidator(_seconds), _DURATION_SCHEMA]
+PositiveSeconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds), _DURATION_SCHEMA]
+Instant = Annotated[datetime, BeforeValidator(read_instant), WithJsonSchema({"type": "string", KIND: "time"})]
+CheckedPriority = Annotated[
+    Priority, BeforeValidator(check_priority), WithJsonSchema({**_PRIORITY_SCHEMA, KIND: "priority"})
+]
 
 
 def validate(model: type[M], values: Mapping[str, Any], prefix: str = "") -> M:

@@ -97,7 +97,7 @@ def apply_file(
 
 
 def _group_of(path: Path) -> str:
-    """Its path from where the app is imported, which is the same in each checkout and from any working directory."""
+    """Name a file's group after its path from where the app is imported, which is the same in each checkout."""
     app_name = click.get_current_context().find_root().params.get("app")
     module = sys.modules.get(str(app_name).replace(":", ".").partition(".")[0])
     home = next(iter(getattr(module, "__path__", ())), getattr(module, "__file__", None))
@@ -129,7 +129,7 @@ def _print_workflows(changes: WorkflowChanges) -> None:
 
 
 def _print_changes(changes: Changes, dry_run: bool) -> None:
-    """A dry run lists every change. Otherwise a long list would only hide the last line."""
+    """Print what changed. A dry run lists it all, but otherwise a long list would only hide the last line."""
     most = None if dry_run else 50
     for schedule in changes.created[:most]:
         print_line(f"+ {schedule.name}: {schedule.task}, {schedule.describe()}", "green")

@@ -64,7 +64,7 @@ def export(file: str, format: files.Format | None, as_json: bool, **filters: Any
 
 
 def _workflows(schedules: dict[str, Any], filters: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """All, or those of the group. With any other filter, those that the exported schedules start."""
+    """Export all workflows, those of the group, or with any other filter those that the exported schedules start."""
     wheel, started = current_wheel(), {entry.get("workflow") for entry in schedules.values()}
     is_narrowed = any(value for name, value in filters.items() if name != "group")
     return {

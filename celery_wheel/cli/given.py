@@ -1,5 +1,6 @@
 """What commands are given: the app, and the options and types that several of them share."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone, tzinfo
@@ -15,15 +16,16 @@ from celery_wheel.calendars.zones import checked_zone, load_zone
 
 if TYPE_CHECKING:
     from celery_wheel.api import Wheel
+    from celery_wheel.contrib.files.models import Keyword
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Several of click's options as one decorator, for commands to share."""
+    """Join several of click's options into one decorator, for commands to share."""
     return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
 
 
 def current_wheel() -> "Wheel":
-    """The `Wheel` of the app that `celery -A` named."""
+    """Return the `Wheel` of the app that `celery -A` named."""
     from celery_wheel.api import Wheel
 
     return Wheel(click.get_current_context().obj.app)
@@ -59,6 +61,25 @@ class Time(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             )
         except InvalidError as error:
             self.fail(str(error))
+
+
+def keyword_option(keyword: "Keyword") -> Callable[[Any], Any]:
+    """Make the option for a keyword. The command gets None for one that was not given."""
+    of_kind: dict[str, dict[str, Any]] = {
+        "choice": {"type": click.Choice(keyword.choices)},
+        "count": {"type": int},
+        "flag": {"is_flag": True},
+        "json": {"type": _json, "metavar": "JSON"},
+    }
+    details = of_kind.get(keyword.kind, {"metavar": keyword.kind.upper()})
+    return click.option(f"--{keyword.name.replace('_', '-')}", default=None, help=keyword.help, **details)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"this is not JSON: {error}.") from None
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")

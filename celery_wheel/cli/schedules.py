@@ -3,32 +3,23 @@
 import json
 import sys
 from datetime import datetime
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from celery_wheel.base.wording import show_count
 from celery_wheel.calendars import surprises
 from celery_wheel.cli.apply import apply_file, file_options
-from celery_wheel.cli.given import Time, current_wheel, json_option, options
+from celery_wheel.cli.given import Time, current_wheel, json_option, keyword_option, options
 from celery_wheel.cli.output import print_answer, print_fields, print_json, print_line, print_table, show_time
 from celery_wheel.contrib.files.entries import keywords_of
-from celery_wheel.runs.rules.policy import Policy
+from celery_wheel.contrib.files.models import CalendarEntry, ScheduleEntry, file_schema, keys_of_kind, keywords_in
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.stored import SCHEDULE_STATES
 from celery_wheel.schedules.schedule import Schedule
 
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"this is not JSON: {error}.") from None
-
-
-def _choice(keyword: str) -> Any:
-    return click.Choice(get_args(Policy.model_fields[keyword].annotation))
-
+# `put` takes these as arguments, or has other options that say the same.
+_NOT_OPTIONS = ("name", "task", "workflow", "schedule")
 
 filter_options = options(
     click.option("--state", type=click.Choice(SCHEDULE_STATES), help="Only those in this state."),
@@ -37,15 +28,9 @@ filter_options = options(
     click.option("--prefix", help="Only names that begin with this."),
     click.option("--contains", help="Only names that hold this, in any case."),
 )
-calendar_options = options(
-    click.option("--cron", metavar="LINE", help="A Unix cron line, such as '0 9 * * mon-fri'."),
-    click.option("--crontab", metavar="LINE", help="A line that is read as Celery's crontab."),
-    click.option("--every", metavar="DURATION", help="An interval, such as 1h30m."),
-    click.option("--once", metavar="TIME", help="One time, such as 2030-01-31T09:00Z or +2h."),
-    click.option("--solar", type=_json, metavar="JSON", help="An object with event, lat and lon."),
-    click.option("--tz", metavar="ZONE", help="The zone of lines and times. The default is the app's."),
-    click.option("--relative", is_flag=True, help="Round an interval down, as Celery does."),
-    click.option("--after-finish", is_flag=True, help="Count an interval from the end of each run."),
+calendar_options = options(*map(keyword_option, keywords_in(CalendarEntry).values()))
+keyword_options = options(
+    *(keyword_option(one) for one in keywords_in(ScheduleEntry).values() if one.name not in _NOT_OPTIONS)
 )
 count_option = click.option(
     "--count", "-n", type=click.IntRange(0, 100_000), default=5, help="How many firings to show."
@@ -117,30 +102,10 @@ def show(name: str, count: int, as_json: bool) -> None:
 @schedules.command()
 @click.argument("name")
 @click.argument("task")
-@calendar_options
-@click.option("--args", type=_json, metavar="JSON", help="A list of the task's arguments.")
-@click.option("--kwargs", type=_json, metavar="JSON", help="An object of its keyword arguments.")
-@click.option("--options", type=_json, metavar="JSON", help="An object of options for apply_async.")
-@click.option("--priority", metavar="LEVEL", help="critical, high, normal, low or a number.")
-@click.option("--missed", type=_choice("missed"), help="How many overdue occurrences to send.")
-@click.option("--deadline", metavar="DURATION", help="Send no occurrence later than this.")
-@click.option("--overlap", type=_choice("overlap"), help="What to do while the previous run is unfinished.")
-@click.option("--jitter", metavar="DURATION", help="Delay each occurrence by up to this.")
-@click.option("--start-at", metavar="TIME", help="Fire nothing before this.")
-@click.option("--end-at", metavar="TIME", help="Fire nothing after this.")
-@click.option("--max-runs", type=int, help="Finish after so many occurrences.")
-@click.option("--retries", type=int, help="Retry a failed or lost run so many times.")
-@click.option("--backoff", metavar="DURATION", help="The wait before the first retry.")
-@click.option("--timeout", metavar="DURATION", help="Stop a run that takes longer.")
-@click.option("--shards", type=int, help="Send so many runs for each occurrence.")
-@click.option("--pause-after-failures", type=int, help="Pause after so many failed runs in a row.")
-@click.option("--description", help="Shown beside it.")
-@click.option("--group", help="The group that it belongs to.")
-@click.option("--external", is_flag=True, help="The task lives in another app.")
-@click.option("--paused", is_flag=True, help="Also pause it.")
+@keyword_options
 @json_option
 def put(name: str, as_json: bool, **given: Any) -> None:
-    """Create a schedule, or replace the whole of its definition."""
+    """Create a schedule, or replace the whole of its definition. A TIME may also be a duration, as +2h."""
     schedule = current_wheel().schedules.put(name, **_keywords(given))
     _report(schedule, "Stored", as_json)
     for surprise in surprises(schedule.calendar):
@@ -219,9 +184,15 @@ def sync(**given: Any) -> None:
     apply_file(prune=True, **given)
 
 
+@schedules.command()
+def schema() -> None:
+    """Print the JSON Schema of schedule files, for editors and linters."""
+    click.echo(json.dumps(file_schema(), indent=2))
+
+
 def _keywords(given: dict[str, Any]) -> dict[str, Any]:
     entry = {key: value for key, value in given.items() if value is not None and value is not False}
-    for key in entry.keys() & {"once", "start_at", "end_at"}:
+    for key in entry.keys() & keys_of_kind("time"):
         entry[key] = Time(given["tz"], ahead=True).convert(entry[key], None, None)
     if "once" in entry:
         entry.pop("tz", None)

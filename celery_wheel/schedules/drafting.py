@@ -16,7 +16,7 @@ from celery_wheel.broker.routing import named_priority
 from celery_wheel.calendars import Calendar, Custom, Every, to_calendar, zone_name
 from celery_wheel.calendars.zones import checked_zone
 from celery_wheel.context import Context
-from celery_wheel.runs.rules.policy import Policy
+from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.definition import CODE_GROUP, Call, Definition, calendar_text
 from celery_wheel.schedules.rules.keywords import (
     PLAIN_TYPES,
@@ -36,7 +36,7 @@ _MOST_REMEMBERED = 20_000
 
 
 class _Rule(NamedTuple):
-    """When a schedule fires. In a batch, many have the same."""
+    """The calendar and policy of a schedule, which many in a batch share."""
 
     calendar: str
     is_custom: bool
@@ -61,7 +61,7 @@ class Drafter:
         self._rules: dict[Hashable, _Rule] = {}
 
     def draft(self, fields: Mapping[str, Any], *, from_code: bool = False) -> Draft:
-        """An entry from code may hold what cannot be stored, and as in beat its task is not looked up."""
+        """Check a definition. One from code may hold what cannot be stored, and its task is not looked up."""
         if not isinstance(fields, Mapping):
             raise InvalidError(f"A schedule must be a mapping with name, task and schedule, not {fields!r}.")
         name = check_name(fields.get("name"))
@@ -71,7 +71,7 @@ class Drafter:
             raise InvalidError(f"Schedule {name!r}: {error}", error.field) from None
 
     def draft_named(self, name: str, fields: Mapping[str, Any], from_code: bool = False) -> Draft:
-        """For a caller that has checked the name, and itself says which schedule an error is about."""
+        """Check a definition for a caller that has checked the name, and itself adds it to any error."""
         rule = self._rule(fields) if from_code else self._storable_rule(fields)
         if (task := with_workflow_as_task(fields).get("task")) is None:
             raise InvalidError("task is required.", "task")
@@ -88,6 +88,7 @@ class Drafter:
         return Draft(definition, CODE_GROUP if from_code else rule.group, rule.paused)
 
     def calendar(self, schedule: object, tz: str | None = None, relative: bool = False) -> Calendar:
+        """Read a calendar, which is in the app's zone unless it or `tz` names another."""
         tz = None if tz is None else checked_zone(tz)
         calendar = to_calendar(schedule, tz or self._zone, relative)
         if tz is not None and calendar.zone != tz:
@@ -119,12 +120,13 @@ class Drafter:
                 raise InvalidError(f"the arguments do not fit the task: {error}.", "args") from None
 
     def rank(self, task: str, call: Call, policy: Policy) -> int:
+        """Find where a call stands in the order in which due runs are sent."""
         return self._rank(task, _priority_in(call) if policy.priority is None else policy.priority)
 
     def _check_start(
         self, workflow: str, call: Call, policy: Policy, needs_code: bool, from_code: bool
     ) -> None:
-        """For a schedule that starts a workflow."""
+        """Check a schedule that starts a workflow."""
         of_steps = {
             "args": call.args,
             "options": call.options,
@@ -201,7 +203,7 @@ class Drafter:
 
 
 def _rule_key(fields: Mapping[str, Any]) -> Hashable:
-    """Equal only for fields that give the same rule. None if there is no quick way to tell."""
+    """Make a key that is equal only for fields with the same rule, or None if there is no quick way."""
     key: list[object] = []
     for keyword, value in fields.items():
         if keyword in _OWN_KEYWORDS:
@@ -220,7 +222,7 @@ def _rule_key(fields: Mapping[str, Any]) -> Hashable:
 
 
 def _priority_in(call: Call) -> Priority | None:
-    """Celery takes any number there, also as text."""
+    """Read the priority among a call's options, where Celery takes any number, also as text."""
     priority = call.options.get("priority")
     if priority is None:
         return None
@@ -230,7 +232,7 @@ def _priority_in(call: Call) -> Priority | None:
 
 
 def _describe(call: Call) -> tuple[str, bool]:
-    """The call as text, and whether that text falls short of it."""
+    """Return the call as text, and whether that text falls short of it."""
     try:
         text = call.to_text()
     except InvalidError:

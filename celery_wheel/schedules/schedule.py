@@ -4,21 +4,47 @@ import json
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
+from hashlib import blake2b
 from typing import Any
+
+from typing_extensions import TypedDict
 
 from celery_wheel.base.instants import optional_datetime, to_datetime
 from celery_wheel.calendars import Calendar
-from celery_wheel.runs.rules.policy import Policy
+from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.definition import CODE_GROUP, Call
 from celery_wheel.schedules.rules.stored import CORRUPT_ROW_ERRORS, ScheduleState, StoredSchedule
 from celery_wheel.workflows.rules.graphs import workflow_of
+
+
+class ScheduleJson(TypedDict):
+    """A schedule as plain JSON values. Times are ISO 8601, and `definition` is null if its row is corrupt."""
+
+    name: str
+    task: str
+    group: str | None
+    in_code: bool
+    when: str
+    state: ScheduleState
+    note: str | None
+    error: str | None
+    next_run_at: str | None
+    upcoming: list[str]
+    last_run_at: str | None
+    fired: int
+    missed: int
+    skipped: int
+    created_at: str
+    changed_at: str
+    version: str
+    definition: dict[str, Any] | None
 
 
 @dataclass(frozen=True, repr=False)
 class Schedule:
     """A schedule as it stood when it was read.
 
-    If its row was spoiled by hand, `calendar`, `policy`, `args`, `kwargs` and `options` may raise `ValueError`.
+    If its row is corrupt, `calendar`, `policy`, `args`, `kwargs` and `options` may raise `ValueError`.
     """
 
     stored: StoredSchedule
@@ -38,7 +64,7 @@ class Schedule:
 
     @property
     def in_code(self) -> bool:
-        """It can be paused, but only a deploy can edit or delete it."""
+        """Whether it is defined in code. It can then be paused, but only a deploy can edit or delete it."""
         return self.group == CODE_GROUP and self.stored.retired_us is None
 
     @property
@@ -71,12 +97,12 @@ class Schedule:
 
     @property
     def note(self) -> str | None:
-        """Why it was paused."""
+        """The note that says why it was paused."""
         return self.stored.note or None
 
     @property
     def error(self) -> str | None:
-        """Why it is flagged."""
+        """The reason why it is flagged."""
         return self.stored.error
 
     @property
@@ -107,8 +133,15 @@ class Schedule:
     def changed_at(self) -> datetime:
         return to_datetime(self.stored.changed_us)
 
+    @property
+    def version(self) -> str:
+        """A token for `if_version`. An edit changes it, as does deleting and creating. Firing and pausing do not."""
+        stored, definition = self.stored, self.stored.definition
+        parts = (definition.task, definition.calendar, definition.policy, definition.call, stored.group)
+        return blake2b(json.dumps([*parts, stored.created_us]).encode(), digest_size=8).hexdigest()
+
     def upcoming(self, count: int = 5) -> list[datetime]:
-        """When it will fire, by all of its policies. The first may be overdue."""
+        """List when it will fire, by all of its policies. The first may be overdue."""
         if self.paused or self.stored.retired_us is not None:
             return []
         try:
@@ -121,14 +154,14 @@ class Schedule:
         ]
 
     def describe(self) -> str:
-        """Its calendar in plain words."""
+        """Put its calendar in plain words."""
         try:
             return _in_words(self.calendar)
         except CORRUPT_ROW_ERRORS:
             return "Unreadable"
 
     def to_dict(self, markers: bool = False) -> dict[str, Any]:
-        """The keywords with which `put` would define it, leaving out defaults.
+        """Return the keywords with which `put` would define it, leaving out defaults.
 
         With `markers`, datetimes and the like in its arguments stay in kombu's JSON form, which `put` also takes.
         """
@@ -143,8 +176,8 @@ class Schedule:
             **json.loads(self.stored.definition.policy),
         }
 
-    def to_json(self, upcoming: int = 5) -> dict[str, Any]:
-        """All that is known of it, as plain JSON values. `definition` is None if its row was spoiled."""
+    def to_json(self, upcoming: int = 5) -> ScheduleJson:
+        """Return all that is known of it, as plain JSON values."""
         definition = None
         if not self.stored.spoilage():
             # JSON has no NaN, and a browser would refuse the whole text.
@@ -161,12 +194,13 @@ class Schedule:
             "error": self.error,
             "next_run_at": next(iter(firings), None),
             "upcoming": firings[:upcoming],
-            "last_run_at": self.last_run_at and self.last_run_at.isoformat(),
+            "last_run_at": self.last_run_at.isoformat() if self.last_run_at else None,
             "fired": self.fired,
             "missed": self.missed,
             "skipped": self.skipped,
             "created_at": self.created_at.isoformat(),
             "changed_at": self.changed_at.isoformat(),
+            "version": self.version,
             "definition": definition,
         }
 
@@ -191,7 +225,7 @@ class Changes:
 
     @property
     def stored(self) -> list[Schedule]:
-        """All that were given, as they now are."""
+        """The schedules that were given, as they now are."""
         return [*self.created, *(new for _, new in self.updated), *self.unchanged]
 
     def names(self) -> dict[str, list[str]]:

@@ -8,7 +8,6 @@ from celery_wheel.base.errors import ConfigError, InvalidError, suggest
 from celery_wheel.base.text import check_name
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.context import Context
-from celery_wheel.runs.rules.policy import RunPolicy
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.rules.keywords import call_of, policy_of
@@ -20,13 +19,14 @@ from celery_wheel.workflows.rules.graphs import (
     graph_text,
     workflow_of,
 )
+from celery_wheel.workflows.rules.keywords import StepKeywords
 
-_POLICY_KEYWORDS = (*RunPolicy.model_fields, "shards", "external", "description")
-_KEYWORDS = ("task", "needs", "args", "kwargs", "options", "wait", *_POLICY_KEYWORDS)
+_KEYWORDS = frozenset(StepKeywords.__annotations__)
 _OWN_OPTIONS = {"countdown": "Use wait.", "eta": "Use wait.", "task_id": "Each run has an id of its own."}
 
 
 def draft_workflow(drafter: Drafter, name: str, steps: object, group: str | None) -> WorkflowDraft:
+    """Check a workflow's definition, and put it in the form that is stored."""
     check_workflow_name(name)
     try:
         return WorkflowDraft(name, graph_of(drafter, steps), group)
@@ -35,6 +35,7 @@ def draft_workflow(drafter: Drafter, name: str, steps: object, group: str | None
 
 
 def drafts_from_code(context: Context) -> list[WorkflowDraft]:
+    """Check the workflows that were given to `wheel.workflow`."""
     if context.workflows:
         require_url(context)
     drafter = Drafter(context)
@@ -47,6 +48,7 @@ def require_url(context: Context) -> None:
 
 
 def graph_of(drafter: Drafter, steps: object) -> str:
+    """Check a workflow's steps, and return them as stored text."""
     if not isinstance(steps, Mapping) or not steps:
         raise InvalidError("steps must be a mapping from each step's name to its keywords.", "steps")
     if len(steps) > MOST_STEPS:
@@ -77,7 +79,7 @@ def _step(drafter: Drafter, name: str, fields: Any) -> Step:
         raise InvalidError("a step is one task. Make a step of each of its parts.", "task")
     for option in _OWN_OPTIONS.keys() & call.options.keys():
         raise InvalidError(f"options cannot have {option}. {_OWN_OPTIONS[option]}", "options")
-    policy, policy_text = policy_of({key: fields[key] for key in _POLICY_KEYWORDS if key in fields})
+    policy, policy_text = policy_of(fields)
     drafter.check_task(task, call, policy.external, is_partial=True)
     wait_us = 0 if fields.get("wait") is None else duration_us(fields["wait"], "wait")
     rank = drafter.rank(task, call, policy)

@@ -27,7 +27,7 @@ def format_of(name: str) -> Format:
 
 
 def parse(data: bytes, format: Format, lines: dict[Place, int] | None = None) -> Any:
-    """`lines` is filled with the line of each place, if the format's parser tells them."""
+    """Parse a file. `lines` is filled with the line of each place, if the format's parser tells them."""
     try:
         text = data.decode(json.detect_encoding(data))
         if format == "yaml":

@@ -7,18 +7,19 @@ from typing import Any
 
 from celery_wheel.base.errors import InvalidError, suggest
 from celery_wheel.base.instants import read_local_instant
-from celery_wheel.calendars import SPEC_KEYS
 from celery_wheel.calendars.zones import checked_zone, load_zone
-from celery_wheel.schedules.rules.keywords import KEYWORDS
+from celery_wheel.contrib.files.models import CalendarEntry, ScheduleEntry, WorkflowEntry, keys_of_kind
 
-_CALENDAR_KEYS = SPEC_KEYS - {"custom"}
-_KEYS = KEYWORDS | _CALENDAR_KEYS
-_COUNT_KEYS = frozenset(("max_runs", "retries", "shards", "pause_after_failures", "priority"))
+_CALENDAR_KEYS = frozenset(CalendarEntry.model_fields)
+_KEYS = frozenset(ScheduleEntry.model_fields)
 _WHOLE = re.compile(r"([0-9]{1,18})(\.0)?")
 
 
 def keywords_of(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """The calendar's keys stand beside the others, and a time without an offset is in the entry's `tz`."""
+    """Turn an entry into the keywords of `put`.
+
+    The calendar's keys stand beside the others, and a time without an offset is in the entry's `tz`.
+    """
     keywords: dict[str, Any] = {}
     flat: dict[str, Any] = {}
     for key, value in entry.items():
@@ -27,17 +28,18 @@ def keywords_of(entry: Mapping[str, Any]) -> dict[str, Any]:
         if value is not None:
             (flat if key in _CALENDAR_KEYS else keywords)[key] = value
     spec = _with_nested(flat, keywords["schedule"]) if "schedule" in keywords else flat
-    for key in ("start_at", "end_at"):
-        if key in keywords:
-            keywords[key] = _instant(keywords[key], spec.get("tz"), key)
-    if "every" in spec and not spec.get("relative") and ("start_at" in keywords or "end_at" in keywords):
+    times = sorted(keys_of_kind("time").intersection(keywords))
+    for key in times:
+        keywords[key] = _instant(keywords[key], spec.get("tz"), key)
+    if times and "every" in spec and not spec.get("relative"):
         # The zone has served for those, and means nothing to the interval itself.
         spec.pop("tz", None)
     return _with_whole_counts(keywords) | {"schedule": spec}
 
 
 def steps_of(entry: Mapping[str, Any]) -> object:
-    for key in entry.keys() - {"name", "group", "steps"}:
+    """Take the steps out of a workflow's entry."""
+    for key in entry.keys() - WorkflowEntry.model_fields.keys():
         raise InvalidError(f"there is no keyword {key!r}. Its steps go under the key steps.", key)
     if not isinstance(steps := entry.get("steps"), dict):
         return steps
@@ -45,8 +47,8 @@ def steps_of(entry: Mapping[str, Any]) -> object:
 
 
 def _with_whole_counts(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Templates write numbers in quotes, and some programs write every number with a point."""
-    counts = {key: _WHOLE.fullmatch(str(keywords[key])) for key in _COUNT_KEYS.intersection(keywords)}
+    """Read counts such as "3" and 3.0, which templates and some programs write."""
+    counts = {key: _WHOLE.fullmatch(str(keywords[key])) for key in keys_of_kind("count", "priority").intersection(keywords)}
     return keywords | {key: int(whole[1]) for key, whole in counts.items() if whole}
 
 

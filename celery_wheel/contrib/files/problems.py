@@ -26,7 +26,7 @@ class UnreadableError(Exception):
 
 
 class FileError(InvalidError):
-    """Its message has a line for each problem."""
+    """A file was refused. The message has a line for each problem."""
 
     def __init__(self, name: str, problems: Sequence[Problem]) -> None:
         self.problems = problems[:MOST_PROBLEMS]
@@ -49,7 +49,7 @@ def at(place: Place, message: str, line: int | None = None) -> Problem:
 
 
 def syntax_problem(format: str, text: str, line: int, column: int, cause: str) -> Problem:
-    """Adds the likely mistake, where a parser's own words would hide it. `line` and `column` count from 1."""
+    """Word a parser's error, and add the likely mistake. `line` and `column` count from 1."""
     lines = text.split("\n")
     before, here = "".join(lines[max(line - 3, 0) : line - 1]), "".join(lines[line - 1 : line])
     before, rest = before + here[: column - 1], here[column - 1 :]
@@ -69,6 +69,6 @@ def syntax_problem(format: str, text: str, line: int, column: int, cause: str) -
 
 
 def _shortened(message: str) -> str:
-    """A message may quote a value of any size. Its end holds the mend."""
+    """Cut the middle out of a message that quotes a long value, since its end says what to do."""
     half = _LONGEST_MESSAGE // 2
     return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]} … {message[-half:]}"

@@ -9,6 +9,7 @@ from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
 from celery_wheel.contrib.files.document import TWICE, Format, parse
 from celery_wheel.contrib.files.entries import keywords_of, steps_of
+from celery_wheel.contrib.files.models import ScheduleFile
 from celery_wheel.contrib.files.problems import MOST_PROBLEMS, FileError, Place, Problem, UnreadableError, at
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.keywords import check_group
@@ -20,11 +21,13 @@ T = TypeVar("T")
 
 LARGEST_FILE_BYTES = 256 * 2**20
 SECTIONS = ("schedules", "workflows")
-_TOP_KEYS = ("group", *SECTIONS)
+_TOP_KEYS = tuple(ScheduleFile.model_fields)
 
 
 @dataclass(frozen=True)
 class Contents:
+    """The checked schedules and workflows of a file."""
+
     group: str | None
     schedules: list[Draft]
     workflows: list[WorkflowDraft]
@@ -38,7 +41,7 @@ def read_file(
     group: str | None = None,
     default_group: str | None = None,
 ) -> Contents:
-    """Raises `FileError` unless all is well. The file must agree with `group`, but may override `default_group`."""
+    """Check a file, or raise `FileError`. It must agree with `group`, but may override `default_group`."""
     if len(data) > LARGEST_FILE_BYTES:
         raise FileError(
             name, [Problem(f"The file is over the limit of {LARGEST_FILE_BYTES >> 20} MiB. Split it.")]
@@ -119,7 +122,7 @@ class _Reader:
         return found
 
     def _entries(self, section: str) -> Iterator[tuple[str | int, Any, dict[str, Any]]]:
-        """Each one's key in the section, its name and its keywords."""
+        """Yield each entry's key in the section, its name and its keywords."""
         entries = self._document.get(section, {})
         if not isinstance(entries, dict | list):
             self.problems.append(at((section,), "must be a mapping or a list. For none at all, write {}."))

@@ -22,7 +22,7 @@ _quote = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def file_entry(schedule: Schedule) -> dict[str, Any]:
-    """Its keywords as a file holds them, without its name."""
+    """Return a schedule's keywords as a file holds them, without its name."""
     keywords = schedule.to_dict(markers=True)
     del keywords["name"]
     what = "workflow" if "workflow" in keywords else "task"
@@ -30,7 +30,7 @@ def file_entry(schedule: Schedule) -> dict[str, Any]:
 
 
 def write_file(sections: Mapping[str, Entries], format: Format, group: str | None) -> str:
-    """With no `group`, the file says that it forms none, so that applying it moves nothing to another group."""
+    """Write a file's text. With no `group` it says that it forms none, so that applying it regroups nothing."""
     if format == "json":
         return _json_file(sections, group)
     lines = [_pair("group", group or False, format)]

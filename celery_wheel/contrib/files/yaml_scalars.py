@@ -4,10 +4,12 @@ import re
 from collections.abc import Collection
 from functools import lru_cache
 
+from celery_wheel.contrib.files.models import keys_of_kind
+
 # Below these keys stand a task's own values, about which nothing is known.
 _CALL_KEYS = frozenset(("args", "kwargs", "options"))
-_TEXT_KEYS = frozenset(("name", "task", "workflow", "group", "description", "cron", "crontab"))
-_FLAG_KEYS = frozenset(("paused", "external", "relative", "after_finish"))
+_TEXT_KEYS = keys_of_kind("text")
+_FLAG_KEYS = keys_of_kind("flag")
 
 _CONSTANTS = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
@@ -24,11 +26,11 @@ _NUMBER = re.compile(
 
 
 class UnclearError(Exception):
-    pass
+    """YAML readers disagree on what a value means."""
 
 
 def read_plain(text: str, key: object, outer_keys: Collection[object]) -> object:
-    """Dates and times such as 12:30 stay text, as in YAML 1.2."""
+    """Read an unquoted value. Dates and times such as 12:30 stay text, as in YAML 1.2."""
     value = _meaning(text)
     if value is None or isinstance(value, str):
         return value

@@ -1,71 +1,92 @@
-"""The policies of a schedule and of its runs."""
+"""The policy of a run: the keywords that schedules, delays and workflow steps all take.
 
-from datetime import datetime
+A keyword is a field of `RunPolicy` and a line of `RunKeywords`. Everything else follows from those, as
+`schedules.rules.policy` explains.
+"""
+
+from enum import Enum, auto
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from pydantic import ConfigDict, Field, StrictInt
+from typing_extensions import TypedDict
 
-from celery_wheel.base.instants import read_instant
-from celery_wheel.base.validation import CheckedPriority, Model, Seconds
+from celery_wheel.base.durations import Duration
+from celery_wheel.base.priority import Priority
+from celery_wheel.base.validation import CheckedPriority, Instant, Model, PositiveSeconds, Seconds  # noqa: F401
 
-MOST_SHARDS = 100_000
 # How long a task has, after its timeout is raised in it, before its process is killed.
 _CLEAN_UP_S = 5
 
-Instant = Annotated[datetime, BeforeValidator(read_instant)]
-Count = Annotated[StrictInt, Field(ge=1, le=2**31 - 1)]
-PositiveSeconds = Annotated[Seconds, Field(gt=0)]
+
+class Trait(Enum):
+    """A mark on a policy's field, which is put in its `Annotated` type."""
+
+    # It works only when workers report how their runs end.
+    NEEDS_TRACKING = auto()
 
 
 class RunPolicy(Model):
-    """What any run may carry, whether it comes from a schedule, a delay or a workflow."""
+    """The checked policy of any run. The fields are stored in this order, so add new ones at the end."""
 
-    priority: CheckedPriority | None = None
-    retries: Annotated[StrictInt, Field(ge=0, le=10_000)] = 0
-    backoff: Seconds = 10
-    timeout: PositiveSeconds | None = None
+    priority: CheckedPriority | None = Field(None, description="critical, high, normal, low or a number.")
+    retries: Annotated[StrictInt, Trait.NEEDS_TRACKING] = Field(
+        0, ge=0, le=10_000, description="Retry a failed or lost run so many times."
+    )
+    backoff: Seconds = Field(10, description="The wait before the first retry.")
+    timeout: PositiveSeconds | None = Field(None, description="Stop a run that takes longer.")
 
     @property
     def options(self) -> dict[str, Any]:
-        """What of it Celery itself carries out, as options of `apply_async`."""
+        """The part of the policy that Celery itself carries out, as options of `apply_async`."""
         options: dict[str, Any] = {} if self.priority is None else {"priority": self.priority}
         if self.timeout is not None:
             options |= {"soft_time_limit": self.timeout, "time_limit": self.timeout + _CLEAN_UP_S}
         return options
 
+    def needs_tracking(self) -> list[str]:
+        """List the keywords in use that work only when workers report how their runs end."""
+        return [
+            name
+            for name, field in type(self).model_fields.items()
+            if Trait.NEEDS_TRACKING in field.metadata and getattr(self, name) != field.default
+        ]
+
     def to_text(self) -> str:
+        """Write the stored form. It leaves out defaults, so older versions can read it until a new keyword is used."""
         return self.model_dump_json(exclude_defaults=True)
 
 
-class Policy(RunPolicy):
-    missed: Literal["once", "all"] = "once"
+class RunKeywords(TypedDict, total=False):
+    """The fields of `RunPolicy` as a caller gives them, for type checkers. None stands for the default."""
+
+    priority: Priority | None
+    retries: int | None
+    backoff: Duration | None
+    timeout: Duration | None
+
+
+class StoredRunPolicy(RunPolicy):
+    """What the rules of runs read from a stored policy, which may be a schedule's with many more keywords."""
+
+    model_config = ConfigDict(extra="ignore")
+
     deadline: PositiveSeconds | None = None
-    overlap: Literal["allow", "skip", "queue", "replace"] = "allow"
     jitter: Seconds = 0
-    start_at: Instant | None = None
-    end_at: Instant | None = None
-    max_runs: Count | None = None
-    shards: Annotated[Count, Field(le=MOST_SHARDS)] | None = None
-    pause_after_failures: Count | None = None
-    external: StrictBool = False
-    description: Annotated[str, Field(max_length=2000)] = ""
-
-    @model_validator(mode="after")
-    def _starts_before_it_ends(self) -> "Policy":
-        if self.start_at and self.end_at and self.end_at < self.start_at:
-            raise ValueError(f"end_at ({self.end_at}) is before start_at ({self.start_at}).")
-        return self
-
-    def needs_tracking(self) -> list[str]:
-        """The keywords in use that work only when workers report how their runs end."""
-        return [
-            name
-            for name in ("overlap", "retries", "pause_after_failures")
-            if getattr(self, name) != Policy.model_fields[name].default
-        ]
+    shards: int | None = None
+    pause_after_failures: int | None = None
 
 
 @lru_cache(maxsize=4096)
-def read_policy(text: str) -> Policy:
-    return Policy.model_validate_json(text)
+def read_run_policy(text: str) -> StoredRunPolicy:
+    """Read a run's stored policy. Raises `ValueError` if the text is corrupt."""
+    return StoredRunPolicy.model_validate_json(text)
+
+
+def __getattr__(name: str) -> Any:
+    # Until the callers have moved.
+    if name not in ("Policy", "read_policy"):
+        raise AttributeError(name)
+    from celery_wheel.schedules.rules import policy
+
+    return getattr(policy, name)

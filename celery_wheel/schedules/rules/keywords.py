@@ -1,46 +1,71 @@
 """The keywords of a schedule, and those checks of them that need no app."""
 
-from collections.abc import Mapping
-from datetime import timedelta
+from collections.abc import Mapping, Sequence
+from datetime import timedelta, tzinfo
 from functools import lru_cache
 from typing import Any
 
 from celery.canvas import Signature
 from celery.local import Proxy
+from typing_extensions import TypedDict
 
 from celery_wheel.base.errors import InvalidError, suggest
 from celery_wheel.base.text import check_name
 from celery_wheel.base.validation import validate
-from celery_wheel.runs.rules.policy import Policy
+from celery_wheel.schedules.rules.policy import Policy, PolicyKeywords
 from celery_wheel.schedules.rules.definition import CODE_GROUP, Call
 from celery_wheel.workflows.rules.graphs import WORKFLOW_PREFIX, check_workflow_name
 
-_OWN_KEYWORDS = (
-    "name",
-    "task",
-    "workflow",
-    "schedule",
-    "args",
-    "kwargs",
-    "options",
-    "tz",
-    "relative",
-    "group",
-    "paused",
-)
-KEYWORDS = frozenset((*_OWN_KEYWORDS, *Policy.model_fields))
+
+class CallKeywords(TypedDict, total=False):
+    """What a task is called with."""
+
+    args: Sequence[Any] | None
+    kwargs: Mapping[str, Any] | None
+    options: Mapping[str, Any] | None
+
+
+class _CommonKeywords(CallKeywords, PolicyKeywords, total=False):
+    tz: str | tzinfo | None
+    relative: bool
+    paused: bool | None
+
+
+class PeriodicKeywords(_CommonKeywords, total=False):
+    """The keywords of `@wheel.periodic`."""
+
+    name: str
+
+
+class ScheduleKeywords(_CommonKeywords, total=False):
+    """The keywords of `wheel.schedules.put` and `create`."""
+
+    workflow: str | None
+    group: str | None
+
+
+class UpdateKeywords(ScheduleKeywords, total=False):
+    """The keywords of `wheel.schedules.update`."""
+
+    task: Any
+    schedule: Any
+
+
+KEYWORDS = frozenset(("name", *UpdateKeywords.__annotations__))
+_POLICY_KEYWORDS = frozenset(Policy.model_fields)
 # Only values of these types are sure to mean the same when they are equal. Two datetimes in a repeated hour are not.
 PLAIN_TYPES = frozenset((str, int, float, bool, timedelta, type(None)))
 
 
 def check_keywords(fields: Mapping[str, Any]) -> None:
+    """Refuse a keyword that a schedule does not have."""
     if not KEYWORDS.issuperset(fields):
         unknown = next(str(key) for key in fields if key not in KEYWORDS)
         raise InvalidError(f"there is no keyword {unknown!r}.{suggest(unknown, KEYWORDS)}", unknown)
 
 
 def check_periodic(schedule: object, keywords: Mapping[str, Any]) -> None:
-    """What the decorator can check before the app is configured."""
+    """Check as much of a `@wheel.periodic` entry as can be checked before the app is configured."""
     if isinstance(schedule, Proxy) or callable(schedule):
         raise InvalidError("@wheel.periodic needs a schedule, as in @wheel.periodic(every(minutes=5)).")
     check_keywords(keywords)
@@ -57,6 +82,7 @@ def refuse_group_in_code(fields: Mapping[str, Any]) -> None:
 
 
 def with_workflow_as_task(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Turn the keyword `workflow` into the task name under which such a schedule is stored."""
     if fields.get("workflow") is None:
         return fields
     if fields.get("task") is not None:
@@ -72,7 +98,7 @@ def check_group(group: object) -> str:
 
 
 def call_of(task: Any, args: object, kwargs: object, options: object) -> tuple[str, Call]:
-    """`task` is a name, a task or a signature."""
+    """Return the task's name and its checked call. `task` is a name, a task or a signature."""
     call = Call.of(args, kwargs, options)
     if isinstance(task, str):
         return check_name(task, "task"), call
@@ -83,7 +109,8 @@ def call_of(task: Any, args: object, kwargs: object, options: object) -> tuple[s
 
 
 def policy_of(fields: Mapping[str, Any]) -> tuple[Policy, str]:
-    given = {key: value for key, value in fields.items() if key not in _OWN_KEYWORDS and value is not None}
+    """Check the policy keywords among the fields, and return the policy with its stored text."""
+    given = {key: value for key, value in fields.items() if key in _POLICY_KEYWORDS and value is not None}
     is_plain = PLAIN_TYPES.issuperset(map(type, given.values()))
     return _read_policy(**given) if is_plain else _read_policy.__wrapped__(**given)
 

@@ -1,0 +1,65 @@
+"""Changing some keywords of a schedule, and leaving the others as they are."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection
+
+from celery_wheel.base.errors import ConflictError, InvalidError
+from celery_wheel.calendars import SPEC_KEYS
+from celery_wheel.context import Context
+from celery_wheel.db.database import Database
+from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules.applying import Application, refuse_if_in_code
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.keywords import check_keywords
+from celery_wheel.schedules.rules.stored import Draft
+from celery_wheel.schedules.schedule import Schedule
+
+
+def check_version(schedule: Schedule, if_version: str | None) -> None:
+    """Raise `ConflictError` if the schedule is no longer as it was when `if_version` was read."""
+    if if_version not in (None, schedule.version):
+        raise ConflictError(f"Schedule {schedule.name!r} has been changed since it was read. Read it again.")
+
+
+def try_update(
+    context: Context, schedule: Schedule, keywords: Mapping[str, Any], if_version: str | None
+) -> Schedule | None:
+    """Change the named keywords of a schedule that was just read. Returns None if another edit came first.
+
+    The definition is checked before the row is locked, since that can import tasks and read other tables.
+    """
+    check_version(schedule, if_version)
+    refuse_if_in_code(schedule.stored)
+    draft = Drafter(context).draft(updated_definition(schedule, keywords))
+    database = context.store.of_name(schedule.name)
+    database.now_us()
+    return database.transact(partial(_write, database=database, draft=draft, version=schedule.version))
+
+
+def updated_definition(schedule: Schedule, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords of `put` that a schedule has once these are changed. None restores a default."""
+    check_keywords(keywords)
+    if "name" in keywords:
+        raise InvalidError("A schedule cannot be renamed. Create another, and delete this one.", "name")
+    # Of a corrupt row only the task is known, and an update that names a calendar mends it.
+    old = {"task": schedule.task} if schedule.stored.spoilage() else schedule.to_dict(markers=True)
+    # Without the keyword a pause stays as it is, even one that is made or lifted meanwhile.
+    old.pop("paused", None)
+    if "task" in keywords or "workflow" in keywords:
+        old |= {"task": None, "workflow": None}
+    changes = dict(keywords)
+    if "schedule" in old and "schedule" not in changes:
+        old["schedule"] |= {key: changes.pop(key) for key in SPEC_KEYS.intersection(keywords)}
+    return old | changes | {"name": schedule.name}
+
+
+def _write(connection: Connection, database: Database, draft: Draft, version: str) -> Schedule | None:
+    locked = schedules.lock(connection, database, [draft.definition.name])
+    if [Schedule(stored, 0).version for stored in locked] != [version]:
+        return None
+    application = Application(connection, database, adopt=True)
+    application.put([draft])
+    return application.changes.stored[0]
