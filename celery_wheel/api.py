@@ -1,6 +1,6 @@
 """`Wheel`, the one API."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
@@ -114,7 +114,14 @@ class Wheel:
         return self._delays.add(fields, replace, connection)
 
     def delay_many(
-        self, items: Iterable[Any], *, after: Duration | None = None, at: datetime | None = None, replace: bool = False, connection: Any = None, **policy: Unpack[RunKeywords],
+        self,
+        items: Iterable[Any],
+        *,
+        after: Duration | None = None,
+        at: datetime | None = None,
+        replace: bool = False,
+        connection: Any = None,
+        **policy: Unpack[RunKeywords],
     ) -> int:
         """Store many delays. Each item is a signature, or a mapping of `signature` and its own keywords of `delay`.
 
@@ -133,7 +140,9 @@ class Wheel:
 
         return cancel(self.context, id, key, force, connection)
 
-    def periodic(self, schedule: Any, **keywords: Unpack[PeriodicKeywords]) -> Callable[[Callable[P, R]], TypedTask[P, R]]:
+    def periodic(
+        self, schedule: Any, **keywords: Unpack[PeriodicKeywords]
+    ) -> Callable[[Callable[P, R]], TypedTask[P, R]]:
         """Define an entry in code, on a function or a task. Its name is the task's unless `name` is given."""
         check_periodic(schedule, keywords)
 

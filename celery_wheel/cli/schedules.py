@@ -13,7 +13,13 @@ from celery_wheel.cli.apply import apply_file, file_options
 from celery_wheel.cli.given import Time, current_wheel, json_option, keyword_option, options
 from celery_wheel.cli.output import print_answer, print_fields, print_json, print_line, print_table, show_time
 from celery_wheel.contrib.files.entries import keywords_of
-from celery_wheel.contrib.files.models import CalendarEntry, ScheduleEntry, file_schema, keys_of_kind, keywords_in
+from celery_wheel.contrib.files.models import (
+    CalendarEntry,
+    ScheduleEntry,
+    file_schema,
+    keys_of_kind,
+    keywords_in,
+)
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.stored import SCHEDULE_STATES
 from celery_wheel.schedules.schedule import Schedule

@@ -16,9 +16,9 @@ from celery_wheel.flower.concerns import concerns
 from celery_wheel.flower.rest import MOST_SEARCHED
 from celery_wheel.flower.view import readable_json
 from celery_wheel.monitor.status import WATCHED_STATES, read_cluster, read_status
-from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.runs.rules.states import RunState
 from celery_wheel.runs.run import Run
+from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.stored import ScheduleState
 from celery_wheel.schedules.schedule import Schedule
 from celery_wheel.workflows.rules.graphs import WORKFLOW_PREFIX, workflow_of

@@ -13,10 +13,11 @@ from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import read_instant
 from celery_wheel.base.page import Page
 from celery_wheel.base.text import check_name
+from celery_wheel.base.validation import Instant
 from celery_wheel.calendars import surprises
 from celery_wheel.contrib.files.entries import keywords_of
 from celery_wheel.monitor.status import read_cluster, read_status
-from celery_wheel.runs.rules.policy import Instant, RunPolicy
+from celery_wheel.runs.rules.policy import RunPolicy
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import Call
 from celery_wheel.schedules.rules.stored import ScheduleState

@@ -5,10 +5,10 @@ import json
 from kombu.utils import json as kombu_json
 
 from celery_wheel.api import Wheel
+from celery_wheel.base.validation import Instant
 from celery_wheel.flower.graph import lay_out
 from celery_wheel.flower.pages import ROWS, Shown
 from celery_wheel.flower.rest import Json, Limit, paged
-from celery_wheel.runs.rules.policy import Instant
 from celery_wheel.workflows.rules.progress import WORKFLOW_STATES, WorkflowState
 
 

@@ -16,7 +16,6 @@ from celery_wheel.broker.routing import named_priority
 from celery_wheel.calendars import Calendar, Custom, Every, to_calendar, zone_name
 from celery_wheel.calendars.zones import checked_zone
 from celery_wheel.context import Context
-from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.definition import CODE_GROUP, Call, Definition, calendar_text
 from celery_wheel.schedules.rules.keywords import (
     PLAIN_TYPES,
@@ -26,6 +25,7 @@ from celery_wheel.schedules.rules.keywords import (
     policy_of,
     with_workflow_as_task,
 )
+from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.stored import Draft
 from celery_wheel.settings.connections import HTTP_TASK, check_call
 from celery_wheel.workflows.rules.graphs import workflow_of

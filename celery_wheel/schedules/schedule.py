@@ -11,8 +11,8 @@ from typing_extensions import TypedDict
 
 from celery_wheel.base.instants import optional_datetime, to_datetime
 from celery_wheel.calendars import Calendar
-from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.definition import CODE_GROUP, Call
+from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.stored import CORRUPT_ROW_ERRORS, ScheduleState, StoredSchedule
 from celery_wheel.workflows.rules.graphs import workflow_of
 

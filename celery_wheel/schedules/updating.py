@@ -45,7 +45,9 @@ def updated_definition(schedule: Schedule, keywords: Mapping[str, Any]) -> dict[
     if "name" in keywords:
         raise InvalidError("A schedule cannot be renamed. Create another, and delete this one.", "name")
     # Of a corrupt row only the task is known, and an update that names a calendar mends it.
-    old = {"task": schedule.task} if schedule.stored.spoilage() else schedule.to_dict(markers=True)
+    old: dict[str, Any] = {"task": schedule.task}
+    if not schedule.stored.spoilage():
+        old = schedule.to_dict(markers=True)
     # Without the keyword a pause stays as it is, even one that is made or lifted meanwhile.
     old.pop("paused", None)
     if "task" in keywords or "workflow" in keywords:

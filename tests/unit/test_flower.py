@@ -14,8 +14,8 @@ from celery_wheel.flower.concerns import concerns
 from celery_wheel.flower.routes import ROUTES
 from celery_wheel.monitor.overview import Period
 from celery_wheel.runs.api import Runs
-from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.api import Schedules
+from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.workflows.api import Workflows
 from tests.support.flower import OPENAPI
 

@@ -48,7 +48,10 @@ def steps_of(entry: Mapping[str, Any]) -> object:
 
 def _with_whole_counts(keywords: dict[str, Any]) -> dict[str, Any]:
     """Read counts such as "3" and 3.0, which templates and some programs write."""
-    counts = {key: _WHOLE.fullmatch(str(keywords[key])) for key in keys_of_kind("count", "priority").intersection(keywords)}
+    counts = {
+        key: _WHOLE.fullmatch(str(keywords[key]))
+        for key in keys_of_kind("count", "priority").intersection(keywords)
+    }
     return keywords | {key: int(whole[1]) for key, whole in counts.items() if whole}
 
 

@@ -92,8 +92,8 @@ class ScheduleFile(Model):
     model_config = ConfigDict(json_schema_extra={"patternProperties": {r"^(x-|\$)": {}}})
 
     group: str | Literal[False] | None = Field(None, description="The file's group, or false for none.")
-    schedules: dict[str, ScheduleEntry] | list[ScheduleEntry] = {}
-    workflows: dict[str, WorkflowEntry] | list[WorkflowEntry] = {}
+    schedules: dict[str, ScheduleEntry] | list[ScheduleEntry] = Field(default_factory=dict)
+    workflows: dict[str, WorkflowEntry] | list[WorkflowEntry] = Field(default_factory=dict)
 
 
 class Keyword(NamedTuple):

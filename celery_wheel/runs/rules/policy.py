@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from celery_wheel.base.durations import Duration
 from celery_wheel.base.priority import Priority
-from celery_wheel.base.validation import CheckedPriority, Instant, Model, PositiveSeconds, Seconds  # noqa: F401
+from celery_wheel.base.validation import CheckedPriority, Model, PositiveSeconds, Seconds
 
 # How long a task has, after its timeout is raised in it, before its process is killed.
 _CLEAN_UP_S = 5

@@ -12,8 +12,8 @@ from typing_extensions import TypedDict
 from celery_wheel.base.errors import InvalidError, suggest
 from celery_wheel.base.text import check_name
 from celery_wheel.base.validation import validate
-from celery_wheel.schedules.rules.policy import Policy, PolicyKeywords
 from celery_wheel.schedules.rules.definition import CODE_GROUP, Call
+from celery_wheel.schedules.rules.policy import Policy, PolicyKeywords
 from celery_wheel.workflows.rules.graphs import WORKFLOW_PREFIX, check_workflow_name
 
 
