@@ -4,13 +4,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from celery.concurrency.base import BasePool
+
 
 def slots(worker: Any) -> int:
     """How many tasks a worker may run at once. With autoscale, the most."""
-    pool = getattr(worker, "pool", None)
     if getattr(worker, "autoscaler", None):
         return int(worker.autoscaler.max_concurrency)
-    return int(pool.num_processes if pool else worker.concurrency)
+    try:
+        return int(worker.pool.num_processes)
+    except AttributeError:  # A prefork pool cannot tell before it has started or after it has stopped.
+        return int(worker.concurrency)
+
+
+def can_stop_tasks(pool: Any) -> bool:
+    """Whether a pool can stop a task that has begun. Threads and a solo pool cannot."""
+    return "terminate_job" in vars(pool) or type(pool).terminate_job is not BasePool.terminate_job
 
 
 def on_slot_freed(pool: Any, receiver: Callable[[Any], object]) -> None:

@@ -12,7 +12,7 @@ from celery_wheel.base.process.service import Service
 from celery_wheel.base.process.usage import ResourceMonitor
 from celery_wheel.cluster.rules.workers import MISSES, StoredWorker, WorkerStatus
 from celery_wheel.cluster.sql import workers
-from celery_wheel.compat.slots import slots
+from celery_wheel.compat.slots import can_stop_tasks, slots
 from celery_wheel.db.database import Database
 from celery_wheel.pools.worker.member import member_of
 from celery_wheel.worker.tracker import Tracker
@@ -62,4 +62,5 @@ class Heartbeat(Service):
             recent_wait_s=member.recent_wait_s() if member else None,
             resources=self._monitor.sample(),
             holding=tuple(list(self._tracker.received)[-_MOST_LISTED:]),
+            can_stop=can_stop_tasks(worker.pool),
         )

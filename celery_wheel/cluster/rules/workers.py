@@ -26,6 +26,8 @@ class WorkerStatus:
     resources: Resources = field(default_factory=Resources)
     # Runs that it has received and not yet claimed.
     holding: tuple[str, ...] = ()
+    # Whether its pool can stop a task that has begun.
+    can_stop: bool = True
 
 
 @dataclass(frozen=True)
