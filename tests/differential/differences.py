@@ -1,0 +1,55 @@
+"""The deliberate differences from plain Celery. Each is named by its row in docs/differences.md.
+
+A difference takes what both sides saw of one task, and removes the part that is allowed to differ.
+"""
+
+import json
+from collections import Counter
+
+DIFFERENCES = {}
+
+
+def difference(title):
+    return lambda function: DIFFERENCES.setdefault(title, function)
+
+
+def _is(entry, *names):
+    return entry.get("type", entry.get("name")) in names
+
+
+@difference("A tracked task has more headers")
+def _own_headers(id, plain, ours):
+    for entry in ours:
+        if "headers" in entry:
+            entry["headers"] = {k: v for k, v in entry["headers"].items() if not k.startswith("wheel_")}
+
+
+@difference("A stored countdown is received when it is due")
+def _received_late(id, plain, ours):
+    """So one that is revoked or expires while it waits is never received."""
+    if any(_is(entry, "task_revoked") for entry in plain) and not any(e["event"] == "start" for e in plain):
+        for side in (plain, ours):
+            side[:] = [entry for entry in side if not _is(entry, "task_received", "task-received")]
+
+
+def mismatches(plain, ours):
+    """For each task whose sides differ in any other way: what only plain Celery did, and what only we did."""
+    found = {}
+    for id in sorted({*plain, *ours}):
+        for allow in DIFFERENCES.values():
+            allow(id, plain[id], ours[id])
+        # Signals and events come from several processes, so their order is not compared.
+        theirs, mine = (Counter(json.dumps(e, sort_keys=True) for e in side[id]) for side in (plain, ours))
+        if theirs != mine:
+            found[id] = [f"- {entry}" for entry in (theirs - mine).elements()]
+            found[id] += [f"+ {entry}" for entry in (mine - theirs).elements()]
+    return found
+
+
+def assert_alike(plain, ours):
+    __tracebackhide__ = True
+    broken = {id: e["error"] for id, entries in plain.items() for e in entries if e["event"] == "broken"}
+    assert broken == {}, "These scenarios do not work on plain Celery."
+    found = mismatches(plain, ours)
+    report = "\n".join(f"{id}\n  " + "\n  ".join(lines) for id, lines in found.items())
+    assert not found, f"- is plain Celery's alone, and + ours alone:\n{report}"
