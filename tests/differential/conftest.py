@@ -1,7 +1,16 @@
+from contextlib import contextmanager
+
 import pytest
 
 from tests.differential.sides import Events, Side
 from tests.support import Project, Redis
+
+
+@contextmanager
+def _vhost(server):
+    url = server.create_vhost()
+    yield url
+    server.delete_vhost(url)
 
 
 @pytest.fixture
@@ -13,9 +22,7 @@ def sides(request, tmp_path, closing, mariadb_url):
         for name, own in (("plain", {}), ("wheel", {"wheel_url": mariadb_url})):
             redis_url = broker_url = closing(Redis()).url
             if broker == "rabbitmq":
-                server = request.getfixturevalue("rabbitmq_server")
-                broker_url = server.create_vhost()
-                request.addfinalizer(lambda url=broker_url, server=server: server.delete_vhost(url))
+                broker_url = closing(_vhost(request.getfixturevalue("rabbitmq_server")))
             defaults = {
                 "broker_url": broker_url,
                 "result_backend": redis_url,

@@ -41,9 +41,17 @@ def mismatches(plain, ours):
         # Signals and events come from several processes, so their order is not compared.
         theirs, mine = (Counter(json.dumps(e, sort_keys=True) for e in side[id]) for side in (plain, ours))
         if theirs != mine:
-            found[id] = [f"- {entry}" for entry in (theirs - mine).elements()]
-            found[id] += [f"+ {entry}" for entry in (mine - theirs).elements()]
+            found[id] = [*_lines("-", theirs - mine, mine - theirs), *_lines("+", mine - theirs, theirs - mine)]
     return found
+
+
+def _lines(sign, entries, others):
+    """Where the other side has a start too, only the fields in which they differ are shown."""
+    other_start = next((e for e in map(json.loads, others) if e["event"] == "start"), {})
+    for entry in map(json.loads, entries.elements()):
+        if entry["event"] == "start" and other_start:
+            entry = {"event": "start"} | {k: v for k, v in entry.items() if other_start.get(k) != v}
+        yield f"{sign} {json.dumps(entry)[:300]}"
 
 
 def assert_alike(plain, ours):
