@@ -22,8 +22,11 @@ if TYPE_CHECKING:
     from celery_wheel.calendars import cron, every, once
     from celery_wheel.node.beat.scheduler import WheelScheduler
     from celery_wheel.runs.current import CurrentRun, current_run
+    from celery_wheel.runs.rules.policy import RunKeywords
     from celery_wheel.runs.run import Run
+    from celery_wheel.schedules.rules.keywords import ScheduleKeywords
     from celery_wheel.schedules.schedule import Changes, Schedule
+    from celery_wheel.workflows.rules.keywords import StepKeywords
     from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun
 
 __all__ = [
@@ -35,7 +38,10 @@ __all__ = [
     "InvalidError",
     "NotFoundError",
     "Run",
+    "RunKeywords",
     "Schedule",
+    "ScheduleKeywords",
+    "StepKeywords",
     "StepRun",
     "StoreError",
     "Wheel",
@@ -50,6 +56,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "runs.rules.policy": ("RunKeywords",),
+    "schedules.rules.keywords": ("ScheduleKeywords",),
+    "workflows.rules.keywords": ("StepKeywords",),
     "runs.current": ("CurrentRun", "current_run"),
     "runs.run": ("Run",),
     "schedules.schedule": ("Changes", "Schedule"),

@@ -21,10 +21,10 @@ from celery_wheel.db import placement
 from celery_wheel.db.database import Database
 from celery_wheel.monitor.overview import Overview
 from celery_wheel.pools.status import live_workers, pool_states
-from celery_wheel.runs.rules.policy import read_policy
 from celery_wheel.schedules.api import Schedules
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import Call, Definition, read_calendar
+from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.store import migrations
 
 Level = Literal["ok", "warning", "error"]

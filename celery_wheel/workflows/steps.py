@@ -15,7 +15,6 @@ from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker.message import Message
 from celery_wheel.context import Context
 from celery_wheel.runs.building import Builder
-from celery_wheel.runs.rules.policy import read_policy
 from celery_wheel.runs.rules.states import (
     DUE_HEADER,
     RESULT_HEADER,
@@ -25,6 +24,7 @@ from celery_wheel.runs.rules.states import (
     Sendable,
 )
 from celery_wheel.schedules.rules.definition import Call
+from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.settings.connections import HTTP_TASK
 from celery_wheel.workflows.rules.graphs import read_graph
 from celery_wheel.workflows.rules.progress import StepCall

@@ -41,7 +41,10 @@ def mismatches(plain, ours):
         # Signals and events come from several processes, so their order is not compared.
         theirs, mine = (Counter(json.dumps(e, sort_keys=True) for e in side[id]) for side in (plain, ours))
         if theirs != mine:
-            found[id] = [*_lines("-", theirs - mine, mine - theirs), *_lines("+", mine - theirs, theirs - mine)]
+            found[id] = [
+                *_lines("-", theirs - mine, mine - theirs),
+                *_lines("+", mine - theirs, theirs - mine),
+            ]
     return found
 
 

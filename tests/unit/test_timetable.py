@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from celery_wheel import cron, every, once
 from celery_wheel.base.instants import SECOND_US, to_datetime, to_us
 from celery_wheel.calendars import to_calendar
-from celery_wheel.runs.rules.policy import Policy
 from celery_wheel.schedules.rules.definition import calendar_text
+from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.timetable import CATCH_UP_RUNS, Previous, Progress, read_timetable
 
 HOURLY = cron("0 * * * *")

@@ -17,10 +17,10 @@ from celery_wheel.db.database import Database
 from celery_wheel.db.statements.bulk import chunks
 from celery_wheel.node.beat.chosen import scheduler_class_of
 from celery_wheel.node.beat.entries import stored_name_of
-from celery_wheel.runs.rules.policy import read_policy
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.applying import Progressed
 from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.schedule import Schedule
 from celery_wheel.settings.connections import HTTP_TASK

@@ -16,12 +16,12 @@ from celery_wheel.node.beat.entries import LACKING, Entries
 from celery_wheel.node.firing.firing import Firing
 from celery_wheel.node.firing.launching import launch
 from celery_wheel.node.firing.recorder import Missed, SendRecorder
-from celery_wheel.runs.rules.policy import read_policy
 from celery_wheel.runs.rules.states import GRACE_US, Sendable
 from celery_wheel.runs.sql import endings, firing
 from celery_wheel.runs.sql.firing import Advance
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.rules.occurrences import runs_of
+from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import CORRUPT_ROW_ERRORS, ScheduleState, StoredSchedule
 from celery_wheel.schedules.rules.timetable import Previous, Timetable, read_timetable
 

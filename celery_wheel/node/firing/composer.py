@@ -23,7 +23,6 @@ from celery_wheel.calendars.adapter import CalendarSchedule
 from celery_wheel.context import Context
 from celery_wheel.node.beat.entries import LACKING, Entries
 from celery_wheel.node.firing.firing import Built
-from celery_wheel.runs.rules.policy import read_policy
 from celery_wheel.runs.rules.states import (
     DUE_HEADER,
     PART_HEADER,
@@ -33,6 +32,7 @@ from celery_wheel.runs.rules.states import (
     Sendable,
 )
 from celery_wheel.schedules.rules.definition import Call, read_calendar
+from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import StoredSchedule
 from celery_wheel.workflows.rules.graphs import workflow_of
 from celery_wheel.workflows.steps import StepBuilder

@@ -3,9 +3,9 @@
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.ids import partition_of, run_id
 from celery_wheel.calendars import Custom, Every, upcoming
-from celery_wheel.runs.rules.policy import read_policy
 from celery_wheel.runs.rules.states import Sendable
 from celery_wheel.schedules.rules.definition import Definition
+from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import StoredSchedule
 
 MOST_BACKFILLED = 100_000

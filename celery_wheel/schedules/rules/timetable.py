@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from celery_wheel.base.instants import SECOND_US, optional_us
 from celery_wheel.calendars import Calendar, Crontab, Custom, Every, Once
-from celery_wheel.runs.rules.policy import Policy, read_policy
 from celery_wheel.schedules.rules.definition import read_calendar
+from celery_wheel.schedules.rules.policy import Policy, read_policy
 
 # With missed="all", a schedule catches up this many occurrences at a time, with this pause between.
 CATCH_UP_RUNS = 20

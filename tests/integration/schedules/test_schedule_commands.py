@@ -7,7 +7,7 @@ import pytest
 
 from celery_wheel.cli import output
 from celery_wheel.cli.schedules import put
-from celery_wheel.runs.rules.policy import Policy
+from celery_wheel.schedules.rules.policy import Policy
 
 TASK = "shop.report"
 
