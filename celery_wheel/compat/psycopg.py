@@ -1,38 +1,39 @@
-"""Gives psycopg the `read_timeout` that PyMySQL has.
+"""Lets a psycopg connection notice that its server is silent.
 
 Keepalives notice a lost network, but not a frozen server whose host still acknowledges packets. psycopg has no
 setting for that, so this steps into the loop in which it waits for its socket.
 """
 
-import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import psycopg
 
 
-class TimedConnection(psycopg.Connection[Any]):
-    _timeout_s: float
+class WatchedConnection(psycopg.Connection[Any]):
+    """A connection that calls `on_silence` after each tenth of a second in which the server did nothing.
 
-    @classmethod
-    def open(cls, *arguments: Any, read_timeout: float | str, **keywords: Any) -> "TimedConnection":
-        timeout_s = float(read_timeout)
-        connection = cls.connect(*arguments, **keywords)
-        connection._timeout_s = timeout_s
-        return connection
+    The argument counts those in a row, from 1. If the call raises `TimeoutError`, the connection is closed.
+    """
+
+    on_silence: Callable[[int], None]
 
     def wait(self, gen: Any, *arguments: Any, **keywords: Any) -> Any:
-        return super().wait(self._timed(gen), *arguments, **keywords)
+        return super().wait(self._watched(gen), *arguments, **keywords)
 
-    def _timed(self, operation: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """An operation yields what it waits for, and is resumed several times a second, even if nothing has come."""
-        until_s = time.monotonic() + self._timeout_s
+    def _watched(self, operation: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """An operation yields what it waits for. It is resumed with what is ready, or with 0 after 0.1 s."""
+        ticks = 0
         try:
             awaited = next(operation)
             while True:
-                awaited = operation.send((yield awaited))
-                if time.monotonic() > until_s:
-                    self.pgconn.finish()
-                    raise psycopg.OperationalError(f"no answer for {self._timeout_s:g} s")
+                ready = yield awaited
+                ticks = 0 if ready else ticks + 1
+                if ticks:
+                    self.on_silence(ticks)
+                awaited = operation.send(ready)
         except StopIteration as end:
             return end.value
+        except TimeoutError as error:
+            self.pgconn.finish()
+            raise psycopg.OperationalError(str(error)) from None

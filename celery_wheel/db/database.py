@@ -5,39 +5,48 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, Table, select
+from sqlalchemy import Connection, Engine, Table, select, update
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.sql import ColumnElement
 
 from celery_wheel.base.clock import Clock
 from celery_wheel.base.errors import StoreError
 from celery_wheel.base.instants import SECOND_US
-from celery_wheel.db.engine import (
-    ANSWER_TIMEOUT_S,
-    DatabaseNow,
-    label_of,
-    open_engine,
-    parse_url,
-    session_statements,
-)
+from celery_wheel.db.breaker import Breaker, unlimited
+from celery_wheel.db.drivers import driver_of
+from celery_wheel.db.drivers.base import ANSWER_TIMEOUT_S
+from celery_wheel.db.engine import label_of, open_engine, parse_url, set_patience
+from celery_wheel.db.failures import Failure, failure_of, store_error
 from celery_wheel.db.forking import between_forks
+from celery_wheel.db.functions import DatabaseNow
+from celery_wheel.db.pooling import PoolGuard
+from celery_wheel.db.watchdog import Watchdog, in_background
 from celery_wheel.settings import Settings
+from celery_wheel.store.schema import runs
 
 T = TypeVar("T")
 
-_DEADLOCKS = {1213, "40001", "40P01"}
-_DEADLOCK_TRIES = 8
+# How often work is tried in all, by how it failed.
+_TRIES = {Failure.DEADLOCK: 8, Failure.READ_ONLY: 2}
 CLOCK_STALE_S = 30
 # How long a process trusts that the data is not being moved. A move waits for longer before it copies.
 LEASE_S = 3.0
 
 
+class _TryAgainError(Exception):
+    """Leaves `connect` after a failure that `execute` will retry."""
+
+
 class Database:
-    """Opens nothing until it is used, and is safe across fork. Every failure becomes a `StoreError`."""
+    """One database of the store. It opens nothing until it is used, and is safe across fork.
+
+    Every failure becomes a `StoreError`. `prepare` is called at the first use. `confirm` is called to renew the
+    lease: it raises if the data is no longer here, and otherwise says whether the server takes writes.
+    """
 
     def __init__(
         self,
@@ -47,7 +56,7 @@ class Database:
         position: int,
         patience_s: float,
         prepare: "Callable[[Database, Connection], None]",
-        confirm: "Callable[[Database, Connection], None]",
+        confirm: "Callable[[Database, Connection], bool]",
     ) -> None:
         self.url = parse_url(url)
         self.label = label_of(self.url)
@@ -55,7 +64,11 @@ class Database:
         self.clock = clock
         self.position = position
         self.patience_s = patience_s
-        self._engine = open_engine(self.url, settings.engine_options, clock.host_us, patience_s)
+        self._breaker = Breaker(self.label, settings.database_timeout, self._probe)
+        self._engine = open_engine(
+            self.url, settings.engine_options, clock.host_us, patience_s, self._breaker
+        )
+        self._pool = PoolGuard(self._engine, patience_s)
         self._prepare, self._confirm = prepare, confirm
         self._confirmed_us = 0
         self._prepared = False
@@ -64,10 +77,12 @@ class Database:
 
     @property
     def engine(self) -> Engine:
+        """The engine of this process. A forked one leaves its parent's connections alone."""
         if self._pid != os.getpid():
             self._pid = os.getpid()
             self._engine.dispose(close=False)
             self._preparing = threading.RLock()
+            self._breaker.reset()
         return self._engine
 
     @property
@@ -76,73 +91,51 @@ class Database:
         return False
 
     def holds(self, table: Table) -> ColumnElement[bool]:
-        """The condition that every statement carries."""
+        """Return the condition that a row is of this namespace, which every statement carries."""
         return table.c.namespace == self.namespace
 
     @contextmanager
     def connect_as_it_is(self) -> Iterator[Connection]:
+        """Lend a connection, without making the tables or checking that the data is here."""
         with self.translated_errors(), self.engine.connect() as connection:
             yield connection
 
     @contextmanager
     def connect(self) -> Iterator[Connection]:
-        """Each statement commits by itself. The first use brings the tables up to date."""
-        with self.translated_errors(), between_forks(self._engine), self.engine.connect() as connection:
-            if not self._prepared:
-                with self._preparing:
-                    if not self._prepared:
-                        self._first_use(connection)
-            self._renew_lease(connection)
+        """Lend a connection on which each statement commits by itself. The first use brings the tables up to date."""
+        engine = self.engine
+        self._breaker.check()
+        with (
+            self.translated_errors(),
+            between_forks(engine),
+            self._check_out() as connection,
+            self._limiting_sqlite(connection),
+        ):
             yield connection
             # Only work that ended within a lease, or before a new one, is sure to be seen by a move.
             self._renew_lease(connection)
 
-    def confirm_place(self) -> None:
-        """Call this after a write on a connection that is not ours. It raises if a move might miss the write."""
-        if not self._prepared or not self._has_lease():
-            with Database.connect(self):
-                pass
-
-    def _has_lease(self) -> bool:
-        return self.clock.local_us() - self._confirmed_us < LEASE_S * SECOND_US
-
-    def _renew_lease(self, connection: Connection) -> None:
-        if not self._has_lease():
-            asked_us = self.clock.local_us()
-            self._confirm(self, connection)
-            self._confirmed_us = asked_us
-
-    def _first_use(self, connection: Connection) -> None:
-        def wait_for_us(patience_s: float) -> None:
-            for statement in session_statements(connection.dialect.name, patience_s):
-                connection.exec_driver_sql(statement)
-
-        self._confirmed_us = self.clock.local_us()
-        try:
-            # Loading the migrations can keep a busy host silent for longer than a node is given.
-            wait_for_us(ANSWER_TIMEOUT_S)
-            self._prepare(self, connection)
-            wait_for_us(self.patience_s)
-        except BaseException:
-            connection.invalidate()
-            raise
-        self.read_clock(connection)
-        self._prepared = True
+    @contextmanager
+    def aside(self) -> Iterator[Connection | None]:
+        """Lend a connection that is outside any transaction of the caller's, or None if there can be none."""
+        with Database.connect(self) as connection:
+            yield connection
 
     def execute(self, work: Callable[[Connection], T]) -> T:
-        """Run statements that each commit by themselves. After a deadlock, `work` is called again."""
+        """Run statements that each commit by themselves. After a deadlock or a fail-over, `work` is called again."""
         for tries in count(1):
-            with self.connect() as connection:
+            with suppress(_TryAgainError), self.connect() as connection:
                 try:
                     return work(connection)
                 except DBAPIError as error:
-                    if tries == _DEADLOCK_TRIES or _code_of(error) not in _DEADLOCKS:
+                    if tries >= _TRIES.get(self._learn_from(error), 1):
                         raise
+                    raise _TryAgainError from None
             time.sleep(random.uniform(0, 0.005 * tries))
         raise AssertionError
 
     def transact(self, work: Callable[[Connection], T]) -> T:
-        """Run `work` in one transaction. After a deadlock it is called again, so it must do nothing but SQL."""
+        """Run `work` in one transaction. It may be called again, as in `execute`, so it must do nothing but SQL."""
 
         def in_transaction(connection: Connection) -> T:
             with transaction(connection):
@@ -150,40 +143,156 @@ class Database:
 
         return self.execute(in_transaction)
 
+    def on_commit(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once what the calling thread has written is committed, which here it already is."""
+        callback()
+
+    def confirm_place(self) -> None:
+        """Raise if a move might miss a write that was just made on a connection that is not ours."""
+        if not self._prepared or not self._has_lease():
+            with Database.connect(self):
+                pass
+
+    def try_writing(self, connection: Connection) -> None:
+        """Change no row, but wait or fail as a write would."""
+        connection.execute(update(runs).where(runs.c.id == "").values(attempt=0))
+
     def now_us(self) -> int:
+        """Return the cluster's time. The database is asked only if it has not been for a while."""
         if self.clock.age_s > CLOCK_STALE_S:
-            self.execute(self.read_clock)
+            # Renewing the lease reads the clock too, so this is seldom a trip of its own.
+            self.execute(lambda sql: self.clock.age_s > CLOCK_STALE_S and self.read_clock(sql))
         return self.clock.now_us()
 
     def read_clock(self, connection: Connection) -> int:
+        """Ask the database for its time, and set our clock by it."""
         asked_us = self.clock.local_us()
         database_us = connection.scalars(select(DatabaseNow())).one()
         self.observe_clock(database_us, asked_us)
         return database_us
 
     def skew_us(self, connection: Connection) -> int:
-        """How far this host's clock is ahead of the database's."""
+        """Return how far this host's clock is ahead of the database's."""
         return self.clock.host_us() - connection.scalars(select(DatabaseNow())).one()
 
     def observe_clock(self, database_us: int, asked_us: int) -> None:
-        # The first database keeps the cluster's time. The others stand in only while it is silent.
+        """Set our clock by an answer that has just come. The first database leads, and others stand in for it."""
         if self.position == 0 or self.clock.age_s > CLOCK_STALE_S:
             self.clock.observe(database_us, asked_us)
 
     def close(self) -> None:
+        """Close the idle connections, and stop probing. It may be used again afterwards."""
         self.engine.dispose()
+        self._breaker.reset()
 
     @contextmanager
     def translated_errors(self) -> Iterator[None]:
+        """Turn SQLAlchemy's errors into a `StoreError` that shows no password and no value."""
         try:
             yield
         except SQLAlchemyError as error:
-            cause = " ".join(str(getattr(error, "orig", None) or error).split())
-            raise StoreError(f"The database {self.label} failed: {cause}") from None
+            self._learn_from(error)
+            raise store_error(self.label, error) from None
+
+    def _learn_from(self, error: SQLAlchemyError) -> Failure:
+        if (failure := failure_of(error)) is Failure.READ_ONLY:
+            self._pool.discard_all()
+        return failure
+
+    def _check_out(self) -> Connection:
+        """Take a connection, or a second one if renewing the lease shows the first to be dead or read-only."""
+        if not self._prepared:
+            self._await_first_use()
+        for is_last in (False, True):
+            with ExitStack() as unless_chosen:
+                connection = unless_chosen.enter_context(self._engine.connect())
+                try:
+                    if self._renew_lease(connection) or is_last:
+                        unless_chosen.pop_all()
+                        return connection
+                except DBAPIError as error:
+                    if is_last or not error.connection_invalidated:
+                        raise
+        raise AssertionError
+
+    def _has_lease(self) -> bool:
+        return self.clock.local_us() - self._confirmed_us < LEASE_S * SECOND_US
+
+    def _renew_lease(self, connection: Connection) -> bool:
+        """Confirm that the data is here, unless that was done lately. Returns False if the server is read-only."""
+        if self._has_lease():
+            return True
+        asked_us = self.clock.local_us()
+        is_writable = self._confirm(self, connection)
+        self._confirmed_us = asked_us
+        if not is_writable:
+            # A process that only reads would otherwise stay with a former primary for ever.
+            self._pool.discard_all()
+        return is_writable
+
+    def _await_first_use(self) -> None:
+        """Prepare the database. A migration is never broken off, but a caller with a fallback stops waiting."""
+        if limit := self._breaker.limit:
+            self._engine.connect().close()
+        if not (limit and limit.has_fallback):
+            with unlimited():
+                self._first_use()
+            return
+        try:
+            Watchdog(self._breaker, ANSWER_TIMEOUT_S, lambda: True).wait_for(in_background(self._first_use))
+        except TimeoutError as error:
+            raise StoreError(f"The database {self.label} is not ready: {error}") from None
+
+    def _first_use(self) -> None:
+        with between_forks(self._engine), self._preparing:
+            if self._prepared:
+                return
+            with self._engine.connect() as connection:
+                self._confirmed_us = self.clock.local_us()
+                try:
+                    # Loading the migrations can keep a busy host silent for longer than a node is given.
+                    set_patience(connection, ANSWER_TIMEOUT_S)
+                    driver_of(connection.dialect.name).refuse_if_unfit(connection, self.label)
+                    self._prepare(self, connection)
+                    set_patience(connection, self.patience_s)
+                except BaseException:
+                    connection.invalidate()
+                    raise
+                self.read_clock(connection)
+            self._prepared = True
+
+    @contextmanager
+    def _limiting_sqlite(self, connection: Connection) -> Iterator[None]:
+        """Hold a caller with a fallback to its timeout. SQLite waits for a lock where no watchdog sees it."""
+        limit, timeout_s = self._breaker.limit, self._breaker.timeout_s
+        if not (limit and limit.has_fallback and timeout_s and connection.dialect.name == "sqlite"):
+            yield
+            return
+        raw: Any = connection.connection.dbapi_connection
+        (usual_ms,) = raw.execute("PRAGMA busy_timeout").fetchone()
+        raw.execute(f"PRAGMA busy_timeout = {round(timeout_s * 1000)}").close()
+        try:
+            yield
+        except DBAPIError as error:
+            if failure_of(error) is Failure.FILE_LOCKED:
+                self._breaker.trip(f"it was locked for {timeout_s:g} s", is_silent=False)
+            raise
+        finally:
+            if not connection.invalidated:
+                raw.execute(f"PRAGMA busy_timeout = {usual_ms}").close()
+
+    def _probe(self) -> None:
+        """Raise unless the database takes a write in well under the time that a caller gives it."""
+        with Database.connect(self) as connection:
+            began_s = time.monotonic()
+            self.try_writing(connection)
+            if time.monotonic() - began_s > (self._breaker.timeout_s or 0) / 4:
+                raise StoreError(f"The database {self.label} is slow.")
 
 
 @contextmanager
 def transaction(connection: Connection) -> Iterator[None]:
+    """Make the block one transaction. It costs one round trip more than its statements, for the COMMIT."""
     try:
         # SQLite has no row locks, so a transaction takes its one write lock at the start.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.dialect.name == "sqlite" else "BEGIN")
@@ -200,10 +309,3 @@ def _roll_back(connection: Connection) -> None:
         return
     # Whatever state it is in, it must not return to the pool.
     connection.invalidate()
-
-
-def _code_of(error: DBAPIError) -> Any:
-    arguments = error.orig.args if error.orig else ()
-    return (
-        arguments[0] if arguments and isinstance(arguments[0], int) else getattr(error.orig, "sqlstate", None)
-    )

@@ -32,7 +32,7 @@ def is_under_test() -> bool:
 
 
 class DjangoDatabase(Database):
-    """Uses Django's connection inside `atomic()`, and otherwise its own.
+    """A database that uses Django's connection inside `atomic()`, and otherwise its own.
 
     Under test it uses only Django's, since that leads to the test database, or is blocked where there is none.
     """
@@ -52,7 +52,7 @@ class DjangoDatabase(Database):
             with super().connect() as connection:
                 yield connection
             return
-        if not self._prepared and not self._has_only(django):
+        if not self._prepared and not self._is_only_way(django):
             # Making the tables must not be rolled back, nor commit the caller's work as it would in MySQL.
             with super().connect():
                 pass
@@ -66,8 +66,22 @@ class DjangoDatabase(Database):
                 yield connection
                 self.confirm_place()
 
+    @contextmanager
+    def aside(self) -> Iterator[Connection | None]:
+        if self._is_only_way(db.connections[self._alias]):
+            yield None
+        else:
+            with super().aside() as connection:
+                yield connection
+
+    def on_commit(self, callback: Callable[[], object]) -> None:
+        if self.joins_caller:
+            db.transaction.on_commit(callback, using=self._alias)
+        else:
+            callback()
+
     def confirm_place(self) -> None:
-        if not self._has_only(db.connections[self._alias]):
+        if not self._is_only_way(db.connections[self._alias]):
             super().confirm_place()
 
     def execute(self, work: Callable[[Connection], T]) -> T:
@@ -81,9 +95,10 @@ class DjangoDatabase(Database):
         return self.execute(work) if self._borrows(db.connections[self._alias]) else super().transact(work)
 
     def _borrows(self, django: Any) -> bool:
-        return django.in_atomic_block or self._has_only(django)
+        return django.in_atomic_block or self._is_only_way(django)
 
-    def _has_only(self, django: Any) -> bool:
+    def _is_only_way(self, django: Any) -> bool:
+        """Whether Django's connection is the only one that leads to the database."""
         return is_under_test() or (django.vendor == "sqlite" and django.is_in_memory_db())
 
     @contextmanager
@@ -105,11 +120,14 @@ class DjangoDatabase(Database):
     def _borrowing(self) -> Engine:
         dialect, options = _DIALECTS[db.connections[self._alias].Database.__name__.partition(".")[0]]
         return create_engine(
-            f"{dialect}://", creator=lambda: _Loan(db.connections[self._alias]), poolclass=NullPool, **options
+            f"{dialect}://",
+            creator=lambda: _BorrowedConnection(db.connections[self._alias]),
+            poolclass=NullPool,
+            **options,
         )
 
 
-class _Loan:
+class _BorrowedConnection:
     """Django's connection as SQLAlchemy may use it: for statements, and not to end or set up anything."""
 
     def __init__(self, django: Any) -> None:

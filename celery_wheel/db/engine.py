@@ -1,99 +1,103 @@
-"""Engines, set up alike on every kind of database."""
+"""Reads a database URL, and makes an engine for it that behaves alike on every kind of database."""
 
 import math
-import time
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
 from typing import Any
 
-from sqlalchemy import URL, BigInteger, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
-from sqlalchemy.exc import ArgumentError, DisconnectionError
-from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.exc import ArgumentError
 
 from celery_wheel.base.errors import ConfigError, StoreError
+from celery_wheel.db.breaker import Breaker
+from celery_wheel.db.drivers import driver_of
+from celery_wheel.db.drivers.base import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S, Session
+from celery_wheel.db.functions import DatabaseNow
+from celery_wheel.db.watchdog import Watchdog, in_background
 
-_DRIVERS = {
+__all__ = [
+    "ANSWER_TIMEOUT_S",
+    "LOCK_TIMEOUT_S",
+    "DatabaseNow",
+    "label_of",
+    "open_engine",
+    "parse_url",
+    "set_patience",
+]
+
+_DRIVER_NAMES = {
     "mysql": "mysql+pymysql",
     "mariadb": "mysql+pymysql",
     "postgresql": "postgresql+psycopg",
     "postgres": "postgresql+psycopg",
     "sqlite": "sqlite",
 }
-CONNECT_TIMEOUT_S = 5
-ANSWER_TIMEOUT_S = 30
-# The server gives up first, and says why.
-LOCK_TIMEOUT_S = ANSWER_TIMEOUT_S - 5
-_PING_AFTER_S = 0.9
-
-
-class DatabaseNow(FunctionElement[int]):
-    type = BigInteger()
-    inherit_cache = True
-
-
-@compiles(DatabaseNow)
-def _now(_: DatabaseNow, compiler: Any, **__: object) -> str:
-    return {
-        "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
-        "postgresql": "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS BIGINT)",
-        "sqlite": "wheel_now_us()",
-    }[compiler.dialect.name]
-
-
-class _HintingSQLiteCompiler(SQLiteCompiler):
-    """SQLAlchemy's own drops a hint that names an index."""
-
-    def get_from_hint_text(self, table: Any, text: str | None) -> str | None:
-        return text
+_SECOND_URL = re.compile(rf"://.*\W({'|'.join(_DRIVER_NAMES)})(\+\w+)?://", re.DOTALL | re.IGNORECASE)
+# As SQLAlchemy reads them: a user's name may hold an '@', and the password ends at the first.
+_SCHEME_AND_ACCOUNT = re.compile(r"[^:]*://([^:/]*(:[^@]*)?@)?")
+_SESSION = "celery_wheel_session"
 
 
 def parse_url(text: str) -> URL:
+    """Read one URL. No error repeats any of it, since a password may have been taken for another part."""
+    if _SECOND_URL.search(text):
+        raise ConfigError(
+            "wheel_url has several URLs in one string. Give them as a list, with one URL in each item."
+        )
     try:
         url = make_url(text.strip())
     except (ArgumentError, ValueError):
         raise ConfigError(
             "wheel_url is not a URL such as mysql+pymysql://user:password@host/database."
         ) from None
-    driver = _DRIVERS.get(url.get_backend_name())
-    if driver is None:
+    driver_name = _DRIVER_NAMES.get(url.get_backend_name())
+    if driver_name is None:
         raise ConfigError(
             f"wheel_url begins with {url.drivername}, but must name mysql, postgresql or sqlite."
         )
-    if driver != "sqlite" and "@" in f"{url.host}{url.database}{url.query}":
-        # What was taken for the host is then part of the password, so it must not be shown.
+    if driver_name != "sqlite" and "@" in _SCHEME_AND_ACCOUNT.sub("", text, count=1):
         raise ConfigError("wheel_url has more than one '@'. Write an '@' in the password as %40.")
     if url.database in (None, "", ":memory:"):
         raise ConfigError(
             "wheel_url names no database. Add the database's name, or for SQLite a file's path."
         )
-    return url.set(drivername=driver)
+    return url.set(drivername=driver_name)
 
 
 def label_of(url: URL) -> str:
-    """Without the password, or the query, which can hold one."""
+    """Return a URL as it may be shown: without the password, or the query, which can hold one."""
     return url.set(query={}).render_as_string()
 
 
 def open_engine(
-    url: URL, options: Mapping[str, Any], host_us: Callable[[], int], patience_s: float
+    url: URL,
+    options: Mapping[str, Any],
+    host_us: Callable[[], int],
+    patience_s: float,
+    breaker: Breaker | None = None,
 ) -> Engine:
-    """Statements commit by themselves unless a transaction is begun in SQL, so a read costs one round trip.
+    """Make an engine whose statements commit by themselves, unless a transaction is begun in SQL.
 
-    The server ends a session that falls silent for `patience_s`, which frees the locks of a frozen process.
+    The server ends a transaction that falls silent for `patience_s`, which frees the locks of a frozen process.
     """
     kind = url.get_backend_name()
-    pooling = {} if "poolclass" in options else {"pool_size": 4, "max_overflow": 8, "pool_use_lifo": True}
-    settings: dict[str, Any] = {**pooling, **options}
-    settings |= {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True, "hide_parameters": True}
-    defaults = {name: value for name, value in _connect_arguments(kind).items() if name not in url.query}
     try:
-        settings["connect_args"] = {**defaults, **options.get("connect_args", {})}
-        engine = create_engine(url, **settings)
+        driver = driver_of(kind)
     except ImportError:
         raise ConfigError(
             "wheel_url names PostgreSQL, which needs the extra celery-wheel[postgresql]."
         ) from None
+    pooling = {} if "poolclass" in options else {"pool_size": 4, "max_overflow": 8, "pool_use_lifo": True}
+    settings: dict[str, Any] = {**driver.engine_options, **pooling, **options}
+    settings |= {"isolation_level": "AUTOCOMMIT", "skip_autocommit_rollback": True, "hide_parameters": True}
+    defaults = {name: value for name, value in driver.connect_arguments.items() if name not in url.query}
+    try:
+        settings["connect_args"] = {**defaults, **options.get("connect_args", {})}
+        engine = create_engine(url, **settings)
     except (TypeError, ArgumentError) as error:
         raise ConfigError(f"wheel_engine_options was refused: {error}") from None
 
@@ -101,72 +105,73 @@ def open_engine(
         engine.dialect.statement_compiler = _HintingSQLiteCompiler
 
     @event.listens_for(engine, "do_connect")
-    def connect(dialect: Any, _: Any, arguments: Any, keywords: Any) -> Any:
-        try:
-            if kind == "postgresql":
-                from celery_wheel.compat.psycopg import TimedConnection
-
-                return TimedConnection.open(*arguments, **keywords)
-            return dialect.connect(*arguments, **keywords)
-        except TypeError as error:
-            raise ConfigError(
-                f"The driver refused an option in wheel_url or wheel_engine_options: {error}"
-            ) from None
-        except OSError as error:
-            raise StoreError(f"A TLS file for the database {label_of(url)} cannot be used: {error}") from None
+    def connect(_: Any, record: Any, arguments: Any, keywords: Any) -> Any:
+        session = record.info[_SESSION] = Session()
+        return _connect(url, arguments, dict(keywords), session, breaker)
 
     @event.listens_for(engine, "connect")
-    def set_up(connection: Any, _: Any) -> None:
+    def set_up(raw: Any, record: Any) -> None:
+        session = record.info.setdefault(_SESSION, Session())
+        session.patience_s = math.ceil(patience_s)
+        driver.set_up(raw, session)
         if kind == "sqlite":
-            connection.create_function("wheel_now_us", 0, host_us)
-        cursor = connection.cursor()
-        for statement in session_statements(kind, patience_s):
-            cursor.execute(statement)
-        cursor.close()
-
-    @event.listens_for(engine, "checkin")
-    def note_time(_: Any, record: Any) -> None:
-        record.info["used_s"] = time.monotonic()
-
-    @event.listens_for(engine, "checkout")
-    def ping_if_idle(connection: Any, record: Any, _: Any) -> None:
-        # The pool's own pre-ping would double the round trips of a busy connection.
-        if time.monotonic() - record.info.get("used_s", math.inf) > _PING_AFTER_S:
-            try:
-                engine.dialect.do_ping(connection)
-            except engine.dialect.loaded_dbapi.Error as error:
-                raise DisconnectionError from error
+            raw.create_function("wheel_now_us", 0, host_us)
 
     return engine
 
 
-def _connect_arguments(kind: str) -> dict[str, Any]:
-    timeouts = {"connect_timeout": CONNECT_TIMEOUT_S, "read_timeout": ANSWER_TIMEOUT_S}
-    if kind == "mysql":
-        return {"charset": "utf8mb4", "write_timeout": ANSWER_TIMEOUT_S, **timeouts}
-    if kind == "postgresql":
-        keepalives = {
-            "keepalives_idle": 10,
-            "keepalives_interval": 5,
-            "tcp_user_timeout": ANSWER_TIMEOUT_S * 1000,
-        }
-        # A prepared statement settles on one plan, which suits a table of the size that it had at the time.
-        return {"prepare_threshold": None, **timeouts, **keepalives}
-    return {"timeout": ANSWER_TIMEOUT_S}
+def set_patience(connection: Connection, patience_s: float) -> None:
+    """Change `open_engine`'s `patience_s` for one connection."""
+    raw, session = connection.connection.dbapi_connection, connection.info[_SESSION]
+    try:
+        driver_of(connection.dialect.name).set_patience(raw, session, math.ceil(patience_s))
+    except connection.dialect.loaded_dbapi.Error as error:
+        raise StoreError(f"The database {label_of(connection.engine.url)} failed: {error}") from None
 
 
-def session_statements(kind: str, patience_s: float) -> list[str]:
-    patience_s = math.ceil(patience_s)
-    if kind == "mysql":
-        return [
-            # Without gap locks, one open transaction does not hold up another's insert.
-            "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
-            f"SET SESSION wait_timeout = {patience_s}, net_read_timeout = {patience_s}, "
-            f"net_write_timeout = {patience_s}, innodb_lock_wait_timeout = {LOCK_TIMEOUT_S}",
-        ]
-    if kind == "postgresql":
-        return [
-            f"SET default_transaction_isolation = 'read committed'; SET lock_timeout = '{LOCK_TIMEOUT_S}s'; "
-            f"SET idle_in_transaction_session_timeout = '{patience_s}s'"
-        ]
-    return []
+def _connect(
+    url: URL, arguments: Sequence[Any], keywords: dict[str, Any], session: Session, breaker: Breaker | None
+) -> Any:
+    """Open a connection with a watchdog of its own."""
+    driver, label = driver_of(url.get_backend_name()), label_of(url)
+
+    def open_with(watchdog: Watchdog) -> Any:
+        return driver.connect(arguments, keywords, watchdog.on_silence)
+
+    def is_working() -> bool:
+        with closing(open_with(Watchdog(None, timeout_s))) as second:
+            return driver.is_running(second, session.tag)
+
+    try:
+        timeout_s = float(keywords.pop("read_timeout", None) or ANSWER_TIMEOUT_S)
+        open_watched = partial(open_with, Watchdog(breaker, timeout_s, is_working))
+        if not breaker or not breaker.limit or url.get_backend_name() == "sqlite":
+            return open_watched()
+        breaker.check()
+        # No library's own timeout covers looking up the name, connecting and logging in together.
+        opening = in_background(open_watched)
+        try:
+            return Watchdog(breaker, timeout_s).wait_for(opening)
+        except BaseException:
+            opening.add_done_callback(_close_late)
+            raise
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"The driver refused an option in wheel_url or wheel_engine_options: {error}"
+        ) from None
+    except TimeoutError as error:
+        raise StoreError(f"The database {label} failed: {error}") from None
+    except OSError as error:
+        raise StoreError(f"A TLS file for the database {label} cannot be used: {error}") from None
+
+
+def _close_late(opening: Future[Any]) -> None:
+    if not opening.exception():
+        opening.result().close()
+
+
+class _HintingSQLiteCompiler(SQLiteCompiler):
+    """Compiles as SQLAlchemy's own does, but keeps a hint that names an index."""
+
+    def get_from_hint_text(self, table: Any, text: str | None) -> str | None:
+        return text

@@ -12,19 +12,21 @@ from weakref import WeakSet
 
 from sqlalchemy import Engine
 
-from celery_wheel.db.engine import ANSWER_TIMEOUT_S
+from celery_wheel.db.drivers.base import ANSWER_TIMEOUT_S
 
 
-class _Gate:
-    """A fork waits until no other thread is using a connection, and then closes them all."""
+class _ForkLock:
+    """Makes a fork wait until no other thread is using a connection, and then closes them all."""
 
     def __init__(self) -> None:
         self._engines: WeakSet[Engine] = WeakSet()
         self._reset()
-        os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._reset)
+        os.register_at_fork(
+            before=self._before_fork, after_in_parent=self._after_fork, after_in_child=self._reset
+        )
 
     @contextmanager
-    def passing(self, engine: Engine) -> Iterator[None]:
+    def held(self, engine: Engine) -> Iterator[None]:
         if engine.dialect.name != "sqlite":
             yield
             return
@@ -41,14 +43,14 @@ class _Gate:
                     self._inside.remove(me)
                 self._changed.notify_all()
 
-    def _shut(self) -> None:
+    def _before_fork(self) -> None:
         with self._changed:
             self._forks += 1
             self._changed.wait_for(lambda: set(self._inside) <= {threading.get_ident()}, ANSWER_TIMEOUT_S)
             for engine in self._engines:
                 engine.dispose()
 
-    def _open(self) -> None:
+    def _after_fork(self) -> None:
         with self._changed:
             self._forks -= 1
             self._changed.notify_all()
@@ -59,4 +61,4 @@ class _Gate:
         self._forks = 0
 
 
-between_forks = _Gate().passing
+between_forks = _ForkLock().held

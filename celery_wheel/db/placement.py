@@ -9,30 +9,42 @@ from sqlalchemy import Connection, Row, bindparam, select, update
 
 from celery_wheel.base.errors import ConfigError, StoreError
 from celery_wheel.base.ids import PARTITIONS
+from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database, transaction
-from celery_wheel.db.statements.bulk import insert_many
+from celery_wheel.db.functions import DatabaseNow, IsReadOnly
 from celery_wheel.store import migrations
 from celery_wheel.store.schema import namespaces, partitions
 
 # A new list goes from founding to ready. In a move, the old list is leaving and the rest of the new one is
 # arriving, until all are copied. Each is then ready, or has moved. Only a ready database is used.
 State = Literal["founding", "ready", "leaving", "arriving", "copied", "moved"]
+# A row of `namespaces`. To save round trips, it also has the server's `now_us` and `is_read_only`.
 Place = Row[Any]
 
-_PLACE = select(namespaces).where(namespaces.c.namespace == bindparam("space"))
+_PLACE = select(namespaces, DatabaseNow().label("now_us"), IsReadOnly().label("is_read_only")).where(
+    namespaces.c.namespace == bindparam("space")
+)
 
 
 def read(connection: Connection, database: Database, lock: bool = False) -> Place | None:
+    """Read a database's place, which is None until a store has been started in it."""
     query = _PLACE.with_for_update() if lock else _PLACE
     return connection.execute(query, {"space": database.namespace}).first()
 
 
+def add(connection: Connection, database: Database, count: int, store_id: str, state: State) -> None:
+    """Give a database its place in a list of `count`, unless it has one."""
+    place = {"store_id": store_id, "position": database.position, "databases": count, "state": state}
+    insert_rows(connection, namespaces, [place], namespace=database.namespace)
+
+
 def share_of(position: int, count: int) -> range:
-    """The partitions of the database at this position in a list of `count`."""
+    """Return the partitions of the database at this position in a list of `count`."""
     return range(position, PARTITIONS, count)
 
 
 def check_list(databases: Sequence[Database], name: str) -> None:
+    """Refuse a list that is too long or names a database twice. `name` is the setting or option that gave it."""
     if len(databases) > PARTITIONS:
         raise ConfigError(f"{name} lists more databases than there are partitions, which is {PARTITIONS}.")
     urls = [database.url for database in databases]
@@ -42,6 +54,7 @@ def check_list(databases: Sequence[Database], name: str) -> None:
 
 
 def check_position(place: Place, database: Database, count: int) -> None:
+    """Refuse a database that was filled at another position, or in a list of another length."""
     if (place.position, place.databases) != (database.position, count):
         raise ConfigError(
             f"{database.label} is number {database.position + 1} of {count} in wheel_url, but was filled as "
@@ -51,6 +64,7 @@ def check_position(place: Place, database: Database, count: int) -> None:
 
 
 def check(place: Place, database: Database, count: int, store_id: str) -> None:
+    """Refuse a database unless it is open, belongs to this store, and stands at its own position."""
     if place.state == "moved":
         raise ConfigError(f"The data has moved out of {database.label}. Set wheel_url to the new list.")
     if place.state not in ("founding", "ready"):
@@ -66,13 +80,14 @@ def check(place: Place, database: Database, count: int, store_id: str) -> None:
 
 
 def emptied(database: Database) -> ConfigError:
+    """Make the error for an empty database in a list that is in use."""
     return ConfigError(
         f"{database.label} holds nothing of the namespace {database.namespace!r}, but the rest of wheel_url is "
         "in use. Restore the list or that database's backup. To add a database, run `celery wheel migrate --to`."
     )
 
 
-def found(databases: Sequence[Database], own: Database, own_connection: Connection) -> Place:
+def create(databases: Sequence[Database], own: Database, own_connection: Connection) -> Place:
     """Start a new store, or finish starting one. Any number of processes may do so at once.
 
     No database is ready before all have their place. So beside a ready one, an empty one has lost its data.
@@ -91,19 +106,15 @@ def found(databases: Sequence[Database], own: Database, own_connection: Connecti
         with connect(database) as connection:
             return work(connection, database)
 
-    def enrol(connection: Connection, database: Database) -> Place | None:
-        namespace, position, count = database.namespace, database.position, len(databases)
+    def give_place(connection: Connection, database: Database) -> Place | None:
         with transaction(connection):
             if read(connection, database) is None:
-                columns = ("namespace", "store_id", "position", "databases", "state")
-                insert_many(
-                    connection, namespaces, columns, [(namespace, store_id, position, count, "founding")]
-                )
-                owned = [(namespace, partition) for partition in share_of(position, count)]
-                insert_many(connection, partitions, ("namespace", "partition"), owned)
+                add(connection, database, len(databases), store_id, "founding")
+                owned = [{"partition": one} for one in share_of(database.position, len(databases))]
+                insert_rows(connection, partitions, owned, namespace=database.namespace)
         return read(connection, database)
 
-    def open_up(connection: Connection, database: Database) -> None:
+    def mark_ready(connection: Connection, database: Database) -> None:
         unready = update(namespaces).where(database.holds(namespaces), namespaces.c.state == "founding")
         connection.execute(unready.values(state="ready"))
 
@@ -114,12 +125,12 @@ def found(databases: Sequence[Database], own: Database, own_connection: Connecti
     is_in_use = any(place.state == "ready" for place in known.values())
     for database in databases:
         # Read again, since another process may have done all this meanwhile.
-        if (place := on(database, read if is_in_use else enrol)) is None:
+        if (place := on(database, read if is_in_use else give_place)) is None:
             raise emptied(database)
         if database.position == 0:
             store_id = place.store_id
         check(place, database, len(databases), store_id)
     for database in databases:
-        on(database, open_up)
+        on(database, mark_ready)
     own_place: Place = on(own, read)
     return own_place

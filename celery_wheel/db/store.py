@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
@@ -16,18 +17,20 @@ from celery_wheel.base.errors import ConfigError, StoreError
 from celery_wheel.base.ids import partition_of
 from celery_wheel.db import placement
 from celery_wheel.db.database import CLOCK_STALE_S, Database
+from celery_wheel.db.watchdog import in_background
 from celery_wheel.settings import Settings
 from celery_wheel.store import migrations
 
 T = TypeVar("T")
 
+# How long the server lets any process but a node be silent in a transaction.
 CLIENT_PATIENCE_S = 60
 # When any database can answer, the next is asked after this long.
 _SILENT_S = 1
 
 
 class Store:
-    """Partition `p` lives in database `p % len(databases)`."""
+    """The databases that hold one namespace. Partition `p` lives in database `p % len(databases)`."""
 
     def __init__(
         self, urls: Sequence[str], settings: Settings, clock: Clock, patience_s: float = CLIENT_PATIENCE_S
@@ -48,14 +51,14 @@ class Store:
 
     @property
     def id(self) -> str:
-        """Names this namespace of this store. Run ids derive from it."""
+        """The random name of this namespace of this store. Run ids derive from it."""
         if self._id is None:
             self._ask_any(lambda database: database.execute(lambda _: None))
         assert self._id is not None
         return self._id
 
     def now_us(self) -> int:
-        """The cluster's time, from the first database that answers."""
+        """Return the cluster's time, from the first database that answers."""
         if self.clock.age_s > CLOCK_STALE_S:
             return self._ask_any(lambda database: database.now_us())
         return self.clock.now_us()
@@ -76,11 +79,11 @@ class Store:
         return shares
 
     def gather(self, read: Callable[[Connection, Database], Iterable[T]]) -> list[T]:
-        """What every database answers, in one list."""
+        """Call `read` on every database, and return all that they answer in one list."""
         return [one for database in self.databases for one in database.execute(partial(_on, read, database))]
 
     def transact(self, some: Iterable[Database], work: Callable[[Connection, Database], T]) -> list[T]:
-        """A transaction in each database. None commits until the work has succeeded in all."""
+        """Run `work` in a transaction in each of `some`. None commits until the work has succeeded in all."""
 
         def from_here(databases: list[Database], begun: dict[Database, Connection]) -> list[T]:
             if not databases:
@@ -102,41 +105,37 @@ class Store:
         migrations.upgrade(connection, database.label)
         place = placement.read(connection, database)
         if place is None or place.state == "founding":
-            place = placement.found(self.databases, database, connection)
+            place = placement.create(self.databases, database, connection)
         with self._naming:
             placement.check(place, database, len(self.databases), self._id or place.store_id)
             self._id = place.store_id
 
-    def _confirm(self, database: Database, connection: Connection) -> None:
+    def _confirm(self, database: Database, connection: Connection) -> bool:
         # To a process that is under way this is an outage, in which a write may or may not have been committed.
+        asked_us = self.clock.local_us()
         if (place := placement.read(connection, database)) is None:
             raise StoreError(f"{database.label} has been emptied. Restore its backup.")
         try:
             placement.check(place, database, len(self.databases), self.id)
         except ConfigError as error:
             raise StoreError(str(error)) from None
+        database.observe_clock(place.now_us, asked_us)
+        return not place.is_read_only
 
     def _ask_any(self, ask: Callable[[Database], T]) -> T:
-        """Each database is asked in turn, without waiting out one that is silent."""
+        """Ask each database in turn until one answers, without waiting out one that is silent."""
         if len(self.databases) == 1:
             return ask(self.databases[0])
         answers: list[Future[T]] = []
         for database in self.databases:
-            answers.append(answer := Future[T]())
-            threading.Thread(target=_answer, args=(answer, partial(ask, database)), daemon=True).start()
+            # With the caller's context, which says whether it is to fail fast.
+            answers.append(answer := in_background(partial(copy_context().run, ask, database)))
             with suppress(StoreError, futures.TimeoutError):
                 return answer.result(_SILENT_S)
         for answer in futures.as_completed(answers):
             with suppress(StoreError):
                 return answer.result()
         return answers[0].result()
-
-
-def _answer(answer: Future[T], ask: Callable[[], T]) -> None:
-    try:
-        answer.set_result(ask())
-    except Exception as error:
-        answer.set_exception(error)
 
 
 def _on(work: Callable[[Connection, Database], T], database: Database, connection: Connection) -> T:

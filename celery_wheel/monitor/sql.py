@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Table, bindparam, func, select
 
 from celery_wheel.base.priority import RANKS
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import Query, chunks, together, using
+from celery_wheel.db.queries import Query, chunks, together, using
 from celery_wheel.store.schema import runs, samples, schedules
 
 _NAMES_AT_ONCE = 50

@@ -24,6 +24,7 @@ class Settings(Model):
     url: tuple[SecretStr, ...] = ()
     engine_options: dict[str, Any] = Field(default={}, repr=False)
     django_database: str | None = None
+    database_timeout: Annotated[Seconds, Field(gt=0)] | None = 2
     namespace: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")] = "default"
     zookeeper: str | None = None
     zookeeper_options: ZooKeeperOptions = Field(default_factory=ZooKeeperOptions)

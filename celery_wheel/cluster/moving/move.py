@@ -24,7 +24,6 @@ from celery_wheel.db import placement
 from celery_wheel.db.database import Database
 from celery_wheel.db.engine import parse_url
 from celery_wheel.db.placement import Place, share_of
-from celery_wheel.db.statements.bulk import insert_many
 from celery_wheel.db.store import CLIENT_PATIENCE_S
 from celery_wheel.settings import Settings
 from celery_wheel.store import migrations
@@ -131,10 +130,9 @@ class Move:
                     f"{database.label} already holds another store in the namespace {database.namespace!r}. "
                     "Move to an empty database."
                 )
-        columns = ("namespace", "store_id", "position", "databases", "state")
         for database in self.new:
-            row = (database.namespace, first.store_id, database.position, len(self.new), "arriving")
-            database.execute(partial(insert_many, table=namespaces, columns=columns, rows=[row]))
+            with database.connect() as connection:
+                placement.add(connection, database, len(self.new), first.store_id, "arriving")
 
     def _take_charge(self) -> None:
         """Mark each database. That stops an earlier process, and shows which URLs lead to one database."""
@@ -190,14 +188,12 @@ class Move:
         return lacking
 
     def _copy(self, table: Table) -> None:
-        lacking, columns = self._lacking(table), tuple(table.c.keys())
+        lacking = self._lacking(table)
         with self._progress(f"Copying {table.name}", sum(lacking.values())) as advance:
             for source, target in product(self.old, self.new):
                 some = [one for one in share_of(source.position, len(self.old)) if (target, one) in lacking]
                 for rows in moving_rows.scan(source, table, some):
-                    self._write(
-                        target, partial(insert_many, table=table, columns=columns, rows=[*map(tuple, rows)])
-                    )
+                    self._write(target, partial(moving_rows.add, table=table, rows=rows))
                     advance(len(rows))
 
     def _switch(self) -> None:
@@ -249,8 +245,6 @@ def _open(url: str, settings: Settings, clock: Clock, position: int, old_kind: s
     kind = parse_url(url).get_backend_name()
     # One driver's arguments mean nothing to another.
     arguments = settings.engine_options.get("connect_args", {}) if kind == old_kind else {}
-    # Counting a long history takes longer than any statement of a node's.
-    arguments = {**arguments, "read_timeout": 3600} if kind != "sqlite" else arguments
     options = {**settings.engine_options, "connect_args": arguments}
     return Database(
         url,
@@ -259,7 +253,7 @@ def _open(url: str, settings: Settings, clock: Clock, position: int, old_kind: s
         position,
         CLIENT_PATIENCE_S,
         prepare=lambda database, connection: migrations.upgrade(connection, database.label),
-        confirm=lambda database, connection: None,
+        confirm=lambda database, connection: True,
     )
 
 

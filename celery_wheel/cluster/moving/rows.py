@@ -6,8 +6,9 @@ from typing import Any
 from sqlalchemy import Column, Connection, Row, Table, and_, delete, func, literal, not_, or_, select
 from sqlalchemy.sql import ColumnElement
 
+from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database, transaction
-from celery_wheel.db.statements.bulk import Query, using
+from celery_wheel.db.queries import Query, using
 from celery_wheel.store import schema
 
 SPREAD = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
@@ -39,6 +40,11 @@ def scan(database: Database, table: Table, some: Collection[int], keys_only: boo
             return
         yield rows
         rest = query.where(_after(key, rows[-1]))
+
+
+def add(connection: Connection, table: Table, rows: Chunk) -> None:
+    """Insert a chunk that `scan` found in another database. Rows that are there already are left alone."""
+    insert_rows(connection, table, [dict(zip(table.c.keys(), row, strict=True)) for row in rows])
 
 
 def remove(

@@ -153,14 +153,14 @@ def test_clients_that_start_at_once_found_one_store(client, mariadb_server):
 
 
 def test_a_founding_that_was_interrupted_is_finished(client, fill, files, monkeypatch):
-    def insert_into_the_first(connection, *arguments):
+    def insert_into_the_first(connection, *arguments, **shared):
         if connection.engine.url.database not in files[0]:
             raise StoreError("It went down.")
-        insert(connection, *arguments)
+        insert(connection, *arguments, **shared)
 
-    insert = placement.insert_many
+    insert = placement.insert_rows
     with monkeypatch.context() as patch:
-        patch.setattr(placement, "insert_many", insert_into_the_first)
+        patch.setattr(placement, "insert_rows", insert_into_the_first)
         with pytest.raises(StoreError, match="went down"):
             fill(client(*files[:2]))
 

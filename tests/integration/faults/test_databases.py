@@ -171,9 +171,8 @@ def test_a_node_frozen_inside_a_transaction_does_not_block_its_successor(
         if moment == "between statements":
             freeze()
         elif connection.dialect.name == "postgresql":
-            with cursor.connection.pipeline():
-                cursor.connection.execute("SELECT 1").fetchall()  # The server now waits for the Sync message.
-                freeze()
+            os.write(cursor.connection.fileno(), b"Q\x00\x00\x00\xffSELECT")  # The start of 255 bytes.
+            freeze()
         else:
             cursor.connection._sock.sendall(b"\xff\x00\x00\x00\x03SELECT")  # The start of 255 bytes.
             freeze()

@@ -1,0 +1,69 @@
+"""What each kind of database provides, and the state that is kept for each connection."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from secrets import token_hex
+from typing import Any, ClassVar
+
+from sqlalchemy import Connection
+
+CONNECT_TIMEOUT_S = 5
+ANSWER_TIMEOUT_S = 30
+LOCK_TIMEOUT_S = 25
+
+# Called after each tick in which the server did nothing, with the count of them. It may raise `TimeoutError`.
+OnSilence = Callable[[int], None]
+
+
+@dataclass
+class Session:
+    """Our state for one connection."""
+
+    # The server ends a transaction whose client is silent for this long, which frees a frozen process's locks.
+    patience_s: int = ANSWER_TIMEOUT_S
+    # Stands in a comment in each statement, by which a second connection finds it among those that are running.
+    tag: str = field(default_factory=lambda: f"celery_wheel {token_hex(6)}")
+    # BEGIN was asked for. To save a round trip it is sent with the next statement.
+    owes_begin: bool = False
+
+    def absorbs(self, statement: object) -> bool:
+        """Whether a statement need not be sent: a BEGIN, or the end of a transaction that never began."""
+        if statement == "BEGIN":
+            self.owes_begin = True
+            return True
+        if self.owes_begin and statement in ("COMMIT", "ROLLBACK"):
+            self.owes_begin = False
+            return True
+        return False
+
+
+class Driver(ABC):
+    """One kind of database. A `raw` argument is a connection of its library, and not SQLAlchemy's."""
+
+    # Defaults for `connect_args`, and for `create_engine`.
+    connect_arguments: ClassVar[Mapping[str, Any]]
+    engine_options: ClassVar[Mapping[str, Any]] = {}
+
+    @abstractmethod
+    def connect(self, arguments: Sequence[Any], keywords: Mapping[str, Any], on_silence: OnSilence) -> Any:
+        """Open a connection that reports its server's silences."""
+
+    @abstractmethod
+    def set_up(self, raw: Any, session: Session) -> None:
+        """Prepare a new connection. It may come from the user's own `creator`, and not from `connect`."""
+
+    def set_patience(self, raw: Any, session: Session, patience_s: int) -> None:
+        """Change how long the server lets this connection be silent in a transaction."""
+        session.patience_s = patience_s
+
+    def fileno(self, raw: Any) -> int:
+        """Return the file descriptor of the connection's socket."""
+        return int(raw.fileno())
+
+    def is_running(self, raw: Any, tag: str) -> bool:
+        """Whether the server is running a statement of another connection that has this tag."""
+        return False
+
+    def refuse_if_unfit(self, connection: Connection, label: str) -> None:  # noqa: B027
+        """Raise `ConfigError` if the server's version or settings cannot work."""

@@ -1,0 +1,83 @@
+"""Decides how long to wait for a server that says nothing.
+
+A long statement and a frozen server look alike from one connection, so the server is asked over a second one
+whether it is still working. Time is counted in ticks of waiting, so a process that was itself stalled does not
+blame the database.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
+from itertools import count
+from typing import NoReturn, TypeVar
+
+from celery_wheel.db.breaker import Breaker
+
+T = TypeVar("T")
+
+TICK_S = 0.1
+# The server is asked after this share of the time allowed, which leaves it the rest to answer in.
+_ASK_AFTER = 0.25
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Start `call` on a thread that does not keep the process from exiting."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="wheel-database", daemon=True).start()
+    return future
+
+
+class Watchdog:
+    """Watches the waits of one connection. `is_working` asks the server whether its statement is running."""
+
+    def __init__(
+        self, breaker: Breaker | None, timeout_s: float, is_working: Callable[[], bool] | None = None
+    ) -> None:
+        self._breaker, self._timeout_s, self._is_working = breaker, timeout_s, is_working
+        self._allowed_s = timeout_s
+        self._last_sign_tick = 0
+        self._answer: Future[bool] | None = None
+
+    def on_silence(self, ticks: int) -> None:
+        """Raise `TimeoutError` if the wait is to be given up. `ticks` counts from 1 in each wait."""
+        breaker = self._breaker
+        limit = breaker and breaker.limit
+        limit_s = breaker.timeout_s if breaker and limit else None
+        if ticks == 1:
+            self._allowed_s = min(self._timeout_s, limit_s or self._timeout_s)
+            self._last_sign_tick, self._answer = 0, None
+        answer = self._answer
+        if answer and answer.done() and not answer.exception() and answer.result():
+            # Each question costs a connection, so a long statement is asked about ever more seldom.
+            self._allowed_s = min(2 * self._allowed_s, self._timeout_s)
+            self._last_sign_tick, self._answer = ticks, None
+        silent_s = (ticks - self._last_sign_tick) * TICK_S
+        if silent_s >= self._allowed_s:
+            self._give_up(f"no answer for {self._allowed_s:g} s", is_silent=True)
+        if limit and limit_s and limit.has_fallback:
+            limit.waited_s += TICK_S
+            if limit.waited_s > limit_s + TICK_S / 2:
+                self._give_up(f"it took over {limit_s:g} s", is_silent=False)
+        if self._is_working and not self._answer and silent_s >= self._allowed_s * _ASK_AFTER:
+            self._answer = in_background(self._is_working)
+
+    def wait_for(self, future: Future[T]) -> T:
+        """Wait for work on another thread as for a statement. It goes on if the wait is given up."""
+        for ticks in count(1):
+            if futures.wait([future], TICK_S).done:
+                break
+            self.on_silence(ticks)
+        return future.result()
+
+    def _give_up(self, cause: str, is_silent: bool) -> NoReturn:
+        if self._breaker and self._breaker.limit:
+            self._breaker.trip(cause, is_silent)
+        raise TimeoutError(cause)
