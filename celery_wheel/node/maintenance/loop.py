@@ -1,0 +1,66 @@
+"""Runs a node's periodic jobs for one database, each when it is due."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.process.service import Service
+from celery_wheel.db.database import Database
+from celery_wheel.node.maintenance.clock_steps import ClockStepCorrector
+from celery_wheel.node.maintenance.dead_workers import DeadWorkerReaper
+from celery_wheel.node.maintenance.history import HistoryPruner
+from celery_wheel.node.maintenance.lost_messages import LostMessageFinder
+from celery_wheel.node.maintenance.retired_entries import RetiredEntryPruner
+from celery_wheel.settings import Settings
+
+# How soon a node notices that it has become the caretaker.
+_LOOK_AGAIN_S = 1.0
+
+
+@dataclass
+class _Job:
+    # Does some of the work, and returns the seconds until it is due again.
+    run: Callable[[], float]
+    # Whether only one node does it, which is the database's caretaker.
+    is_caretakers: bool = True
+    due_us: int = 0
+
+
+class Maintenance(Service):
+    """A job works in short steps, and its failure holds up no other."""
+
+    def __init__(
+        self, app: Any, database: Database, settings: Settings, is_caretaker: Callable[[], bool]
+    ) -> None:
+        super().__init__("maintenance")
+        self._clock, self._is_caretaker = database.clock, is_caretaker
+        caretaker: Any = SimpleNamespace(is_caretaker=True)
+        self._jobs = [
+            _Job(ClockStepCorrector(database).step, is_caretakers=False),
+            _Job(RetiredEntryPruner(database, caretaker).step),
+            _Job(HistoryPruner(database, caretaker, settings).step),
+        ]
+        if settings.url:
+            finder = LostMessageFinder(app, database, lambda: database.namespace)
+            self._jobs.append(
+                _Job(DeadWorkerReaper(app, database, caretaker, finder, settings.heartbeat_interval).step)
+            )
+
+    def step(self) -> float:
+        failure, waits_s = None, []
+        for job in self._jobs:
+            if job.is_caretakers and not self._is_caretaker():
+                waits_s.append(_LOOK_AGAIN_S)
+                continue
+            if job.due_us <= self._clock.local_us():
+                try:
+                    wait_s = job.run()
+                except Exception as error:
+                    failure, wait_s = failure or error, 0
+                job.due_us = self._clock.local_us() + round(wait_s * SECOND_US)
+            waits_s.append((job.due_us - self._clock.local_us()) / SECOND_US)
+        if failure:
+            raise failure
+        return max(min(waits_s), 0)
