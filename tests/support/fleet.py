@@ -1,8 +1,12 @@
 """A project with tasks that end in every way, and clients of it in the test's own process."""
 
+from types import SimpleNamespace
+
 from celery import Celery
 
 from celery_wheel import Wheel
+from celery_wheel.node.maintenance.history import HistoryPruner
+from celery_wheel.runs.sql import claims
 from tests.support.waiting import wait_for
 
 # The environment of a worker that counts as dead after the usual three missed heartbeats.
@@ -122,3 +126,15 @@ class Fleet:
 
     def echoed(self):
         return [entry["args"][0] for entry in self.project.journal("echo")]
+
+
+def claim(database, ticket, worker="w", part=None):
+    """Claims a run as a worker would, and returns whether it may start."""
+    asked = [claims.Claim(ticket, False, "celery", part)]
+    rest = database.execute(lambda connection: claims.take_free(connection, database, asked, worker))
+    return not database.transact(lambda connection: claims.settle(connection, database, rest, worker))
+
+
+def prune(database, settings):
+    """Prunes the history once, as a node would."""
+    HistoryPruner(database, SimpleNamespace(is_caretaker=True), settings).step()
