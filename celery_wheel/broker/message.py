@@ -110,7 +110,13 @@ class Message(NamedTuple):
         return self.task_name is not None
 
     @property
+    def size_bytes(self) -> int:
+        """The size of the body, headers and properties together."""
+        return len(self.body) + len(self.headers_json) + len(self.properties_json)
+
+    @property
     def queue(self) -> str | None:
+        """The queue that the sender had in mind."""
         return self.address.queue
 
     @property

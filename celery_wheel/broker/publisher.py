@@ -1,4 +1,4 @@
-"""Send recorded messages to the app's broker in batches."""
+"""Sends recorded messages to the app's broker in batches."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -6,32 +6,44 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
-from celery_wheel.base.errors import BrokerError, ConfigError, InvalidError
+from celery_wheel.base.errors import ConfigError, InvalidError
+from celery_wheel.broker.connections import broker_error
 from celery_wheel.broker.links.amqp import AmqpLink
 from celery_wheel.broker.links.generic import KombuLink
-from celery_wheel.broker.links.link import TIMEOUT_S, Link, Parcel
+from celery_wheel.broker.links.link import TIMEOUT_S, Link, Parcel, Patience
 from celery_wheel.broker.message import Message
 
 
 class Publisher:
-    """Connects at the first call that needs to, and again at the next call after a failure.
+    """Publishes on a connection of its own, which it opens when first needed and again after a failure.
 
-    `prepare` takes no lock. The other methods may be called from any thread, and take turns.
+    A broker that is silent for `timeout_s` has failed. But when RabbitMQ raises an alarm, `send` waits for as
+    long as it lasts, since what was written will arrive and must not be repeated. A thread that has other work
+    passes `waits_out_alarms=False`: its parcels are postponed after the timeout, and may then arrive twice.
+
+    `prepare` and `blocked_reason` take no lock. The other methods may be called from any thread, and take turns.
     """
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Any, *, timeout_s: float = TIMEOUT_S, waits_out_alarms: bool = True) -> None:
         self._app = app
-        self._unconnected = app.connection_for_write()
-        self._kind = _kind_of_link(self._unconnected)
-        self._link: Link[Any] | None = None
+        self._patience = Patience(timeout_s, waits_out_alarms)
+        self._kind = _kind_of_link(app.connection_for_write())
+        self._link: Link | None = None
         self._lock = threading.RLock()
 
+    @property
+    def blocked_reason(self) -> str | None:
+        """Why the broker has said that it takes nothing for now, or None."""
+        link = self._link
+        return None if link is None else link.blocked_reason
+
     def prepare(self, messages: Sequence[Message]) -> Parcel:
-        """Do the work for one firing that needs no broker. A fault in it is reported by `send`."""
+        """Do the work for one run's messages that needs no broker. A fault in it is reported by `send`."""
         try:
-            return Parcel(messages, tuple(map(self._kind.encode, messages)))
+            encoded = tuple(map(self._kind.encode, messages))
         except InvalidError as error:
             return Parcel((), (), str(error))
+        return Parcel(messages, encoded, None, sum([message.size_bytes for message in messages]))
 
     def warm(self, parcels: Sequence[Parcel]) -> None:
         """Connect and declare ahead of time, so that `send` has only to write."""
@@ -41,8 +53,8 @@ class Publisher:
     def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
         """Publish, keeping the order within each queue, and wait until the broker has it all.
 
-        Returns the reason for each parcel, by index, of which a task was refused. After `BrokerError`, any of
-        the messages may have arrived.
+        Returns the reason for each parcel, by index, of which a task was not taken. A reason that is `Postponed`
+        says only that the broker has no room just now. After `BrokerError`, any of the messages may have arrived.
         """
         if not parcels:
             return {}
@@ -55,6 +67,7 @@ class Publisher:
             link.ping()
 
     def close(self) -> None:
+        """Close the connection. The next call opens another."""
         with self._lock:
             link, self._link = self._link, None
             if link is not None:
@@ -62,46 +75,19 @@ class Publisher:
                     link.close()
 
     @contextmanager
-    def _linked(self) -> Iterator[Link[Any]]:
+    def _linked(self) -> Iterator[Link]:
         with self._lock:
             try:
                 if self._link is not None and self._link.is_stale():
                     self.close()
-                self._link = self._link or self._kind(self._app, self._connect)
+                self._link = self._link or self._kind(self._app, self._patience)
                 yield self._link
             except BaseException as error:
                 # Replies may be left unread, and would be taken for those of the next call.
                 self.close()
                 if isinstance(error, Exception):
-                    raise BrokerError(self._describe(error)) from None
+                    raise broker_error(self._app, error) from None
                 raise
-
-    def _connect(self) -> Any:
-        configured = self._unconnected
-        options = dict(self._kind.transport_options)
-        if configured.transport.driver_type == "redis":
-            for name in ("socket_timeout", "socket_connect_timeout"):
-                options[name] = min(configured.transport_options.get(name) or TIMEOUT_S, TIMEOUT_S)
-        connection = self._app.connection_for_write(
-            connect_timeout=configured.connect_timeout or TIMEOUT_S, transport_options=options
-        )
-        # Each failover URL gets one try. Waiting between rounds is the caller's business.
-        return connection.ensure_connection(
-            max_retries=max(len(connection.alt) - 1, 0),
-            interval_start=0,
-            interval_step=0,
-            reraise_as_library_errors=False,
-        )
-
-    def _describe(self, error: Exception) -> str:
-        cause = f"{type(error).__name__}: {error}"
-        password = self._unconnected.password
-        if password and isinstance(password, str):
-            cause = cause.replace(password, "**")
-        return (
-            f"The broker at {self._unconnected.as_uri()} failed ({cause}). "
-            "Check that it is running, and that broker_url is right."
-        )
 
 
 def check_installed(app: Any) -> None:
@@ -110,7 +96,7 @@ def check_installed(app: Any) -> None:
         raise ConfigError("broker_url names Redis, which needs the extra celery-wheel[redis].")
 
 
-def _kind_of_link(connection: Any) -> type[Link[Any]]:
+def _kind_of_link(connection: Any) -> type[Link]:
     driver = connection.transport.driver_name
     if driver == "redis" and connection.transport_options.get("body_encoding", "base64") == "base64":
         # redis-py is an optional dependency.

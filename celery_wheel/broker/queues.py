@@ -10,10 +10,10 @@ from celery import Celery
 from kombu import Connection, Queue
 from kombu.exceptions import ChannelError, OperationalError
 
-from celery_wheel.base.errors import BrokerError
 from celery_wheel.base.priority import PRIORITY_NAMES, PriorityName
+from celery_wheel.broker.connections import broker_error, connect
 from celery_wheel.broker.links.link import TIMEOUT_S
-from celery_wheel.compat.publishing import redis_channel
+from celery_wheel.compat.publishing import redis_channel, sqs_channel
 from celery_wheel.settings import Settings
 from celery_wheel.settings.pools import DEFAULT_POOL, Pool, pool_queues
 
@@ -22,7 +22,6 @@ MAX_PRIORITY = 9
 _AMQP_NUMBERS = (9, 7, 4, 0)
 _REDIS_STEPS = (0, 3, 6, 9)
 _NOT_FOUND = "404"
-_TIMEOUTS = {"redis": ("socket_timeout", "socket_connect_timeout"), "amqp": ("read_timeout", "write_timeout")}
 
 
 @dataclass(frozen=True)
@@ -49,10 +48,12 @@ class PoolQueue(Queue):  # type: ignore[misc]
 def add_pool_queues(app: Celery, queues: Any, pools: Mapping[str, Pool]) -> None:
     """Add to Celery's table of queues. What the app itself declares stays, as its other producers expect."""
     own = {getattr(queue, "name", queue) for queue in app.conf.task_queues or ()}
-    quorum = "quorum" in (app.conf.task_default_queue_type, app.conf.get("task_create_missing_queue_type"))
-    arguments = (
-        {"x-queue-type": "quorum"} if quorum else {"x-max-priority": queues.max_priority or MAX_PRIORITY}
-    )
+    types = [(queue.queue_arguments or {}).get("x-queue-type") for queue in queues.values()]
+    if "quorum" in (app.conf.task_default_queue_type, app.conf.get("task_create_missing_queue_type"), *types):
+        arguments: dict[str, Any] = {"x-queue-type": "quorum"}
+    else:
+        # The type is named because a virtual host's default may be quorum, which refuses `x-max-priority`.
+        arguments = {"x-queue-type": "classic", "x-max-priority": queues.max_priority or MAX_PRIORITY}
     for pool, name in pool_queues(pools, app.conf.task_default_queue).items():
         if pool != DEFAULT_POOL and name not in own:
             queue = PoolQueue(name, queues.new_missing(name).exchange, name, queue_arguments=dict(arguments))
@@ -79,6 +80,10 @@ def look_at(connection: Connection, queue: str) -> Any:
     if connection.transport.driver_type == "redis":
         count = redis_channel.waiting_count(connection.default_channel, queue)
         return queue_declare_ok_t(queue, count, 0) if count else None
+    if connection.transport.driver_type == "sqs" and not sqs_channel.has_queue(
+        connection.default_channel, queue
+    ):
+        return None
     # RabbitMQ closes the channel on which a missing queue was asked for.
     with connection.channel() as channel:
         try:
@@ -107,12 +112,25 @@ def queue_states(app: Celery, settings: Settings) -> list[QueueState]:
 
 
 @contextmanager
-def asking(app: Celery) -> Iterator[Connection]:
-    """A connection for a question that a person waits on, so it is tried once and not for long."""
-    driver = app.connection_for_write().get_transport_cls().driver_type
-    timeouts = dict.fromkeys(_TIMEOUTS.get(driver, ()), TIMEOUT_S)
-    with app.connection_for_write(transport_options=timeouts) as connection:
-        try:
-            yield connection.ensure_connection(max_retries=0)
-        except (OperationalError, *connection.connection_errors, *connection.channel_errors) as error:
-            raise BrokerError(f"The broker at {connection.as_uri()} cannot be asked: {error}") from error
+def asking(app: Celery, timeout_s: float = TIMEOUT_S) -> Iterator[Connection]:
+    """Open a connection for a question that a person waits on, so it is tried once and not for long.
+
+    An error of the broker inside the block is raised as `BrokerError`.
+    """
+    try:
+        connection = connect(app, timeout_s)
+    except Exception as error:
+        raise broker_error(app, error) from None
+    try:
+        yield connection
+    except (OperationalError, *_errors_of(connection)) as error:
+        # A broker that has failed would not answer a goodbye.
+        connection.collect()
+        raise broker_error(app, error) from None
+    finally:
+        connection.release()
+
+
+def _errors_of(connection: Connection) -> tuple[type[Exception], ...]:
+    errors: tuple[type[Exception], ...] = (*connection.connection_errors, *connection.channel_errors)
+    return (*errors, sqs_channel.request_error()) if connection.transport.driver_type == "sqs" else errors

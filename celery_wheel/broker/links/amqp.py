@@ -1,31 +1,36 @@
-"""Publish to RabbitMQ in a stream, and collect the confirms as they come.
+"""Publishes to RabbitMQ in a stream, and collects the confirms while later messages are still being written."""
 
-Frames are written straight to py-amqp's socket, on a connection that nothing else uses.
-"""
-
-import selectors
+import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from amqp.exceptions import ChannelError, FrameSyntaxError, InvalidCommand, PreconditionFailed
+from amqp.exceptions import (
+    AccessRefused,
+    ChannelError,
+    FrameSyntaxError,
+    InvalidCommand,
+    PreconditionFailed,
+)
 from kombu import Exchange, Queue
 
 from celery_wheel.broker.address import Address
 from celery_wheel.broker.links import amqp_frames as frames
 from celery_wheel.broker.links.amqp_frames import Frames
-from celery_wheel.broker.links.link import TIMEOUT_S, Link, Parcel, RefusedError, now_us, refusal
+from celery_wheel.broker.links.link import Link, Parcel, Patience, Postponed, RefusedError, now_us, refusal
+from celery_wheel.compat.publishing.amqp_connection import BLOCKED, AmqpSocket, BlockedError
 
-_WRITE_BYTES = 1 << 16
+_WRITE_BYTES = 1 << 18
 # Bounds how long the broker can be busy without answering, and how much a failure leaves in doubt.
 _MAX_UNCONFIRMED = 4000
-# A body this large may be over the broker's limit, which cannot be asked for.
-_LARGE_BYTES = 1 << 20
+# The broker's limit on a body cannot be asked for, and is taken to be at least this.
+_SURELY_ALLOWED_BYTES = 1 << 16
 _UNROUTABLE = "no queue is bound to it."
+_OTHER_KIND_OF_QUEUE = re.compile("inequivalent arg 'x-(max-priority|queue-type)'")
 
 
 class _Confirms:
-    """What became of the messages of one stream, by their position in it."""
+    """Collects what became of the messages of one stream, by their position in it."""
 
     def __init__(self, stream: Sequence[Frames], first_tag: int) -> None:
         self._stream = stream
@@ -63,31 +68,48 @@ class _Confirms:
         return range(first, last + 1)
 
 
-class AmqpLink(Link[Frames]):
+class AmqpLink(Link):
+    """A link to RabbitMQ. A message counts as sent only once it is confirmed, whatever the app has set."""
+
     transport_options: ClassVar[dict[str, Any]] = {"confirm_publish": False}
     encode = staticmethod(frames.encode)
 
-    def __init__(self, app: Any, connect: Callable[[], Any]) -> None:
-        super().__init__(app, connect)
+    def __init__(self, app: Any, patience: Patience) -> None:
+        super().__init__(app, patience)
+        self._accepted_rights: set[object] = set()
+        self._accepted_bytes = _SURELY_ALLOWED_BYTES
+        self._gave_up_in_alarm = False
         self._start()
 
     def _start(self) -> None:
         self._amqp = self._connection.connection
-        self._amqp.sock.settimeout(TIMEOUT_S)
+        self._socket = AmqpSocket(self._amqp, self._patience.timeout_s, self._patience.waits_out_alarms)
         self._channel = self._amqp.channel(frames.CHANNEL)
         # A failed declaration closes its channel, which would restart the numbering of confirms.
         self._declaring = self._amqp.channel(frames.CHANNEL + 1)
         self._exchanges: set[str] = set()
         self._select_confirms()
-        self._incoming = selectors.DefaultSelector()
-        self._incoming.register(self._amqp.sock, selectors.EVENT_READ)
 
     def _select_confirms(self) -> None:
         self._channel.confirm_select()
         self._next_tag = 1
 
+    @property
+    def blocked_reason(self) -> str | None:
+        return BLOCKED if self._socket.is_blocked else None
+
     def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
-        outgoing, refused = self._admit(parcels)
+        if not self._socket.is_blocked:
+            try:
+                return self._send(parcels)
+            except BlockedError:
+                # The connection is kept to hear when the alarm ends. A new one would leave more copies behind.
+                self._gave_up_in_alarm = True
+        return dict.fromkeys(range(len(parcels)), Postponed(BLOCKED))
+
+    def _send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+        admitted, refused = self._admit(parcels)
+        outgoing = [(index, each) for index, parcel in admitted for each in parcel.encoded]
         stream = [each for _, each in outgoing]
         causes = self._publish(stream)
         if returned := sorted(position for position, cause in causes.items() if cause == _UNROUTABLE):
@@ -104,38 +126,48 @@ class AmqpLink(Link[Frames]):
                 refused[index] = refusal(each.message.address, cause)
         return refused
 
+    def warm(self, parcels: Sequence[Parcel]) -> None:
+        # RabbitMQ reads no request from a connection that it blocks.
+        if not self._socket.is_blocked:
+            super().warm(parcels)
+
     def ping(self) -> None:
-        self._declaring.basic_qos(0, 0, False)
+        if not self._socket.is_blocked:
+            self._declaring.basic_qos(0, 0, False)
 
     def is_stale(self) -> bool:
         try:
-            self._read_what_has_come()
+            self._socket.read_available()
         except Exception:
             return True
-        return False
+        return self._gave_up_in_alarm and not self._socket.is_blocked
 
     def close(self) -> None:
         # Everything was confirmed or given up, and a frozen broker would not answer a goodbye.
-        self._incoming.close()
+        self._socket.close()
         self._connection.collect()
 
     def _publish(self, stream: Sequence[Frames]) -> dict[int, str]:
-        """Return the cause for each position that was refused.
+        """Publish the stream, and return the cause for each position that was refused.
 
-        RabbitMQ refuses some messages by closing the channel, which leaves those before them in doubt. So one
-        that could be refused in that way travels alone.
+        RabbitMQ refuses some messages by closing the channel, which leaves those before them in doubt. So a
+        message travels alone if it is larger, or needs other rights, than any that the broker has accepted.
         """
         causes: dict[int, str] = {}
-        start = 0
+        start, frame_max = 0, self._amqp.frame_max
         for position, each in enumerate(stream):
-            oversized = each.header_bytes > self._amqp.frame_max
-            if oversized or each.claims_user or len(each.body) > _LARGE_BYTES:
-                causes |= self._publish_together(stream, range(start, position))
-                if oversized:
-                    causes[position] = f"its headers are over {self._amqp.frame_max} bytes."
-                else:
-                    causes |= self._publish_together(stream, [position])
-                start = position + 1
+            is_usual = each.rights in self._accepted_rights and len(each.body) <= self._accepted_bytes
+            if is_usual and each.header_bytes <= frame_max:
+                continue
+            causes |= self._publish_together(stream, range(start, position))
+            start = position + 1
+            if each.header_bytes > frame_max:
+                causes[position] = f"its headers are over {frame_max} bytes."
+            elif refused := self._publish_together(stream, [position]):
+                causes |= refused
+            else:
+                self._accepted_rights.add(each.rights)
+                self._accepted_bytes = max(self._accepted_bytes, len(each.body))
         return causes | self._publish_together(stream, range(start, len(stream)))
 
     def _publish_together(self, stream: Sequence[Frames], positions: Sequence[int]) -> dict[int, str]:
@@ -164,17 +196,13 @@ class AmqpLink(Link[Frames]):
             while written < len(chosen) and len(data) < _WRITE_BYTES:
                 data += chosen[written].finish(sent_us)
                 written += 1
-            self._amqp.transport.write(bytes(data))
-            self._read_what_has_come()
+            self._socket.write(bytes(data))
+            self._socket.read_available()
             while written - len(confirms.settled) > _MAX_UNCONFIRMED:
-                self._amqp.drain_events(TIMEOUT_S)
+                self._socket.read()
         while len(confirms.settled) < written:
-            self._amqp.drain_events(TIMEOUT_S)
+            self._socket.read()
         self._next_tag += written
-
-    def _read_what_has_come(self) -> None:
-        while self._incoming.select(0):
-            self._amqp.blocking_read(TIMEOUT_S)
 
     def _open_addresses(self, addresses: Iterable[Address]) -> dict[Address, str]:
         self._exchanges.clear()
@@ -185,14 +213,19 @@ class AmqpLink(Link[Frames]):
         if not address.exchange or address.exchange in self._exchanges:
             return
         # Publishing to a missing exchange would close the channel, so each batch looks first.
-        existing = Exchange(address.exchange, passive=True)
-        try:
-            self._declare_entity(existing)
-        except RefusedError:
+        if not self._may_exist(address.exchange):
             self._declared.discard(address.declare_key)
             super()._open_address(address)
-            self._declare_entity(existing)
+            self._declare_entity(Exchange(address.exchange, passive=True))
         self._exchanges.add(address.exchange)
+
+    def _may_exist(self, exchange: str) -> bool:
+        try:
+            self._declaring.exchange_declare(exchange, "direct", passive=True)
+        except ChannelError as error:
+            # A user may have the right to publish to an exchange, and none to ask after it.
+            return isinstance(error, AccessRefused)
+        return True
 
     def _declare_entity(self, entity: Any) -> None:
         try:
@@ -211,9 +244,9 @@ def _declare(entity: Any, channel: Any) -> None:
     try:
         entity.declare(channel=channel)
     except PreconditionFailed as error:
-        if not isinstance(entity, Queue) or "x-max-priority" not in str(error):
+        if not isinstance(entity, Queue) or not _OTHER_KIND_OF_QUEUE.search(str(error)):
             raise
-        # A queue's priorities are fixed when it is made. It takes messages all the same.
+        # A queue's type and priorities are fixed when it is made. It takes messages all the same.
         if entity.exchange and entity.exchange.name:
             entity.queue_bind(channel=channel)
         for binding in entity.bindings:

@@ -1,4 +1,8 @@
-"""A message as the AMQP 0-9-1 frames that publish it, so that sending a batch is one write."""
+"""Encodes a message as the AMQP 0-9-1 frames that publish it, ahead of its time.
+
+py-amqp encodes as it sends, and takes longer over it than RabbitMQ takes to store the message.
+benchmarks/publishing.py times both ways.
+"""
 
 from functools import lru_cache
 from struct import Struct
@@ -31,7 +35,7 @@ _TTL_FLAG = _FIELDS[_TTL_PLACE][2]
 
 
 class Frames(NamedTuple):
-    """Everything but the time to live, which is only known on sending and stands among the properties."""
+    """A message's frames, but for the time to live, which is known only on sending."""
 
     message: Message
     method: bytes
@@ -40,7 +44,8 @@ class Frames(NamedTuple):
     after_ttl: bytes
     body: bytes
     correlation_id: str | None
-    claims_user: bool
+    rights: tuple[str, str]
+    """The exchange, and the properties and headers that RabbitMQ checks before it takes a message."""
 
     @property
     def header_bytes(self) -> int:
@@ -48,6 +53,7 @@ class Frames(NamedTuple):
         return len(self.before_ttl) + len(self.after_ttl) + 40
 
     def finish(self, now_us: int) -> bytes:
+        """Return the bytes that publish the message at this time."""
         message, flags, ttl = self.message, self.flags, b""
         ttl_ms = message.ttl_ms_at(now_us)
         if ttl_ms is not None and ttl_ms <= _MAX_TTL_MS:
@@ -58,11 +64,13 @@ class Frames(NamedTuple):
 
 
 def encode(message: Message) -> Frames:
+    """Encode the message, or raise `InvalidError` if AMQP cannot carry it."""
     try:
         values = message.properties
         values["content_type"] = message.content_type
         values["content_encoding"] = message.content_encoding
-        values["application_headers"] = message.headers
+        values["application_headers"] = headers = message.headers
+        checked = [values.get("user_id"), headers.get("CC"), headers.get("BCC")]
         values["priority"] = message.priority
         before = [field for field in _FIELDS[:_TTL_PLACE] if values.get(field[0]) is not None]
         after = [field for field in _FIELDS[_TTL_PLACE + 1 :] if values.get(field[0]) is not None]
@@ -79,7 +87,7 @@ def encode(message: Message) -> Frames:
                 for start in range(0, len(body), _BODY_FRAME_BYTES)
             ),
             values.get("correlation_id"),
-            "user_id" in values,
+            (message.address.exchange, repr(checked) if checked != [None] * 3 else ""),
         )
     except (FrameSyntaxError, StructError, TypeError, ValueError) as error:
         # amqp's text goes on to quote the value, which may be secret.

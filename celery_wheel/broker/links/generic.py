@@ -1,45 +1,87 @@
-"""Publish one message at a time, through any transport that kombu has."""
+"""Publishes one message at a time, through any transport that kombu has, such as SQS."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from typing import Any
 
-from kombu import Producer
-from kombu.exceptions import ChannelError
-from kombu.transport.virtual import NotEquivalentError
+from kombu import Producer, Queue
 
-from celery_wheel.broker.links.link import Link, Parcel, RefusedError, now_us, refusal
+from celery_wheel.base.text import describe_error
+from celery_wheel.broker.links.link import Link, Parcel, Patience, Postponed, RefusedError, now_us, refusal
 from celery_wheel.broker.message import Message
 
+# Each message is a request of its own, so a burst could keep a more urgent run waiting for minutes.
+_LONGEST_SEND_S = 1.0
+_SLOW = Postponed("The broker takes one message at a time, and this one's turn has not come.")
+_FAILED = Postponed("The broker failed before it had confirmed this message.")
 
-class KombuLink(Link[Message]):
-    def __init__(self, app: Any, connect: Callable[[], Any]) -> None:
-        super().__init__(app, connect)
+
+class KombuLink(Link):
+    """A link through kombu's own producer.
+
+    Transports raise errors of their own for a message that they will not take. So an error counts as the
+    broker's only if it is one of the transport's connection errors, and the broker then fails a request too.
+    """
+
+    def __init__(self, app: Any, patience: Patience) -> None:
+        super().__init__(app, patience)
         self._channel = self._connection.default_channel
         self._producer = Producer(self._channel, auto_declare=False)
+        self._known_queue: str | None = None
+        self._has_failed = False
 
     @staticmethod
     def encode(message: Message) -> Message:
         return message
 
     def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
-        outgoing, refused = self._admit(parcels)
-        for index, message in outgoing:
+        admitted, unsent = self._admit(parcels)
+        until_s = time.monotonic() + _LONGEST_SEND_S
+        for place, (index, parcel) in enumerate(admitted):
+            if self._has_failed or (place and time.monotonic() > until_s):
+                unsent[index] = _FAILED if self._has_failed else _SLOW
+                continue
             try:
-                self._publish(message)
-            except ChannelError as error:
-                if message.is_task:
-                    refused[index] = refusal(message.address, error)
-        return refused
+                if reason := self._send_parcel(parcel):
+                    unsent[index] = reason
+            except self._connection.connection_errors:
+                if not place:
+                    raise
+                # To raise now would have the caller repeat those that were sent. The next call will raise.
+                self._has_failed, unsent[index] = True, _FAILED
+        return unsent
 
     def ping(self) -> None:
-        """kombu has no request that every transport answers, so this proves only that a channel opens."""
-        self._connection.channel().close()
+        """Ask after a queue, or open a channel while none is known. kombu has no request made for this."""
+        if self._known_queue is None:
+            self._connection.channel().close()
+        else:
+            self._channel.queue_declare(self._known_queue)
+
+    def is_stale(self) -> bool:
+        return self._has_failed
+
+    def _send_parcel(self, parcel: Parcel) -> str | None:
+        """Return why a task was refused, if one was. What follows it in the parcel is then not sent."""
+        for message in parcel.messages:
+            try:
+                self._publish(message)
+            except Exception as error:
+                if isinstance(error, self._connection.connection_errors):
+                    self.ping()
+                if message.is_task:
+                    return refusal(message.address, describe_error(error))
+        return None
 
     def _declare_entity(self, entity: Any) -> None:
         try:
             entity.declare(channel=self._channel)
-        except (ChannelError, NotEquivalentError) as error:
-            raise RefusedError(error) from None
+        except self._connection.connection_errors:
+            raise
+        except Exception as error:
+            raise RefusedError(describe_error(error)) from None
+        if isinstance(entity, Queue):
+            self._known_queue = entity.name
 
     def _publish(self, message: Message) -> None:
         ttl_ms = message.ttl_ms_at(now_us())

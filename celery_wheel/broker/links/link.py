@@ -1,71 +1,99 @@
-"""One open connection to the broker. Each kind of broker has its own subclass."""
+"""The base of a link, which is one open connection that publishes. Each kind of broker has a subclass."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 from kombu import Queue
 
 from celery_wheel.broker.address import Address
+from celery_wheel.broker.connections import connect
 from celery_wheel.broker.message import Message
 
 TIMEOUT_S = 5.0
 """How long a broker may stay silent before it counts as failed."""
 
-Encoded = TypeVar("Encoded")
-
 
 class Parcel(NamedTuple):
-    """One firing's messages, ready for the wire. It belongs to no connection, and can be sent again."""
+    """One run's messages, encoded for the broker. It belongs to no connection, and can be sent again."""
 
     messages: Sequence[Message]
     encoded: Sequence[Any]
     fault: str | None = None
     """Why it could not be encoded, which `send` reports as a refusal."""
+    size_bytes: int = 0
+    """The size of the messages before encoding."""
+
+
+class Postponed(str):
+    """The reason for a parcel that the broker cannot take just now. Offer it again in a moment.
+
+    Nothing is wrong with the parcel. A caller that treats this as any other refusal is only slower.
+    """
 
 
 class RefusedError(Exception):
     """The broker is well, but will not take messages for this address."""
 
 
-class Link(ABC, Generic[Encoded]):
-    """Any exception that escapes a link means that the broker failed, and the link is not used again."""
+@dataclass(frozen=True)
+class Patience:
+    """How long a link waits for the broker. `Publisher` explains both fields."""
+
+    timeout_s: float
+    waits_out_alarms: bool
+
+
+class Link(ABC):
+    """An open connection. An exception from it means that the broker failed, and it is not used again."""
 
     transport_options: ClassVar[dict[str, Any]] = {}
-    """What this link needs, whatever the app has set."""
+    """The options that this link needs, whatever the app has set."""
 
-    def __init__(self, app: Any, connect: Callable[[], Any]) -> None:
-        self._app = app
-        self._connect = connect
-        self._connection = connect()
+    def __init__(self, app: Any, patience: Patience) -> None:
+        self._app, self._patience = app, patience
+        self._connection = self._connect()
         self._declared: set[str] = set()
 
     @staticmethod
     @abstractmethod
-    def encode(message: Message) -> Encoded:
+    def encode(message: Message) -> Any:
         """Do the work that needs no connection, or raise `InvalidError`."""
 
     @abstractmethod
-    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]: ...
+    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+        """Publish the parcels, and return the reason for each, by index, that the broker did not take."""
 
     @abstractmethod
-    def ping(self) -> None: ...
+    def ping(self) -> None:
+        """Raise unless the broker answers."""
 
     @abstractmethod
     def _declare_entity(self, entity: Any) -> None:
         """Declare a queue or an exchange, or raise `RefusedError`."""
 
+    @property
+    def blocked_reason(self) -> str | None:
+        """Why the broker has said that it takes nothing for now, or None."""
+        return None
+
     def is_stale(self) -> bool:
-        """Whether the broker has hung up since the last call. This must not wait."""
+        """Whether the link must be replaced before the next call, as when the broker has hung up."""
         return False
 
     def close(self) -> None:
+        """Close the connection."""
         self._connection.release()
 
     def warm(self, parcels: Sequence[Parcel]) -> None:
-        self._open_addresses(addresses_of(parcels))
+        """Declare what the parcels will need."""
+        self._open_addresses(_addresses_of(parcels))
+
+    def _connect(self) -> Any:
+        return connect(self._app, self._patience.timeout_s, self.transport_options)
 
     def _open_addresses(self, addresses: Iterable[Address]) -> dict[Address, str]:
         """Make each address ready for messages, and give the reason for each that cannot be."""
@@ -87,42 +115,46 @@ class Link(ABC, Generic[Encoded]):
             self._declared.add(address.declare_key)
 
     def _as_configured(self, entity: Any) -> Any:
-        """The app's own object for a queue: it may be a subclass, or be newer than the message."""
+        """Return the app's own object for a queue, which may be a subclass or be newer than the message."""
         own = self._app.amqp.queues.get(entity.name) if isinstance(entity, Queue) else None
         # kombu too declares a copy, which drops the default exchange of a queue that lists its bindings.
         return copy(own) if own is not None and _bindings(own) >= _bindings(entity) else entity
 
-    def _admit(self, parcels: Sequence[Parcel]) -> tuple[list[tuple[int, Encoded]], dict[int, str]]:
-        """Split into the messages to send, each with its parcel's index, and the parcels refused outright.
+    def _admit(self, parcels: Sequence[Parcel]) -> tuple[list[tuple[int, Parcel]], dict[int, str]]:
+        """Split the parcels into those to send, each with its index, and those refused outright.
 
-        A parcel with a task that cannot go is held back whole. An event that cannot go is only left out.
+        A parcel with a task that cannot go is refused whole. An event that cannot go is only left out.
         """
-        closed = self._open_addresses(addresses_of(parcels))
-        outgoing, refused = [], {}
-        for index, (messages, encoded, fault) in enumerate(parcels):
-            if closed and not fault:
-                fault = next((closed[m.address] for m in messages if m.is_task and m.address in closed), None)
-                encoded = [each for each, m in zip(encoded, messages, strict=True) if m.address not in closed]
-            if fault:
-                refused[index] = fault
-            else:
-                for each in encoded:
-                    outgoing.append((index, each))
-        return outgoing, refused
+        closed = self._open_addresses(_addresses_of(parcels))
+        if closed:
+            parcels = [_without(closed, parcel) for parcel in parcels]
+        refused = {index: parcel.fault for index, parcel in enumerate(parcels) if parcel.fault}
+        return [numbered for numbered in enumerate(parcels) if numbered[0] not in refused], refused
+
+
+def _without(closed: dict[Address, str], parcel: Parcel) -> Parcel:
+    for message in parcel.messages:
+        if message.is_task and message.address in closed:
+            return parcel._replace(fault=closed[message.address])
+    kept = [place for place, message in enumerate(parcel.messages) if message.address not in closed]
+    return parcel._replace(
+        messages=[parcel.messages[place] for place in kept], encoded=[parcel.encoded[place] for place in kept]
+    )
 
 
 def _bindings(queue: Any) -> set[tuple[str, str]]:
     return {(each.exchange.name, each.routing_key) for each in (queue, *queue.bindings) if each.exchange}
 
 
-def addresses_of(parcels: Sequence[Parcel]) -> Iterable[Address]:
+def _addresses_of(parcels: Sequence[Parcel]) -> Iterable[Address]:
     return {message.address: None for parcel in parcels for message in parcel.messages}
 
 
 def refusal(address: Address, cause: object) -> str:
+    """Word the reason for a message that the broker would not take."""
     return f"The broker refused the message for {address}: {cause}"
 
 
 def now_us() -> int:
-    """This host's clock, which is also the one from which Celery worked out `expires`."""
+    """Read this host's clock, which is also the one from which Celery worked out `expires`."""
     return time.time_ns() // 1000

@@ -1,118 +1,171 @@
-"""Publish to Redis with one LPUSH for many messages, writing the bytes that kombu would.
+"""Publishes to Redis with one LPUSH for many messages, and no faster than its memory allows."""
 
-Keys, topics and bindings are asked of kombu's channel, in part through private methods.
-tests/integration/broker/test_redis.py compares the outcome with kombu's own.
-"""
-
-import json
-from binascii import b2a_base64
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
-from itertools import count
-from typing import Any, ClassVar, NamedTuple
-from uuid import uuid4
+import logging
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Any, ClassVar
 
 from kombu.transport.virtual import NotEquivalentError
-from redis.exceptions import NoPermissionError, ResponseError
+from redis.exceptions import NoPermissionError, OutOfMemoryError, RedisError, ResponseError
+from redis.sentinel import SentinelConnectionPool
 
 from celery_wheel.broker.address import Address
-from celery_wheel.broker.links.link import Link, Parcel, RefusedError, now_us, refusal
-from celery_wheel.broker.message import Message
+from celery_wheel.broker.links import redis_commands
+from celery_wheel.broker.links.link import Link, Parcel, Patience, Postponed, RefusedError, now_us, refusal
+from celery_wheel.broker.links.redis_commands import CommandWriter, Target, TargetsOf
+from celery_wheel.broker.links.redis_memory import Memory, stored_bytes
 from celery_wheel.compat.publishing import redis_channel
 
+logger = logging.getLogger(__name__)
+
 # Redis stores one batch while the next is put together, and other clients get their turn in between.
-_BATCH = 500
-# The socket's timeout applies to each write as a whole.
-_WRITE_BYTES = 1 << 20
-_TAG_AND_END_BYTES = len(f'{uuid4()}"}}}}')
+_BATCH_BYTES = 1 << 18
+_MEASUREMENT_LASTS_S = 2.5
+_ASK_SENTINEL_EVERY_S, _SPARE_FAILED_SENTINELS_S = 0.25, 30.0
+_WARN_EVERY_S = 60.0
+_FULL = Postponed("Redis is near its maxmemory, so messages are sent only as fast as workers take them.")
 
-# kombu's JSON envelope, cut where the time to live and the delivery tag go: (message, before, between).
-_Envelope = tuple[Message, bytes, bytes]
-
-
-class _Target(NamedTuple):
-    """A list to push to, or a topic to publish on."""
-
-    key: bytes
-    is_topic: bool = False
-    expiry_commands: tuple[tuple[str, bytes, int], ...] = ()
+_Numbered = Sequence[tuple[int, Parcel]]
 
 
-class RedisLink(Link[_Envelope]):
+class RedisLink(Link):
+    """A link to Redis, also through Sentinel. It leaves the same bytes under the same keys as kombu would."""
+
     # A write that timed out may have happened, so only the caller may repeat it.
     transport_options: ClassVar[dict[str, Any]] = {"retry_on_timeout": False}
+    encode = staticmethod(redis_commands.encode)
 
-    def __init__(self, app: Any, connect: Callable[[], Any]) -> None:
-        super().__init__(app, connect)
+    def __init__(self, app: Any, patience: Patience) -> None:
+        super().__init__(app, patience)
         self._channel = self._connection.default_channel
+        self._writer = CommandWriter()
         self._queues: dict[Address, list[str] | None] = {}
         self._bindings: dict[str, Any] = {}
-        # Tags are given on sending: a worker confuses two copies of a parcel if they share one.
-        self._tag_start = str(uuid4())[:24].encode()
-        self._tag_numbers = count()
-
-    @staticmethod
-    def encode(message: Message) -> _Envelope:
-        content, delivery = _shared_parts(
-            message.address, message.content_type, message.content_encoding, message.priority
-        )
-        properties = message.properties_json
-        before = b'{"body": "%b", %b, "headers": %b, "properties": %b%b' % (
-            b2a_base64(message.body, newline=False),
-            content,
-            message.headers_json,
-            properties[:-1],
-            b"" if properties == b"{}" else b", ",
-        )
-        return message, before, delivery
+        self._memory, self._allowance_bytes = Memory(), 0.0
+        self._measure_at_s = self._ask_sentinel_at_s = self._warn_at_s = 0.0
 
     def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
-        outgoing, refused = self._admit(parcels)
-        targets = lru_cache(maxsize=None)(self._targets)
-        with redis_channel.borrowed_connection(self._channel) as wire:
-            awaited: list[_Target | None] = []
-            for start in range(0, len(outgoing), _BATCH):
-                batch = self._sort(outgoing[start : start + _BATCH], targets)
-                awaited += _write(wire, batch)
-            errors = {number: error for number in range(len(awaited)) if (error := _read(wire))}
-        failed = {awaited[number]: error for number, error in errors.items()}
-        for index, (message, _, _) in outgoing if failed else ():
-            for target in targets(message.address, message.priority):
-                if target in failed and message.is_task:
-                    refused[index] = refusal(message.address, failed[target])
-        return refused
+        admitted, unsent = self._admit(parcels)
+        targets_of = cache(self._targets)
+        while admitted and (fitting := self._reserve_memory(admitted)):
+            unsent |= self._push(admitted[:fitting], targets_of)
+            admitted = admitted[fitting:]
+        if admitted:
+            unsent |= self._top_up(admitted, targets_of)
+        if _FULL in unsent.values() and time.monotonic() >= self._warn_at_s:
+            self._warn_at_s = time.monotonic() + _WARN_EVERY_S
+            logger.warning("%s Add workers, or raise maxmemory.", _FULL)
+        return unsent
 
     def ping(self) -> None:
         with self._channel.conn_or_acquire() as client:
             client.ping()
+        self._measure(0)
 
-    def _sort(
-        self, batch: list[tuple[int, _Envelope]], targets: Callable[[Address, int | None], list[_Target]]
-    ) -> dict[_Target, list[bytes]]:
-        """Finish each envelope as a bulk string of Redis's protocol, and file it under its targets."""
-        values = defaultdict(list)
-        sent_us, tag_start, numbers = now_us(), self._tag_start, self._tag_numbers
-        for _, (message, before, between) in batch:
-            if (ttl_ms := message.ttl_ms_at(sent_us)) is not None:
-                between = b'"expiration": "%d", %b' % (ttl_ms, between)
-            size = len(before) + len(between) + _TAG_AND_END_BYTES
-            for target in targets(message.address, message.priority):
-                values[target].append(
-                    b'$%d\r\n%b%b%b%012x"}}\r\n' % (size, before, between, tag_start, next(numbers))
+    def is_stale(self) -> bool:
+        """Whether Sentinel names a new master. For some seconds the old one takes writes, and then loses them."""
+        pool = self._channel.pool
+        if not isinstance(pool, SentinelConnectionPool) or time.monotonic() < self._ask_sentinel_at_s:
+            return False
+        try:
+            has_moved = redis_channel.master_has_moved(pool)
+        except RedisError:
+            # The master can serve without its sentinels.
+            self._ask_sentinel_at_s = time.monotonic() + _SPARE_FAILED_SENTINELS_S
+            return False
+        self._ask_sentinel_at_s = time.monotonic() + _ASK_SENTINEL_EVERY_S
+        return has_moved
+
+    def _reserve_memory(self, parcels: _Numbered) -> int:
+        """Return how many of the first parcels may be pushed before Redis's memory is measured again."""
+        is_current = time.monotonic() < self._measure_at_s
+        if is_current and not self._memory.limit_bytes:
+            return len(parcels)
+        totals = list(accumulate(stored_bytes(parcel.size_bytes) for _, parcel in parcels))
+        if not is_current or totals[0] > self._allowance_bytes:
+            self._measure(totals[0])
+        if fitting := bisect_right(totals, self._allowance_bytes):
+            self._allowance_bytes -= totals[fitting - 1]
+        return fitting
+
+    def _measure(self, first_bytes: int) -> None:
+        with self._channel.conn_or_acquire() as client:
+            try:
+                self._memory = Memory.from_info(client.info("memory"))
+            except ResponseError:
+                # This user may not ask, which `wheel check` reports.
+                self._memory = Memory()
+        self._allowance_bytes = self._memory.allowance_bytes(first_bytes)
+        self._measure_at_s = time.monotonic() + _MEASUREMENT_LASTS_S
+
+    def _top_up(self, parcels: _Numbered, targets_of: TargetsOf) -> dict[int, str]:
+        """Push only to lists that are short, so that a queue whose workers are slow holds up no other."""
+        lengths: dict[bytes, int] = {}
+        full: set[bytes] = set()
+        chosen, unsent, added_bytes = [], dict[int, str](), 0
+        for index, parcel in parcels:
+            cost_bytes = stored_bytes(parcel.size_bytes)
+            targets = [one for each in parcel.messages for one in targets_of(each.address, each.priority)]
+            keys = [target.key for target in targets if not target.is_topic]
+            lengths |= {key: self._length(key) for key in keys if key not in lengths}
+            if keys and not self._memory.can_ever_hold(cost_bytes):
+                cause = (
+                    f"it would take more than half of Redis's maxmemory ({self._memory.limit_bytes:,} bytes)."
                 )
-        return values
+                unsent[index] = refusal(parcel.messages[0].address, cause)
+            elif full.isdisjoint(keys) and all(
+                self._memory.may_top_up(lengths[key], cost_bytes, added_bytes) for key in keys
+            ):
+                chosen.append((index, parcel))
+                added_bytes += cost_bytes
+                for key in keys:
+                    lengths[key] += 1
+            else:
+                # Those behind it wait too, which keeps the order.
+                full.update(keys)
+                unsent[index] = _FULL
+        return unsent | self._push(chosen, targets_of)
 
-    def _targets(self, address: Address, priority: int | None) -> list[_Target]:
+    def _length(self, key: bytes) -> int:
+        with redis_channel.borrowed_connection(self._channel) as wire:
+            wire.send_command("LLEN", key)
+            try:
+                return int(_refusing(wire.read_response))
+            except RefusedError:
+                return 0  # The push will be refused in the same way.
+
+    def _push(self, parcels: _Numbered, targets_of: TargetsOf) -> dict[int, str]:
+        """Write all batches, then read all replies, and return the reason for each parcel that failed."""
+        awaited: list[tuple[Target | None, _Numbered]] = []
+        unsent: dict[int, str] = {}
+        with redis_channel.borrowed_connection(self._channel) as wire:
+            for batch in _batches(parcels):
+                envelopes = [envelope for _, parcel in batch for envelope in parcel.encoded]
+                awaited += [(one, batch) for one in self._writer.write(wire, envelopes, targets_of, now_us())]
+            for target, batch in awaited:
+                try:
+                    _refusing(wire.read_response)
+                except (RefusedError, OutOfMemoryError) as error:
+                    unsent |= {
+                        index: refusal(message.address, error) if isinstance(error, RefusedError) else _FULL
+                        for index, parcel in batch
+                        for message in parcel.messages
+                        if message.is_task and target in targets_of(message.address, message.priority)
+                    }
+        return unsent
+
+    def _targets(self, address: Address, priority: int | None) -> list[Target]:
         channel, queues = self._channel, self._queues[address]
         if queues is None:
             topics = redis_channel.topic_keys(channel, address.exchange, address.routing_key)
-            return [_Target(topic, is_topic=True) for topic in topics]
+            return [Target(topic, is_topic=True) for topic in topics]
         return [
-            _Target(
+            Target(
                 redis_channel.list_key(channel, name, priority),
-                False,
-                redis_channel.expiry_commands(channel, name),
+                expiry_commands=redis_channel.expiry_commands(channel, name),
             )
             for name in queues
         ]
@@ -140,7 +193,7 @@ class RedisLink(Link[_Envelope]):
         self._queues[address] = queues
 
     def _look_up(self, address: Address) -> list[str] | None:
-        """The queues that get a copy, or None for a fanout exchange."""
+        """Return the queues that get a copy, or None for a fanout exchange."""
         exchange = address.exchange
         if not exchange:
             return [address.routing_key] if address.routing_key else []
@@ -160,50 +213,17 @@ class RedisLink(Link[_Envelope]):
         _refusing(entity.declare, channel=self._channel)
 
 
-@lru_cache(maxsize=4096)
-def _shared_parts(
-    address: Address, content_type: str, content_encoding: str | None, priority: int | None
-) -> tuple[bytes, bytes]:
-    content = {"content-encoding": content_encoding, "content-type": content_type}
-    delivery = {
-        "delivery_info": {"exchange": address.exchange, "routing_key": address.routing_key},
-        "priority": priority or 0,
-        "body_encoding": "base64",
-        "delivery_tag": "",
-    }
-    return json.dumps(content)[1:-1].encode(), json.dumps(delivery)[1:-2].encode()
-
-
-def _write(wire: Any, batch: dict[_Target, list[bytes]]) -> list[_Target | None]:
-    """Send the batch, and say for each reply to come which target it is about."""
-    pieces: list[bytes] = []
-    awaited: list[_Target | None] = []
-    for target, values in batch.items():
-        key = b"$%d\r\n%b\r\n" % (len(target.key), target.key)
-        if target.is_topic:
-            pieces += [b"*3\r\n$7\r\nPUBLISH\r\n" + key + value for value in values]
-            awaited += [target] * len(values)
-        else:
-            pieces += [b"*%d\r\n$5\r\nLPUSH\r\n%b" % (len(values) + 2, key), *values]
-            pieces += wire.pack_commands(target.expiry_commands)
-            awaited += [target] + [None] * len(target.expiry_commands)
-    data = memoryview(b"".join(pieces))
-    writes = [data[start : start + _WRITE_BYTES] for start in range(0, len(data), _WRITE_BYTES)]
-    # A health check would read one of the replies that are still to come.
-    wire.send_packed_command(writes, check_health=False)
-    return awaited
-
-
-def _read(wire: Any) -> RefusedError | None:
-    try:
-        _refusing(wire.read_response)
-    except RefusedError as error:
-        return error
-    return None
+def _batches(parcels: _Numbered) -> Iterator[_Numbered]:
+    start = size_bytes = 0
+    for end, (_, parcel) in enumerate(parcels, 1):
+        size_bytes += parcel.size_bytes
+        if size_bytes >= _BATCH_BYTES or end == len(parcels):
+            yield parcels[start:end]
+            start, size_bytes = end, 0
 
 
 def _refusing(request: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Tell errors that concern one key from those of the server, such as being full or read-only."""
+    """Make a request, and raise `RefusedError` for an error that concerns one key and not the whole server."""
     try:
         return request(*args, **kwargs)
     except NotEquivalentError as error:

@@ -9,13 +9,13 @@ from typing import Any
 
 
 def list_key(channel: Any, queue: str, priority: int | None) -> bytes:
-    """The key of the list that holds a queue's messages of this priority."""
+    """Return the key of the list that holds a queue's messages of this priority."""
     level = channel._get_message_priority({"properties": {"priority": priority}})
     return _prefixed(channel, channel._q_for_pri(queue, level))
 
 
 def topic_keys(channel: Any, exchange: str, routing_key: str) -> list[bytes]:
-    """The topics on which a fanout message is published. Before kombu 5.7 there is always one."""
+    """Return the topics on which a fanout message is published. Before kombu 5.7 there is always one."""
     if hasattr(channel, "_get_publish_topics"):
         topics = channel._get_publish_topics(exchange, routing_key)
     else:
@@ -24,7 +24,7 @@ def topic_keys(channel: Any, exchange: str, routing_key: str) -> list[bytes]:
 
 
 def expiry_commands(channel: Any, queue: str) -> tuple[tuple[str, bytes, int], ...]:
-    """The commands that follow a push to a queue with `x-expires`, which kombu ignores before 5.7."""
+    """Return the commands that follow a push to a queue with `x-expires`, which kombu ignores before 5.7."""
     expires_ms = getattr(channel, "_expires", {}).get(queue)
     if expires_ms is None:
         return ()
@@ -33,7 +33,7 @@ def expiry_commands(channel: Any, queue: str) -> tuple[tuple[str, bytes, int], .
 
 
 def waiting_count(channel: Any, queue: str) -> int:
-    """The number of messages in a queue, at every priority.
+    """Count the messages in a queue, at every priority.
 
     A passive declaration would be the public way, but it overlooks `global_keyprefix` and finds no queue.
     """
@@ -51,6 +51,12 @@ def borrowed_connection(channel: Any) -> Iterator[Any]:
         yield connection
     finally:
         channel.pool.release(connection)
+
+
+def master_has_moved(sentinel_pool: Any) -> bool:
+    """Ask Sentinel for the master, and return whether it is another than the pool last heard of."""
+    known = sentinel_pool.master_address
+    return known is not None and bool(sentinel_pool.get_master_address() != known)
 
 
 def _prefixed(channel: Any, name: str) -> bytes:

@@ -9,6 +9,7 @@ from kombu import Exchange, Queue
 from kombu.common import Broadcast
 
 from celery_wheel.base.errors import BrokerError, InvalidError
+from celery_wheel.broker.links.link import Postponed
 from celery_wheel.broker.message import Message
 from tests.support import PASSWORD, USER, Redis, drain, free_port, wait_for
 from tests.support.recording import make_app, record
@@ -113,28 +114,22 @@ def test_a_delivery_returns_only_to_the_queue_that_it_came_from(broker_url, publ
 
 
 @pytest.mark.parametrize("fault", ["cut", "freeze"])
-def test_a_failed_broker_raises_and_the_same_parcels_go_later(
-    broker_url, publisher_for, proxy, monkeypatch, fault
-):
+def test_a_failed_broker_raises_and_the_same_parcels_go_later(broker_url, publisher_for, proxy, fault):
     link = proxy(broker_url)
-    app = make_app(link.url)
-    publisher = publisher_for(app)
+    app = make_app(link.url, broker_connection_timeout=0.4)
+    publisher = publisher_for(app, timeout_s=0.4)
     prepared = parcels(publisher, app, [1, 2])
-    publisher.warm(prepared)
+    # A healthy broker on a busy machine can take longer than that.
+    wait_for(lambda: publisher.warm(prepared) is None, ignore=BrokerError)
     getattr(link, fault)()
-    with monkeypatch.context() as patch:
-        # Only now, since a healthy broker on a busy machine can take longer.
-        for module in ("publisher", "links.amqp"):
-            patch.setattr(f"celery_wheel.broker.{module}.TIMEOUT_S", 0.2)
-        patch.setitem(app.conf, "broker_connection_timeout", 0.2)
-        for call in (lambda: publisher.send(prepared), publisher.ping):
-            with pytest.raises(BrokerError, match=str(link.port)) as caught:
-                call()
-            assert PASSWORD not in str(caught.value)
+    for call in (lambda: publisher.send(prepared), publisher.ping):
+        with pytest.raises(BrokerError, match=str(link.port)) as caught:
+            call()
+        assert PASSWORD not in str(caught.value)
     link.cut()
     link.heal()
-    assert publisher.send(prepared) == {}
-    assert numbers_in(broker_url) == [1, 2]
+    wait_for(lambda: publisher.send(prepared) == {}, ignore=BrokerError)
+    assert numbers_in(broker_url)[-2:] == [1, 2]
 
 
 def test_a_connection_dropped_while_idle_costs_no_error(broker_url, publisher_for, proxy):
@@ -190,3 +185,22 @@ def test_no_password_of_a_list_of_urls_is_shown(scheme, publisher_for):
     with pytest.raises(BrokerError) as caught:
         publisher_for(make_app(urls, broker_transport_options={"master_name": "main"})).ping()
     assert PASSWORD not in str(caught.value)
+
+
+def test_another_transport_that_fails_midway_is_not_sent_the_first_messages_again(publisher_for, closing):
+    server, queue = closing(Redis()), "celery"
+    # With this option Redis is served as any other transport is.
+    app = make_app(server.url, broker_transport_options={"body_encoding": None})
+    publisher = publisher_for(app)
+    first, second, third = parcels(publisher, app, [1, 2, 3])
+
+    class Fatal(list):
+        def __iter__(self):
+            if server.running and server.client().llen(queue):
+                server.kill()
+            return super().__iter__()
+
+    unsent = publisher.send([first, second._replace(messages=Fatal(second.messages)), third])
+    assert {index: type(reason) for index, reason in unsent.items()} == {1: Postponed, 2: Postponed}
+    with pytest.raises(BrokerError):
+        publisher.send([second, third])

@@ -5,6 +5,7 @@ import pytest
 from kombu import Exchange, Queue
 from kombu.transport import native_delayed_delivery
 
+from celery_wheel import Wheel
 from celery_wheel.broker.message import Message
 from tests.support import USER, RabbitMQ, drain, wait_for
 from tests.support.recording import make_app, record
@@ -59,6 +60,7 @@ def test_a_consumer_gets_what_kombu_would_send(rabbitmq_url, publisher_for, opti
         ({"queue": Queue("odd", Exchange("odd", "x-unknown"), "odd")}, "x-unknown"),
         ({"user_id": "someone-else"}, "user_id"),
         ({"headers": {"note": "x" * 200_000}}, "headers are over"),
+        ({"headers": {"CC": 1}}, "PRECONDITION_FAILED"),
         ({"headers": {"x" * 300: 1}}, "AMQP cannot carry"),
     ],
 )
@@ -82,12 +84,54 @@ def test_a_queue_without_priorities_is_used_as_it_is(send_between, channel, rabb
     assert len(drain(rabbitmq_url, "old")) == 1
 
 
+def test_a_message_to_a_forbidden_exchange_is_refused_alone(rabbitmq_server, rabbitmq_url, publisher_for):
+    url = rabbitmq_server.create_user(rabbitmq_url, write=r"^(celery|other|amq\.default)$")
+    app = make_app(url, task_queues=[Queue("celery"), Queue("other", Exchange("media", "topic"), "#")])
+    publisher = publisher_for(app)
+    batch = [record(app, n, queue="other" if n == 25 else "celery") for n in range(50)]
+    refused = publisher.send([publisher.prepare(messages) for messages in batch])
+    assert list(refused) == [25]
+    assert "ACCESS_REFUSED" in refused[25]
+    assert [message.args[0] for message in drain(rabbitmq_url)] == [*range(25), *range(26, 50)]
+
+
+def test_a_user_who_may_only_write_can_publish(rabbitmq_server, rabbitmq_url, publisher_for, channel):
+    Queue("celery", Exchange("media", "topic"), "#").declare(channel=channel)
+    url = rabbitmq_server.create_user(rabbitmq_url, configure="^$", read="^$", write="^media$")
+    app = make_app(url, task_queues=[Queue("celery", Exchange("media", "topic"), "#", no_declare=True)])
+    publisher = publisher_for(app)
+    assert publisher.send([publisher.prepare(record(app))]) == {}
+    assert len(drain(rabbitmq_url)) == 1
+
+
 def test_a_message_that_closes_the_channel_unforeseen_loses_no_other(rabbitmq_url, publisher_for):
     app = make_app(rabbitmq_url)
     publisher = publisher_for(app)
-    batch = [record(app, n, headers={"CC": 1} if n == 2 else None) for n in range(5)]
+    batch = [record(app, n, expiration=-1 if n == 2 else None) for n in range(5)]
     assert list(publisher.send([publisher.prepare(messages) for messages in batch])) == [2]
     assert {message.args[0] for message in drain(rabbitmq_url)} == {0, 1, 3, 4}
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ({}, "classic"),
+        ({"task_default_queue_type": "quorum"}, "quorum"),
+        ({"task_queues": [Queue("celery", queue_arguments={"x-queue-type": "quorum"})]}, "quorum"),
+    ],
+)
+def test_a_pool_gets_the_apps_type_of_queue_where_the_default_is_quorum(
+    rabbitmq_server, publisher_for, sqlite_url, settings, kind
+):
+    url = rabbitmq_server.create_vhost(default_queue_type="quorum")
+    app = make_app(url, wheel_url=sqlite_url, wheel_pools={"quick": {"tasks": ["echo"]}}, **settings)
+    Wheel(app)
+    publisher = publisher_for(app)
+    assert publisher.send([publisher.prepare(record(app))]) == {}
+    (queue,) = rabbitmq_server.api("GET", f"queues/{url.rpartition('/')[2]}")
+    assert queue["type"] == kind
+    assert len(drain(url, queue["name"])) == 1
+    rabbitmq_server.delete_vhost(url)
 
 
 def test_a_deleted_queue_or_exchange_is_declared_again(rabbitmq_url, publisher_for, channel):
@@ -136,10 +180,10 @@ def test_a_natively_delayed_delivery_is_relayed_straight_to_its_queue(rabbitmq_u
 
 @pytest.mark.soak
 def test_queues_are_declared_again_after_an_empty_restart(publisher_for, closing):
-    server = closing(RabbitMQ({"max_message_size": 2_000_000}))
+    server = closing(RabbitMQ({"max_message_size": 200_000}))
     app = make_app(server.url)
     publisher = publisher_for(app)
-    parcels = [publisher.prepare(record(app, argument)) for argument in (1, "x" * 3_000_000, 2)]
+    parcels = [publisher.prepare(record(app, argument)) for argument in (1, "x" * 300_000, 2)]
     publisher.warm(parcels)
     server.restart(wipe=True)
     assert list(publisher.send(parcels)) == [1]

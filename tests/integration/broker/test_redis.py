@@ -7,12 +7,10 @@ import pytest
 from celery import chord, group
 from kombu import Exchange, Queue, binding
 
-from celery_wheel.base.errors import BrokerError
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.recorder import Recorder
-from tests.support import Redis, drain, wait_for
+from tests.support import drain, wait_for
 from tests.support.recording import make_app, record
-from tests.support.servers.base import program
 
 TOPIC = Exchange("media", "topic")
 FAR = datetime(2100, 1, 1, tzinfo=timezone.utc)
@@ -104,16 +102,6 @@ def test_a_key_of_the_wrong_type_refuses_only_its_own_parcels(redis_server, publ
     assert len(drain(redis_server.url)) == 2
 
 
-def test_a_full_redis_is_the_brokers_fault(redis_server, publisher_for):
-    app = make_app(redis_server.url)
-    publisher = publisher_for(app)
-    parcels = [publisher.prepare(record(app))]
-    publisher.warm(parcels)
-    redis_server.client().config_set("maxmemory", 1)
-    with pytest.raises(BrokerError, match="maxmemory"):
-        publisher.send(parcels)
-
-
 def test_bindings_are_made_again_after_an_empty_restart(redis_server, publisher_for):
     app = make_app(redis_server.url, task_queues=[Queue("celery", TOPIC, "a")])
     publisher = publisher_for(app)
@@ -121,23 +109,6 @@ def test_bindings_are_made_again_after_an_empty_restart(redis_server, publisher_
     publisher.send(parcels)
     redis_server.restart(wipe=True)
     assert publisher.send(parcels) == {}
-    assert len(drain(redis_server.url)) == 1
-
-
-class Sentinel(Redis):
-    def _spawn(self):
-        path = self.folder / "sentinel.conf"
-        path.write_text(f"bind {self.host}\nport {self.port}\nsentinel monitor main {self.config['of']} 1\n")
-        return self._run(program("redis-server"), path, "--sentinel")
-
-
-def test_the_master_is_found_through_sentinel(redis_server, publisher_for, closing):
-    sentinel = closing(Sentinel({"of": f"{redis_server.host} {redis_server.port}"}))
-    app = make_app(
-        f"sentinel://{sentinel.host}:{sentinel.port}", broker_transport_options={"master_name": "main"}
-    )
-    publisher = publisher_for(app)
-    assert publisher.send([publisher.prepare(record(app))]) == {}
     assert len(drain(redis_server.url)) == 1
 
 

@@ -1,16 +1,20 @@
-"""Redis and RabbitMQ."""
+"""Redis, Sentinel, RabbitMQ and a stand-in for SQS."""
 
 import base64
 import http.client
 import json
 import os
+import sys
+from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import urlsplit
 
 import redis
 
 from tests.support.ports import free_port, is_listening
 from tests.support.servers.base import PASSWORD, USER, Server, program, unique_name
+from tests.support.waiting import wait_for
 
 RABBITMQ_VARIABLE = "WHEEL_TEST_RABBITMQ"
 
@@ -31,12 +35,98 @@ class Redis(Server):
     def _spawn(self):
         relaxed = {} if self.durable else {"save": ""}
         settings = {"bind": self.host, "port": self.port, "dir": self.data, **relaxed, **self.config}
-        options = [part for key, value in settings.items() for part in (f"--{key}", value)]
+        options = [part for key, value in settings.items() for part in (f"--{key}", *_words(value))]
         return self._run(program("redis-server"), *options)
 
     def _is_ready(self):
         with self.client() as client:
             return is_listening(self.port) and client.ping()
+
+
+class Sentinel(Redis):
+    """Watches one master, and decides on a fail-over alone. It asks its clients for `PASSWORD`."""
+
+    master_name = "main"
+
+    def __init__(self, master):
+        super().__init__()
+        self._master = master
+
+    @property
+    def url(self):
+        return f"sentinel://{self.host}:{self.port}"
+
+    def client(self):
+        return redis.Redis(self.host, self.port, password=PASSWORD)
+
+    def master_port(self):
+        return self.client().sentinel_masters()[self.master_name]["port"]
+
+    def wait_for_replica(self):
+        client, name = self.client(), self.master_name
+        wait_for(lambda: any(one["master-link-status"] == "ok" for one in client.sentinel_slaves(name)))
+
+    def fail_over(self, replica):
+        """Promote the replica, as an operator would, and wait until clients are told of it."""
+        self.wait_for_replica()
+        wait_for(lambda: self.client().sentinel_failover(self.master_name), ignore=redis.ResponseError)
+        wait_for(lambda: self.master_port() == replica.port)
+
+    def _spawn(self):
+        lines = [
+            f"bind {self.host}",
+            f"port {self.port}",
+            f"requirepass {PASSWORD}",
+            f"sentinel monitor {self.master_name} {self._master.host} {self._master.port} 1",
+            f"sentinel down-after-milliseconds {self.master_name} 3000",
+        ]
+        (self.folder / "sentinel.conf").write_text("\n".join(lines))
+        # Debian's redis-sentinel is a link to this program.
+        return self._run(program("redis-server"), self.folder / "sentinel.conf", "--sentinel")
+
+
+class Sqs(Server):
+    """moto's server. Whatever uses it needs `environment`, which keeps boto3 from looking beyond loopback."""
+
+    transport_options: ClassVar = {"region": "us-east-1", "is_secure": False}
+
+    @property
+    def url(self):
+        return f"sqs://{USER}:{PASSWORD}@{self.host}:{self.port}"
+
+    @property
+    def environment(self):
+        return {
+            "AWS_ACCESS_KEY_ID": USER,
+            "AWS_SECRET_ACCESS_KEY": PASSWORD,
+            "AWS_DEFAULT_REGION": self.transport_options["region"],
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_ENDPOINT_URL": f"http://{self.host}:{self.port}",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "no_proxy": self.host,
+        }
+
+    def client(self):
+        import boto3  # Installed only for the tests that are marked `servers`.
+
+        region, endpoint = self.transport_options["region"], self.environment["AWS_ENDPOINT_URL"]
+        return boto3.Session(USER, PASSWORD, region_name=region).client("sqs", endpoint_url=endpoint)
+
+    def create_queue(self, name):
+        """Make a queue, and return its URL."""
+        return self.client().create_queue(QueueName=name)["QueueUrl"]
+
+    def take(self, name):
+        """Receive kombu's envelopes of the first ten messages in a queue."""
+        client = self.client()
+        url = client.get_queue_url(QueueName=name)["QueueUrl"]
+        found = client.receive_message(QueueUrl=url, MaxNumberOfMessages=10).get("Messages", [])
+        return [json.loads(base64.b64decode(message["Body"])) for message in found]
+
+    def _spawn(self):
+        command = (sys.executable, "-m", "moto.server", "--host", self.host, "--port", self.port)
+        return self._run(*command, env=os.environ | self.environment)
 
 
 class RabbitMQ(Server):
@@ -55,12 +145,28 @@ class RabbitMQ(Server):
     def url(self):
         return self._url("/")
 
-    def create_vhost(self):
-        """Make an empty virtual host, and return its URL."""
+    def create_vhost(self, default_queue_type=None):
+        """Make an empty virtual host, and return its URL. RabbitMQ 3.10 may ignore the default type."""
         name = unique_name()
-        self.api("PUT", f"vhosts/{name}")
+        self.api("PUT", f"vhosts/{name}", default_queue_type and {"default_queue_type": default_queue_type})
         self.api("PUT", f"permissions/{name}/{USER}", {"configure": ".*", "write": ".*", "read": ".*"})
         return self._url(name)
+
+    def create_user(self, url, configure=".*", write=".*", read=".*"):
+        """Make a user with these rights in the URL's virtual host, and return the URL with that user."""
+        name, rights = unique_name(), {"configure": configure, "write": write, "read": read}
+        self.api("PUT", f"users/{name}", {"password": PASSWORD, "tags": ""})
+        self.api("PUT", f"permissions{urlsplit(url).path}/{name}", rights)
+        return url.replace(f"//{USER}:", f"//{name}:")
+
+    @contextmanager
+    def memory_alarm(self):
+        """Keep a memory alarm raised, for all of the server's virtual hosts."""
+        self._control("set_vm_memory_high_watermark", "absolute", "1MB")
+        try:
+            yield
+        finally:
+            self._control("set_vm_memory_high_watermark", "0.6")
 
     def delete_vhost(self, url):
         self.api("DELETE", f"vhosts{urlsplit(url).path}")
@@ -104,13 +210,16 @@ class RabbitMQ(Server):
         (self.folder / "rabbitmq.conf").write_text("".join(f"{k} = {v}\n" for k, v in settings.items()))
         (self.folder / "advanced.config").write_text(self.advanced)
         (self.folder / "plugins").write_text("[rabbitmq_management].")
-        prefix = os.environ.get(RABBITMQ_VARIABLE)
-        # Debian's script on PATH insists on the system's rabbitmq user; the real one runs as anyone.
-        folders = (
-            [Path(prefix, "lib/rabbitmq/sbin"), Path(prefix, "bin")] if prefix else ["/usr/lib/rabbitmq/bin"]
-        )
-        environment = {
-            "PATH": os.pathsep.join([*map(str, folders), os.environ["PATH"]]),
+        self._epmd = self._run(program("epmd", *_rabbitmq_folders()), env=self._environment())
+        self._epmd.wait_until(lambda: is_listening(self._epmd_port))
+        return self._run(program("rabbitmq-server", *_rabbitmq_folders()), env=self._environment())
+
+    def _control(self, *arguments):
+        self._run_to_end(program("rabbitmqctl", *_rabbitmq_folders()), *arguments, env=self._environment())
+
+    def _environment(self):
+        return {
+            "PATH": os.pathsep.join([*map(str, _rabbitmq_folders()), os.environ["PATH"]]),
             "LANG": "C.UTF-8",
             "HOME": str(self.folder),
             "ERL_EPMD_PORT": str(self._epmd_port),
@@ -127,9 +236,18 @@ class RabbitMQ(Server):
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none +stbt u"
             " -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
         }
-        self._epmd = self._run(program("epmd", *folders), env=environment)
-        self._epmd.wait_until(lambda: is_listening(self._epmd_port))
-        return self._run(program("rabbitmq-server", *folders), env=environment)
 
     def _is_ready(self):
         return is_listening(self.port) and self.api("GET", "vhosts")
+
+
+def _words(value):
+    """Redis takes a setting of several words as several arguments."""
+    return str(value).split(" ")
+
+
+def _rabbitmq_folders():
+    if prefix := os.environ.get(RABBITMQ_VARIABLE):
+        return [Path(prefix, "lib/rabbitmq/sbin"), Path(prefix, "bin")]
+    # Debian's scripts on PATH insist on the system's rabbitmq user; the real ones run as anyone.
+    return ["/usr/lib/rabbitmq/bin"]

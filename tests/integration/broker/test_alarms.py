@@ -1,0 +1,56 @@
+"""RabbitMQ blocks publishers while it has a memory or disk alarm."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from celery_wheel.broker.checks import broker_problems
+from celery_wheel.broker.links.link import Postponed
+from tests.support import RabbitMQ, drain, wait_for
+from tests.support.recording import make_app, record
+
+# An alarm holds for the whole server, so these tests need one of their own.
+pytestmark = pytest.mark.soak
+
+
+@pytest.fixture(scope="module")
+def server():
+    with RabbitMQ() as server:
+        yield server
+
+
+@pytest.fixture
+def app(server):
+    return make_app(server.create_vhost())
+
+
+def test_a_burst_waits_out_an_alarm_on_one_connection_and_nothing_repeats(server, app, publisher_for):
+    publisher = publisher_for(app, timeout_s=2)
+    # More than the sockets' buffers hold, so that a write is left half done.
+    parcels = [publisher.prepare(record(app, number, "x" * 50_000)) for number in range(400)]
+    assert publisher.send(parcels[:1]) == {}
+    with ThreadPoolExecutor() as threads:
+        with server.memory_alarm():
+            sending = threads.submit(publisher.send, parcels[1:])
+            assert "alarm" in wait_for(lambda: publisher.blocked_reason)
+            assert not wait([sending], timeout=7).done
+        assert sending.result(60) == {}
+    assert publisher.blocked_reason is None
+    assert [message.args[0] for message in drain(app.conf.broker_url)] == list(range(400))
+
+
+def test_a_thread_with_other_work_gives_up_once_and_writes_no_more(server, app, publisher_for):
+    publisher = publisher_for(app, timeout_s=2, waits_out_alarms=False)
+    first, second = ([publisher.prepare(record(app, number))] for number in (1, 2))
+    with server.memory_alarm():
+        for parcels in (first, second, second):
+            assert isinstance(publisher.send(parcels)[0], Postponed)
+            publisher.ping()
+    wait_for(lambda: publisher.send(second) == {})
+    assert sorted(message.args[0] for message in drain(app.conf.broker_url)) == [1, 2]
+
+
+def test_check_names_an_alarm(server, app):
+    with server.memory_alarm():
+        (problem,) = broker_problems(app, timeout_s=2)
+    assert "alarm" in problem.text
