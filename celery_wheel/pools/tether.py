@@ -11,7 +11,7 @@ import signal
 # For `python -c`. With `-m`, this package would import Celery before gevent has patched the standard library.
 PROGRAM = (
     "from importlib.util import find_spec; "
-    "exec(open(find_spec('celery_wheel').submodule_search_locations[0] + '/process/tether.py').read())"
+    "exec(open(find_spec('celery_wheel').submodule_search_locations[0] + '/pools/tether.py').read())"
 )
 DRAIN = b"d"
 QUIT = b"q"

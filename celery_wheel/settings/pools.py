@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator, model_validator
 
-from celery_wheel.base.errors import ConfigError
+from celery_wheel.base.errors import ConfigError, suggest
 from celery_wheel.base.validation import CheckedPriority, Model, Seconds
 
 DEFAULT_POOL = "default"
@@ -54,6 +54,7 @@ class Pool(Model):
     tasks: tuple[Annotated[str, Field(min_length=1, max_length=255)], ...] = ()
     queue: str | None = None
     priority: CheckedPriority | None = None
+    helps: tuple[str, ...] = ()
 
     pool: Literal["prefork", "threads", "gevent", "eventlet", "solo"] | None = None
     concurrency: Count | None = None
@@ -72,10 +73,15 @@ class Pool(Model):
     engine: Literal["docker", "podman"] = "docker"
     engine_options: Words = ()
 
-    @field_validator("tasks", mode="before")
+    @property
+    def sandbox(self) -> tuple[object, ...]:
+        """Everything that says what the pool's workers run inside, for comparing two pools."""
+        return self.prefix, self.image, self.engine, self.engine_options
+
+    @field_validator("tasks", "helps", mode="before")
     @classmethod
-    def _one_or_many(cls, tasks: object) -> object:
-        return [tasks] if isinstance(tasks, str) else tasks
+    def _one_or_many(cls, names: object) -> object:
+        return [names] if isinstance(names, str) else names
 
     @field_validator("queue")
     @classmethod
@@ -123,7 +129,33 @@ def _check_pools(pools: dict[str, Pool]) -> dict[str, Pool]:
         for pattern, other_pattern in product(pool.tasks, other.tasks):
             if other_pattern == pattern or fnmatchcase(other_pattern, pattern):
                 raise ValueError(_claimed_twice(other_pattern, name, other_name))
+    for name, pool in pools.items():
+        for helped in pool.helps:
+            _check_help(pools, name, helped)
     return pools
+
+
+def _check_help(pools: Mapping[str, Pool], name: str, helped_name: str) -> None:
+    if helped_name not in pools and helped_name != DEFAULT_POOL:
+        hint = suggest(helped_name, [*pools, DEFAULT_POOL])
+        raise ValueError(f"pool {name!r} helps {helped_name!r}, but there is no such pool.{hint}")
+    pool, helped = pools[name], pool_named(pools, helped_name)
+    cannot = f"pool {name!r} cannot help {helped_name!r}"
+    if helped_name == name:
+        raise ValueError(f"pool {name!r} helps itself. Name only other pools.")
+    if pool.sandbox != helped.sandbox:
+        raise ValueError(
+            f"{cannot}, since a task would enter or leave a sandbox. "
+            "They must have the same prefix, image, engine and engine_options."
+        )
+    for key in ("time_limit", "soft_time_limit"):
+        if getattr(helped, key) and pool.pool and pool.pool not in _POOL_TYPES_THAT_HONOUR[key]:
+            raise ValueError(f"{cannot}, since a {pool.pool} pool cannot keep its {key}. Use prefork.")
+    if isinstance(pool.priority, int) != isinstance(helped.priority, int):
+        raise ValueError(
+            f"{cannot}, since only one has a number for its priority, so their order is unclear. "
+            "Give both a name, or both a number."
+        )
 
 
 Pools = Annotated[dict[str, Pool], AfterValidator(_check_pools)]

@@ -6,12 +6,13 @@ from typing import Any
 
 from celery import bootsteps
 
-from celery_wheel.base.errors import BrokerError
+from celery_wheel.base.errors import BrokerError, ConfigError
 from celery_wheel.broker.address import make_address
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.broker.routing import PINNED_HEADER
 from celery_wheel.pools.worker.intake import Handler
+from celery_wheel.pools.worker.member import member_of
 from celery_wheel.settings.pools import DEFAULT_POOL
 
 logger = logging.getLogger(__name__)
@@ -23,13 +24,16 @@ class Forwarding(bootsteps.StartStopStep):  # type: ignore[misc]
     """A step of Celery's consumer. The body is passed on as it came, so its signature still holds."""
 
     def include_if(self, consumer: Any) -> bool:
-        return consumer.app.conf.task_default_queue in consumer.app.amqp.queues.consume_from
+        member = member_of(consumer.controller)
+        queues = (*consumer.app.amqp.queues.consume_from, *(member.helped if member else ()))
+        return consumer.app.conf.task_default_queue in queues
 
     def create(self, consumer: Any) -> None:
         self._consumer = consumer
         self._app = consumer.app
         self._publisher = Publisher(self._app)
         self._mentioned: set[str | None] = set()
+        consumer.controller.wheel_intake.may_be_forwarded = self._is_misplaced
         create = consumer.create_task_handler
         consumer.create_task_handler = lambda: partial(self._receive, create())
 
@@ -48,14 +52,25 @@ class Forwarding(bootsteps.StartStopStep):  # type: ignore[misc]
         else:
             self._forward(delivery, message)
 
-    def _rerouted(self, delivery: Any) -> Message | None:
-        """The message as a producer with routing would have sent it, unless that is to here."""
+    def _is_misplaced(self, delivery: Any) -> bool:
+        """Whether a pool's task was sent to the default queue, and not on purpose."""
         amqp, headers = self._app.amqp, delivery.headers or {}
         name, here = headers.get("task"), amqp.default_queue
-        if name is None or amqp.wheel_routing.claimant(name) == DEFAULT_POOL or headers.get(PINNED_HEADER):
-            return None
+        if name is None or headers.get(PINNED_HEADER):
+            return False
         if delivery.delivery_info.get("routing_key") not in (here.name, here.routing_key):
+            return False
+        try:
+            return bool(amqp.wheel_routing.claimant(name) != DEFAULT_POOL)
+        except (ConfigError, TypeError):
+            return True  # Routing it raises the same error, which `_receive` reports.
+
+    def _rerouted(self, delivery: Any) -> Message | None:
+        """The message as a producer with routing would have sent it, unless that is to here."""
+        if not self._is_misplaced(delivery):
             return None
+        amqp = self._app.amqp
+        name, here = delivery.headers["task"], amqp.default_queue
         task = self._app.tasks.get(name)
         args, kwargs, _ = delivery.decode()
         # Kombu writes 0 for a priority that was not given.

@@ -1,157 +1,185 @@
-"""Takes a message from the broker only when a slot is free, so that the broker's order decides what runs."""
+"""Takes messages from the broker as the worker has room for them, and in batches while tasks are short."""
 
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import bootsteps
 from celery.concurrency import solo
-from celery.utils.quorum_queues import detect_quorum_queues
 from celery.worker import state
 from kombu.common import ignore_errors
 
-from celery_wheel.compat.slots import on_slot_freed, slots
-from celery_wheel.pools.rules.intake import (
-    HOLD_S,
-    Pace,
-    lookahead,
-    must_give_back,
-    next_pace,
-    usable_slots,
-    wanted,
-)
-from celery_wheel.pools.worker.gates import Gate, take_over, wake
-from celery_wheel.pools.worker.member import Member, member_of
+from celery_wheel.compat.intake.consumer import before_each_poll, is_stopping
+from celery_wheel.compat.intake.gate import Gate
+from celery_wheel.compat.slots import on_slot_freed
+from celery_wheel.compat.worker.loop import Waker
+from celery_wheel.pools.rules.intake import HOLD_S, MOST_AHEAD, expected_starts, wanted
+from celery_wheel.pools.worker.capacity import Capacity
 
 Handler = Callable[[Any], object]
 
-_GREEN_POLL_S = 0.002
-_RATE_LIMITED_PER_SLOT = 4
+# Under gevent and eventlet nothing can wake the consumer when a task ends, so it has to look.
+_BUSY_POLL_S = 0.002
+_QUIET_POLL_S = 0.02
 
 
-class Intake(bootsteps.StartStopStep):  # type: ignore[misc]
-    """A step of Celery's consumer, started anew for each connection. It decides on the consumer's thread."""
+class _Held(NamedTuple):
+    message: Any
+    since_s: float
 
-    requires = ("celery.worker.consumer.tasks:Tasks",)
 
-    def __init__(self, consumer: Any, **options: Any) -> None:
-        super().__init__(consumer, **options)
-        self._consumer = consumer
+class Intake:
+    """Holds messages before Celery's handler, so that one that goes back has left no signal or event behind.
+
+    `on_held` is told of messages that were fetched ahead, and `on_giving_back` before such messages go back. Both
+    are called on the consumer's thread, where everything here happens unless it says otherwise.
+    """
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.on_held: Callable[[list[Any]], object] = lambda messages: None
+        self.on_giving_back: Callable[[list[Any]], object] = lambda messages: None
+        self.may_be_forwarded: Callable[[Any], bool] = lambda message: False
+        self._capacity = capacity
         self._gate: Gate | None = None
-        self._held: deque[tuple[float, Any]] = deque()
-        self._pace = Pace()
-        self._arrived = self._adjusting_soon = self._adapts = False
-        self._buckets: dict[str, Any] = {}
-        self._timer: Any = None
+        self._held: deque[_Held] = deque()
+        self._arrivals = 0
+        self._ends_s: deque[float] = deque(maxlen=MOST_AHEAD)
+        self._waker: Waker | None = None
+        self._thread = 0
+        self._is_wrapped = False
+        self._on_disconnect = ExitStack()
 
-    def include_if(self, consumer: Any) -> bool:
-        return member_of(consumer.controller) is not None
+    def expected_starts(self) -> int:
+        """How many tasks the worker will soon begin as its running ones end. Safe on any thread."""
+        return expected_starts(self._ends_s, time.monotonic())
 
-    def create(self, consumer: Any) -> None:
-        self._member: Member = consumer.controller.wheel_member
+    def wake(self) -> None:
+        """Have the consumer's loop come round. Safe on any thread."""
+        if self._waker:
+            self._waker.wake()
+
+    def give_back(self, messages: Sequence[Any]) -> None:
+        """Return unacknowledged messages to the broker: to the head of their queues, where it allows that."""
+        gate, gated = self._gate, []
+        for message in messages:
+            if gate and gate.queue_of(message):
+                gated.append(message)
+            else:
+                message.requeue()
+        if gate and gated:
+            gate.give_back(gated)
+
+    def attach(self, consumer: Any) -> None:
+        """Begin to watch the pool. Celery's strategies keep the `apply_async` that they find when they are made."""
+        self._consumer = consumer
+        self._is_solo = isinstance(consumer.pool, solo.TaskPool)
+        self._waker = consumer.hub and Waker(consumer.hub, lambda: None)
         on_slot_freed(consumer.pool, self._on_slot_freed)
-        consumer.create_task_handler = partial(self._create_task_handler, consumer.create_task_handler)
 
-    def start(self, consumer: Any) -> None:
-        self._gate = take_over(consumer)
-        self._member.connect(consumer.connection, can_pause=self._gate is not None)
-        self._adjusting_soon = False
-        # A solo pool runs tasks on this thread, and so could give nothing back during a long one. A quorum queue
-        # counts each return as a failed delivery, and drops a message that passes its limit.
-        is_quorum, _ = detect_quorum_queues(consumer.app, consumer.connection.transport.driver_type)
-        self._adapts = not (is_quorum or isinstance(consumer.pool, solo.TaskPool))
+    def connect(self) -> None:
+        """Take over a new connection, if its broker has a gate."""
+        consumer = self._consumer
+        self._thread = threading.get_ident()
+        if self._waker:
+            self._waker.register()
+        self._gate = self._capacity.open_gate(consumer)
         if self._gate is None:
             return
-        if consumer.hub:
-            self._timer = consumer.hub.call_repeatedly(HOLD_S, self._adjust_soon)
-            consumer.hub.on_tick.add(self._before_poll)
-            self._adjust_soon()
-        else:
-            connection = consumer.connection
-            connection.drain_events = partial(self._drain_events, connection.drain_events)
+        if not self._is_wrapped:
+            # By now every other step has wrapped the handler, so none sees a message that goes back.
+            consumer.create_task_handler = partial(self._create_task_handler, consumer.create_task_handler)
+            self._is_wrapped = True
+        self._on_disconnect.callback(before_each_poll(consumer, partial(self._before_poll, self._gate)))
 
-    def stop(self, consumer: Any) -> None:
-        if self._timer:
-            self._timer.cancel()
-            consumer.hub.on_tick.discard(self._before_poll)
+    def disconnect(self) -> None:
+        """Give back what is held. If the connection is gone, the broker or the next connection does that."""
+        self._on_disconnect.close()
         gate, self._gate = self._gate, None
-        if gate and self._held and consumer.connection:
-            ignore_errors(consumer, self._give_back, gate)
-        self._held.clear()
-
-    shutdown = stop
+        if gate:
+            ignore_errors(self._consumer, self._give_back_held, gate)
+            ignore_errors(self._consumer, gate.close)
 
     def _create_task_handler(self, create: Callable[[], Handler]) -> Handler:
         self._handle = create()
         return self._receive
 
     def _receive(self, message: Any) -> None:
-        if self._gate:
-            self._arrived = True
-            self._adjust_soon()
-            if self._held or self._free(slots(self._consumer.controller)) <= 0:
-                self._held.append((time.monotonic(), message))
-                return
-        self._begin(message)
+        if self._gate and self._gate.queue_of(message):
+            self._held.append(_Held(message, time.monotonic()))
+            self._arrivals += 1
+        else:
+            self._handle(message)
 
-    def _begin(self, message: Any) -> None:
-        headers = message.headers or {}
-        self._member.note_start(headers)
-        if bucket := self._consumer.task_buckets.get(headers.get("task")):
-            self._buckets[headers["task"]] = bucket
-        self._handle(message)
+    def _before_poll(self, gate: Gate) -> float | None:
+        gate.flush()
+        if self._gate is not gate or is_stopping():
+            return 0
+        capacity, held, now_s = self._capacity, self._held, time.monotonic()
+        if held and capacity.must_give_back(waited_s=now_s - held[0].since_s):
+            self._give_back_held(gate)
 
-    def _adjust(self) -> None:
-        if self._gate and self._arrived:
-            self._gate.admit(0)
-        self._arrived = self._adjusting_soon = False
-        if self._gate is None:
-            return
-        member, held, now_s = self._member, self._held, time.monotonic()
-        member.watch(now_s)
-        if held and must_give_back(member.pool, member.load, self._pace, held[0][0], now_s):
-            self._give_back(self._gate)
-        count = slots(self._consumer.controller)
-        while (free := self._free(count)) > 0 and held:
-            self._begin(held.popleft()[1])
-        ahead = lookahead(member.pool, count, member.load, self._pace, now_s)
-        is_throttled = self._buckets and self._rate_limited() >= _RATE_LIMITED_PER_SLOT * count
-        self._gate.admit(0 if is_throttled else wanted(free, ahead, len(held)))
+        room = capacity.room(len(held))
+        count = wanted(room, capacity.lookahead(expected_starts(self._ends_s, now_s)), len(held))
+        gate.admit(capacity.asks(count, room - len(held), (each.message for each in held)) if count else ())
+        arrivals, self._arrivals = self._arrivals, 0
+        if has_begun := bool(held) and room > 0:
+            self._begin_held(gate)
+        if arrivals and (ahead := [each.message for each in held][-arrivals:]):
+            self.on_held([message for message in ahead if not self.may_be_forwarded(message)])
 
-    def _free(self, count: int) -> int:
-        return usable_slots(count, self._member.load) - len(state.reserved_requests)
+        if arrivals or has_begun:
+            return 0
+        if self._waker:
+            return HOLD_S / 2 if held else None
+        if self._ends_s and now_s - self._ends_s[-1] < HOLD_S:
+            return _BUSY_POLL_S
+        return None if count and not state.reserved_requests else _QUIET_POLL_S
 
-    def _rate_limited(self) -> int:
-        return sum(len(bucket.contents) for bucket in self._buckets.values())
+    def _begin_held(self, gate: Gate) -> None:
+        while self._held and (room := self._capacity.room(len(self._held))) > 0:
+            if not self._capacity.accept(self._held[0].message, room):
+                self._give_back_held(gate)
+                break
+            self._handle(self._held.popleft().message)
+            if self._is_solo:
+                # The task has run on this thread, and its acknowledgement waits for the loop.
+                break
 
-    def _give_back(self, gate: Gate) -> None:
-        gate.admit(0)
-        messages = [message for _, message in self._held]
-        self._held.clear()
-        gate.give_back(messages)
+    def _give_back_held(self, gate: Gate) -> None:
+        try:
+            gate.admit(())
+        finally:
+            messages = [each.message for each in self._held]
+            self._held.clear()
+            self._arrivals = 0
+            if messages:
+                self.on_giving_back(messages)
+        if messages:
+            gate.give_back(messages)
 
-    def _adjust_soon(self) -> None:
-        """Safe on any thread."""
-        if not self._adjusting_soon and self._consumer.hub:
-            self._adjusting_soon = True
-            self._consumer.hub.call_soon(self._adjust)
+    def _on_slot_freed(self, outcome: object) -> None:
+        self._ends_s.append(time.monotonic())
+        # The pool reports a lost or timed-out task from a timer, after which the loop would wait.
+        if self._gate and (threading.get_ident() != self._thread or not isinstance(outcome, tuple)):
+            self.wake()
 
-    def _before_poll(self) -> None:
-        if self._adjusting_soon:
-            wake(self._consumer.hub)
 
-    def _drain_events(self, drain_events: Callable[..., Any], timeout: float) -> Any:
-        """Under gevent and eventlet Celery has no loop to wake, so it must come round by itself."""
-        self._adjust()
-        busy = self._held or state.reserved_requests
-        return drain_events(timeout=_GREEN_POLL_S if busy else HOLD_S)
+class IntakeStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    """The step of Celery's consumer that starts and stops the worker's `Intake` with each connection."""
 
-    def _on_slot_freed(self, outcome: Any) -> None:
-        if self._adapts:
-            # A failure has no runtime.
-            runtime_s = outcome[2] if isinstance(outcome, tuple) and outcome[2] is not None else inf
-            self._pace = next_pace(self._pace, runtime_s, time.monotonic())
-        self._adjust_soon()
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def create(self, consumer: Any) -> None:
+        consumer.controller.wheel_intake.attach(consumer)
+
+    def start(self, consumer: Any) -> None:
+        consumer.controller.wheel_intake.connect()
+
+    def stop(self, consumer: Any) -> None:
+        consumer.controller.wheel_intake.disconnect()
+
+    shutdown = stop

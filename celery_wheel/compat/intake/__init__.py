@@ -1,0 +1,7 @@
+"""Controls when a worker takes messages from its broker, by reaching into kombu and Celery's consumer.
+
+Celery's prefetch counts unacknowledged messages. Most tasks are acknowledged as they start, so it cannot say
+"only for a free slot", and on Redis it costs three round trips for each message. A gate replaces it.
+
+tests/acceptance/test_intake.py and test_pools.py run every reach here against the real libraries.
+"""

@@ -1,0 +1,77 @@
+"""What the intake needs of Celery's consumer: its loop, its prefetch, and whether the user chose that."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+from celery.worker import state
+
+_DEFAULT_MULTIPLIER = 4
+_SHORTEST_DRAIN_S = 0.001
+
+
+def before_each_poll(consumer: Any, work: Callable[[], float | None]) -> Callable[[], None]:
+    """Have the consumer's loop call `work` whenever it is about to wait. Returns a function that undoes this.
+
+    `work` returns the longest that the loop may then wait, or None for as long as it likes.
+    """
+    hub, connection = consumer.hub, consumer.connection
+    if hub is None:
+        drain_events = connection.drain_events
+
+        def work_and_drain(timeout: float) -> Any:
+            wait_s = work()
+            return drain_events(timeout=timeout if wait_s is None else max(wait_s, _SHORTEST_DRAIN_S))
+
+        connection.drain_events = work_and_drain
+        return lambda: None
+
+    # `on_tick` is the public hook, but has no order. This comes after the acknowledgements that `call_soon` makes,
+    # and before the ticks in which the pool writes its tasks and the transport sends its BRPOP.
+    fire_timers = hub.fire_timers
+
+    def work_and_fire(*args: Any, **options: Any) -> float:
+        wait_s = work()
+        delay_s: float = fire_timers(*args, **options)
+        return 0 if hub._ready else delay_s if wait_s is None else min(wait_s, delay_s)
+
+    hub.fire_timers = work_and_fire
+    # The loop fires timers only while it has one.
+    timer = hub.call_repeatedly(1.0, lambda: None)
+
+    def undo() -> None:
+        hub.fire_timers = fire_timers
+        timer.cancel()
+
+    return undo
+
+
+def is_stopping() -> bool:
+    """Whether a signal has told the worker to stop. The flags hold an exit status, which may be 0."""
+    stop, terminate = state.should_stop, state.should_terminate
+    return (stop is not None and stop is not False) or (terminate is not None and terminate is not False)
+
+
+def unacknowledged(consumer: Any) -> int:
+    """The number of messages that a worker on Redis has taken, and neither acknowledged nor returned."""
+    qos = consumer.task_consumer.channel.qos
+    return len(qos._delivered) - len(qos._dirty)
+
+
+def prefetch_is_disabled(app: Any) -> bool:
+    """Whether `worker_disable_prefetch` is on. Celery 5.5 has no such setting, and ignores it."""
+    defaults = app.conf.maps[-1]
+    return "worker_disable_prefetch" in defaults and bool(app.conf.worker_disable_prefetch)
+
+
+def chosen_multiplier(consumer: Any) -> int | None:
+    """The prefetch multiplier, if the user set one, even to Celery's default."""
+    conf, command = consumer.app.conf, click.get_current_context(silent=True)
+    source = command and command.get_parameter_source("prefetch_multiplier")
+    names = ("worker_prefetch_multiplier", "celeryd_prefetch_multiplier")
+    is_chosen = (
+        consumer.prefetch_multiplier != _DEFAULT_MULTIPLIER
+        or source in (click.core.ParameterSource.COMMANDLINE, click.core.ParameterSource.ENVIRONMENT)
+        or any(str(key).lower().endswith(names) for given in conf.maps[:-1] for key in list(given))
+    )
+    return consumer.prefetch_multiplier if is_chosen else None
