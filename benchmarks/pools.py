@@ -13,14 +13,14 @@ from benchmarks.scheduling.video_site import MEAN_RUNTIME_S, VideoSite
 POOLS = {
     "switches": {"tasks": ["switch"], "concurrency": 2, "priority": "critical"},
     "pushes": {"tasks": ["push"], "concurrency": 6},
-    "reports": {"tasks": ["report"], "concurrency": 8, "priority": "low"},
+    "reports": {"tasks": ["report"], "concurrency": 8, "priority": "low", "helps": ["pushes"]},
 }
 ROW_LOCK_PROCESSES = 3
 CLASSES = {"switch": "switches (important)", "push": "pushes", "report": "reports"}
 TARGETS = {
     ("switch", "mean"): "20x the row-lock scheduler",
     ("switch", "p99"): "20x the row-lock scheduler, and 50 ms",
-    (None, "mean"): "2.94x the row-lock scheduler",
+    (None, "mean"): "40% below the row-lock scheduler",
 }
 
 _TASKS = f"""

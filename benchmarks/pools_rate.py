@@ -8,6 +8,7 @@ from benchmarks.harness.turns import medians_by_turns
 from celery_wheel import Wheel
 
 SLOTS = 2
+TARGETS = {"redis": "2.4x", "rabbitmq": "1x"}
 
 _TASKS = """
 @app.task(name="empty")
@@ -22,7 +23,7 @@ def mark():
 
 
 def run(bench):
-    count, turns = bench.size(3000, quick=100), bench.size(3, quick=1)
+    count, turns = bench.size(6000, quick=100), bench.size(3, quick=1)
     for label, kind in bench.cases({"Redis": "redis", "RabbitMQ": "rabbitmq"}).items():
         bench.warm_up(kind, "mariadb")
         ours, plain = medians_by_turns(partial(measure, bench, kind, count), (True, False), turns)
@@ -32,7 +33,7 @@ def run(bench):
             "tasks/s",
             peers={"plain worker": plain},
             better="higher",
-            target="0.9x",
+            target=TARGETS[kind],
             note=f"median of {turns}",
         )
 

@@ -149,7 +149,9 @@ class RedisGate:
             ],
         }
         keys = [*self._unacked, *(source.list_key for source in sources)]
-        reply = self._pipeline.call(("EVAL", redis_scripts.FETCH, len(keys), *keys, json.dumps(plan), time.time()))
+        reply = self._pipeline.call(
+            ("EVAL", redis_scripts.FETCH, len(keys), *keys, json.dumps(plan), time.time())
+        )
         if reply is None:
             # The script may have run all the same. These are all the tags that it can have made.
             self._queue_give_back(
@@ -187,7 +189,9 @@ class RedisGate:
             message = self._channel.Message(payload, channel=self._channel)
         except Exception as error:
             # Left in the record, it would stop every worker that tried to restore it.
-            logger.error("Dropped an item of queue %r that is no message (%r): %.200r", source.queue, error, raw)
+            logger.error(
+                "Dropped an item of queue %r that is no message (%r): %.200r", source.queue, error, raw
+            )
             self._qos.ack(tag)
             return
         message.delivery_tag, message.wheel_source = tag, source

@@ -59,7 +59,9 @@ class PrefetchCapacity(Capacity):
         gate = None if isinstance(consumer.pool, solo.TaskPool) else open_redis_gate(consumer, helped=())
         self._consumer = consumer
         self._needs_slot = prefetch_is_disabled(consumer.app)
-        may_pass = gate and gate.can_fetch_ahead and not self._needs_slot and chosen_multiplier(consumer) is None
+        may_pass = (
+            gate and gate.can_fetch_ahead and not self._needs_slot and chosen_multiplier(consumer) is None
+        )
         self._most_ahead = MOST_AHEAD if may_pass else 0
         return gate
 
@@ -86,7 +88,9 @@ class PoolCapacity(Capacity):
 
     def open_gate(self, consumer: Any) -> Gate | None:
         member = self._member
-        gate = open_redis_gate(consumer, member.helped) or open_rabbitmq_gate(consumer, member.queue, member.helped)
+        gate = open_redis_gate(consumer, member.helped) or open_rabbitmq_gate(
+            consumer, member.queue, member.helped
+        )
         member.connect(consumer.connection, can_pause=gate is not None)
         if self._helping:
             self._helping.connect(consumer, gate)
@@ -108,7 +112,9 @@ class PoolCapacity(Capacity):
             return member.pool.prefetch * count
         if not self._gate.can_fetch_ahead:
             return 0
-        return lookahead(expected_starts, count, (self._multiplier - 1) * count if self._multiplier else MOST_AHEAD)
+        return lookahead(
+            expected_starts, count, (self._multiplier - 1) * count if self._multiplier else MOST_AHEAD
+        )
 
     def asks(self, count: int, free: int, held: Iterable[Any]) -> list[Ask]:
         asks = [Ask(None, count)]
@@ -123,7 +129,7 @@ class PoolCapacity(Capacity):
         return [ask for ask in asks if waiting[ask.queue] < _RATE_LIMITED_PER_SLOT * slots(self._worker)]
 
     def accept(self, message: Any, room: int) -> bool:
-        headers, queue = message.headers or {}, self._helping and self._helped_queue(message)
+        headers, queue = message.headers or {}, self._helped_queue(message)
         if self._helping and not self._helping.may_begin(queue, room):
             return False
         if not queue:

@@ -43,10 +43,14 @@ class Helping:
         self._gate = gate
         signals.task_received.connect(self._on_received, sender=consumer, weak=False, dispatch_uid=__name__)
         if gate is None:
-            logger.warning("Pool %s helps others, but that works only on Redis and RabbitMQ.", self._member.name)
+            logger.warning(
+                "Pool %s helps others, but that works only on Redis and RabbitMQ.", self._member.name
+            )
             return
         is_redis = consumer.connection.transport.driver_type == "redis"
-        self._order = helping.order_of_help(self._member.pool, self._member.helped, low_numbers_first=is_redis)
+        self._order = helping.order_of_help(
+            self._member.pool, self._member.helped, low_numbers_first=is_redis
+        )
         for name in self._member.helped:
             queue = consumer.task_consumer.add_queue(consumer.app.amqp.queues[name])
             queue.declare()
