@@ -134,7 +134,7 @@ def test_an_urgent_task_takes_the_next_free_slot_even_after_a_flood_of_quick_one
     site, broker_url, project, pool_type
 ):
     site = site(broker_url)
-    for _ in range(20 if pool_type == "gevent" else 100):
+    for _ in range(100):
         site.app.send_task("slow.empty", priority="low")
     for number in range(5):
         site.send("slow.work", number, held=True, priority="low")

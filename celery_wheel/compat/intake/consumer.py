@@ -1,33 +1,53 @@
 """What the intake needs of Celery's consumer: its loop, its prefetch, and whether the user chose that."""
 
+import socket
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import click
 from celery.worker import state
 
+Work = Callable[[], float | None]
+
 _DEFAULT_MULTIPLIER = 4
 _SHORTEST_DRAIN_S = 0.001
 
 
-def before_each_poll(consumer: Any, work: Callable[[], float | None]) -> Callable[[], None]:
+def before_each_poll(consumer: Any, work: Work) -> Callable[[], None]:
     """Have the consumer's loop call `work` whenever it is about to wait. Returns a function that undoes this.
 
     `work` returns the longest that the loop may then wait, or None for as long as it likes.
     """
-    hub, connection = consumer.hub, consumer.connection
-    if hub is None:
-        drain_events = connection.drain_events
+    return (_before_hub_polls if consumer.hub else _before_draining)(consumer, work)
 
-        def work_and_drain(timeout: float) -> Any:
+
+def _before_draining(consumer: Any, work: Work) -> Callable[[], None]:
+    connection, is_hooked = consumer.connection, True
+    drain_events = connection.drain_events
+
+    def work_and_drain(timeout: float) -> None:
+        # It stays for the whole timeout, since Celery 5.7 waits 0.1 s on another connection between two calls.
+        until_s = time.monotonic() + timeout
+        while is_hooked and not is_stopping() and (left_s := until_s - time.monotonic()) > 0:
+            consumer.perform_pending_operations()
             wait_s = work()
-            return drain_events(timeout=timeout if wait_s is None else max(wait_s, _SHORTEST_DRAIN_S))
+            with suppress(socket.timeout):
+                drain_events(timeout=max(left_s if wait_s is None else wait_s, _SHORTEST_DRAIN_S))
 
-        connection.drain_events = work_and_drain
-        return lambda: None
+    def undo() -> None:
+        nonlocal is_hooked
+        is_hooked, connection.drain_events = False, drain_events
 
+    connection.drain_events = work_and_drain
+    return undo
+
+
+def _before_hub_polls(consumer: Any, work: Work) -> Callable[[], None]:
     # `on_tick` is the public hook, but has no order. This comes after the acknowledgements that `call_soon` makes,
     # and before the ticks in which the pool writes its tasks and the transport sends its BRPOP.
+    hub = consumer.hub
     fire_timers = hub.fire_timers
 
     def work_and_fire(*args: Any, **options: Any) -> float:

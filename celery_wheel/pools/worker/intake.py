@@ -119,15 +119,15 @@ class Intake:
         if self._gate is not gate or is_stopping():
             return 0
         capacity, held, now_s = self._capacity, self._held, time.monotonic()
-        if held and capacity.must_give_back(waited_s=now_s - held[0].since_s):
-            self._give_back_held(gate)
-
         room = capacity.room(len(held))
         count = wanted(room, capacity.lookahead(expected_starts(self._ends_s, now_s)), len(held))
         gate.admit(capacity.asks(count, room - len(held), (each.message for each in held)) if count else ())
         arrivals, self._arrivals = self._arrivals, 0
         if has_begun := bool(held) and room > 0:
             self._begin_held(gate)
+        if held and capacity.must_give_back(waited_s=now_s - held[0].since_s):
+            self._give_back_held(gate)
+            return 0
         if arrivals and (ahead := [each.message for each in held][-arrivals:]):
             self.on_held([message for message in ahead if not self.may_be_forwarded(message)])
 
