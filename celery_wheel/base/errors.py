@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+# What reading a stored row can raise if it was spoiled by hand.
+CORRUPT_ROW_ERRORS = (ValueError, TypeError, ArithmeticError)
+
 
 class WheelError(Exception):
     """The base of every error that this package raises on purpose."""

@@ -1,7 +1,6 @@
 """Sends the signals of runs that have ended badly."""
 
 from collections.abc import Iterable
-from types import SimpleNamespace
 
 from celery_wheel import signals
 from celery_wheel.runs.run import Run
@@ -9,11 +8,11 @@ from celery_wheel.runs.sql.endings import Ended
 
 
 def announce(ended: Iterable[Ended]) -> None:
-    """Call it once the transaction has committed."""
-    for row, standing, _ in ended:
-        if standing.state not in ("failed", "lost", "missed"):
+    """Send `run_failed`, `run_lost` or `run_missed` for each. Call it once the transaction has committed."""
+    for one in ended:
+        if one.after.state not in ("failed", "lost", "missed"):
             continue
-        run = Run.from_row(SimpleNamespace(**row._asdict() | standing._asdict()))
+        run = Run.from_row(one.after)
         if run.state == "missed":
             signals.run_missed.send(
                 sender=run.task, schedule=run.schedule or run.id, due_at=run.due_at, count=1

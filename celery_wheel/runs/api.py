@@ -16,13 +16,12 @@ from celery_wheel.base.page import Page, check_limit
 from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
+from celery_wheel.runs.rules.record import workflow_of
 from celery_wheel.runs.rules.states import RUN_STATES, RunState
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import history, paging
 from celery_wheel.runs.sql.paging import Position, Search
 from celery_wheel.store.schema import runs
-from celery_wheel.workflows.rules.graphs import workflow_of
-from celery_wheel.workflows.sql.advancing import Advance
 
 S = TypeVar("S", bound=str)
 
@@ -93,10 +92,9 @@ class Runs:
 
         def replay(connection: Connection, database: Database) -> int:
             locked = history.lock_replayable(connection, database, shares[database])
-            advance = Advance(connection, database, now_us)
-            advance.replay(locked)
-            advance.write()
-            return len(locked)
+            from celery_wheel.workflows.sql import lifecycle
+
+            return lifecycle.replay(connection, database, locked, now_us, False)
 
         return sum(store.transact(shares, replay))
 

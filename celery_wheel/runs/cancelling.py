@@ -92,5 +92,5 @@ def _withdraw(
     ended = endings.end_runs(connection, database, ids, "cancelled", now_us, why, states)
     return [
         Withdrawn(row, delays.message_of(connection, row.id) if row.state == "waiting" else None)
-        for row, _, _ in ended
+        for row, _ in ended
     ]

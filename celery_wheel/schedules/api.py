@@ -10,27 +10,28 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from sqlalchemy import Connection
+from typing_extensions import Unpack
 
 from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError, suggest
 from celery_wheel.base.ids import partition_of
-from celery_wheel.base.instants import to_datetime, to_us
+from celery_wheel.base.instants import to_us
 from celery_wheel.base.page import Page, check_limit
-from celery_wheel.base.process.collector import collector_paused
 from celery_wheel.base.text import check_name, clip
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import CHUNK
-from celery_wheel.runs.rules.states import Sendable
+from celery_wheel.db.queries import CHUNK
 from celery_wheel.runs.run import Run
-from celery_wheel.runs.sql import endings, firing
+from celery_wheel.runs.sql import rows
+from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.applying import PAUSED, Application, Progressed, refuse_if_in_code
 from celery_wheel.schedules.drafting import Drafter
-from celery_wheel.schedules.rules.keywords import check_group
+from celery_wheel.schedules.rules.keywords import ScheduleKeywords, UpdateKeywords, check_group
 from celery_wheel.schedules.rules.occurrences import backfill_runs, runs_by_hand
 from celery_wheel.schedules.rules.stored import SCHEDULE_STATES, Draft, ScheduleState, StoredSchedule
 from celery_wheel.schedules.schedule import Changes, Schedule
 from celery_wheel.schedules.sql import RacedError, ScheduleFilter
+from celery_wheel.schedules.updating import check_version, try_update
 
 T = TypeVar("T")
 Fields = Mapping[str, Any]
@@ -46,15 +47,19 @@ class Schedules:
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def put(self, name: str, task: Any = None, schedule: Any = None, **keywords: Any) -> Schedule:
+    def put(
+        self, name: str, task: Any = None, schedule: Any = None, **keywords: Unpack[ScheduleKeywords]
+    ) -> Schedule:
         """Create or replace a schedule. An identical put changes nothing.
 
-        `task` is a name, a task or a signature. With `workflow=` in its place, each occurrence starts that workflow.
+        `task` is a name, a task or a signature. With `workflow=` instead, each occurrence starts that workflow.
         """
         definition = {"name": name, "task": task, "schedule": schedule, **keywords}
         return self.apply(self._drafts([definition])).stored[0]
 
-    def create(self, name: str, task: Any = None, schedule: Any = None, **keywords: Any) -> Schedule:
+    def create(
+        self, name: str, task: Any = None, schedule: Any = None, **keywords: Unpack[ScheduleKeywords]
+    ) -> Schedule:
         """As `put`, but raises `ConflictError` if the name is taken."""
         (draft,) = self._drafts([{"name": name, "task": task, "schedule": schedule, **keywords}])
         database = self._database_of(name)
@@ -67,14 +72,23 @@ class Schedules:
             ) from None
         return Schedule(new, now_us)
 
-    @collector_paused()
+    def update(
+        self, name: str, *, if_version: str | None = None, **keywords: Unpack[UpdateKeywords]
+    ) -> Schedule:
+        """Change only the named keywords. None gives one its default.
+
+        With `if_version`, raises `ConflictError` unless the schedule's `version` is still that.
+        """
+        while (updated := try_update(self._context, self.get(name), keywords, if_version)) is None:
+            pass  # Another edit came first, so begin again from that one.
+        return updated
+
     def put_many(
         self, definitions: Definitions, *, dry_run: bool = False, progressed: Progressed | None = None
     ) -> Changes:
         """Each is a mapping of the arguments of `put`. If any is refused, nothing changes."""
         return self.apply(self._drafts(definitions), dry_run=dry_run, progressed=progressed)
 
-    @collector_paused()
     def sync(
         self,
         group: str,
@@ -198,9 +212,12 @@ class Schedules:
         """What fell due during the pause is counted as skipped."""
         return self._change(name, StoredSchedule.resume)
 
-    def delete(self, name: str) -> None:
+    def delete(self, name: str, *, if_version: str | None = None) -> None:
+        """Delete a schedule, and cancel the runs that it has not sent. `if_version` is as in `update`."""
+
         def delete(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> None:
             refuse_if_in_code(stored)
+            check_version(Schedule(stored, now_us), if_version)
             Application(connection, database).delete([stored])
 
         self._holding(name, delete)
@@ -208,13 +225,12 @@ class Schedules:
     def trigger(self, name: str) -> Run:
         """Run it now, paused or not, without moving its next occurrence. With shards, returns the first."""
 
-        def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> Sendable:
-            new = runs_by_hand(_readable(stored).definition, now_us, origin=str(uuid4()))
-            firing.add_waiting(connection, database, [(new, now_us)], now_us)
-            return new[0]
+        def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> Run:
+            new = runs_by_hand(_readable(stored).definition, now_us, origin=str(uuid4()), send_us=now_us)
+            rows.insert(connection, database, new, now_us)
+            return Run.from_row(new[0])
 
-        run = self._holding(name, add)
-        return Run(run.id, run.id, run.task, "waiting", to_datetime(run.due_us), name)
+        return self._holding(name, add)
 
     def backfill(self, name: str, start: datetime, end: datetime) -> int:
         """Send the past occurrences from `start` to `end` inclusive, oldest first and paced.
@@ -225,8 +241,10 @@ class Schedules:
 
         def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> int:
             paced = backfill_runs(_readable(stored), start_us, end_us, now_us, store_id)
-            schedules.forget_withdrawn(connection, [run.id for runs, _ in paced for run in runs])
-            return firing.add_waiting(connection, database, paced, now_us)
+            kept = schedules.forget_withdrawn(connection, database, [run.id for run in paced])
+            new = [run for run in paced if run.id not in kept]
+            rows.insert(connection, database, new, now_us)
+            return len(new)
 
         return self._holding(name, add)
 
@@ -251,7 +269,7 @@ class Schedules:
             if (new := changed(stored, now_us)) is not stored:
                 schedules.save(connection, database, [new], now_us)
             if withdrawal:
-                endings.withdraw(connection, database, [name], now_us, withdrawal)
+                outcomes.withdraw(connection, database, [name], now_us, withdrawal)
             return Schedule(new, now_us)
 
         return self._holding(name, change)

@@ -6,8 +6,8 @@ from sqlalchemy import Connection
 
 from celery_wheel.base.errors import ConflictError
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import chunks
-from celery_wheel.runs.sql import endings
+from celery_wheel.db.queries import chunks
+from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
@@ -48,7 +48,7 @@ class Application:
         if not self._dry_run:
             names = [one.definition.name for one in locked]
             schedules.remove(self.connection, self.database, names)
-            endings.withdraw(self.connection, self.database, names, self.now_us, "Its schedule was deleted.")
+            outcomes.withdraw(self.connection, self.database, names, self.now_us, "Its schedule was deleted.")
 
     def _put(self, drafts: dict[str, Draft]) -> None:
         # Only what will change is locked, so that the rest goes on firing through a long transaction.
@@ -68,7 +68,7 @@ class Application:
             schedules.save(self.connection, self.database, [new for _, new in edits], self.now_us)
             schedules.insert(self.connection, self.database, created, self.now_us)
             paused = [new.definition.name for old, new in edits if old.note is None and new.note is not None]
-            endings.withdraw(self.connection, self.database, paused, self.now_us, PAUSED)
+            outcomes.withdraw(self.connection, self.database, paused, self.now_us, PAUSED)
 
     def _created(self, draft: Draft) -> StoredSchedule:
         """Schedules with one rule begin alike, and searching a calendar is the dear part."""

@@ -1,28 +1,34 @@
 """Reading and writing schedules."""
 
+from collections import namedtuple
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select
 from sqlalchemy.exc import IntegrityError
 
 from celery_wheel.base.errors import StoreError
 from celery_wheel.base.ids import partition_of
 from celery_wheel.base.text import clip
+from celery_wheel.db.bulk import insert_rows, update_rows
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import Query, chunks, insert_many, update_many, using
-from celery_wheel.db.statements.packed import read_packed
+from celery_wheel.db.queries import Query, chunks, using
+from celery_wheel.runs.rules.states import GRACE_US
 from celery_wheel.schedules.rules.definition import Definition
 from celery_wheel.schedules.rules.stored import ScheduleState, StoredSchedule
 from celery_wheel.schedules.rules.timetable import Progress
 from celery_wheel.store.schema import groups, runs, schedules
 
-_REST = StoredSchedule._fields[2:]
-_READ = (*Definition._fields, *Progress._fields, *_REST)
-_WRITTEN = (*_READ[1:], "partition", "state", "next_check_us")
-_PROGRESS_AT, _REST_AT = len(Definition._fields), len(_READ) - len(_REST)
+# A stored schedule's own fields, beside its definition and its progress.
+_OWN = tuple(name for name in StoredSchedule._fields if name not in ("definition", "progress"))
+_READ = (*Definition._fields, *Progress._fields, *_OWN)
+_definition_in, _progress_in, _own_in = (
+    itemgetter(*map(_READ.index, names)) for names in (Definition._fields, Progress._fields, _OWN)
+)
+# The runs that a pause or a deletion withdraws.
+IS_UNSENT = (runs.c.state == "waiting", runs.c.attempt == 0)
 
 _SELECT = select(*(schedules.c[name] for name in _READ)).where(
     schedules.c.namespace == bindparam("namespace")
@@ -71,7 +77,7 @@ def lock(connection: Connection, database: Database, names: Sequence[str]) -> li
 
 def lock_group(connection: Connection, database: Database, group: str) -> None:
     """Its schedules' own locks would not do, since those that another is creating cannot be seen yet."""
-    insert_many(connection, groups, ("namespace", "name"), [(database.namespace, group)])
+    insert_rows(connection, groups, [{"name": group}], namespace=database.namespace)
     connection.execute(select(groups).where(database.holds(groups), groups.c.name == group).with_for_update())
 
 
@@ -133,15 +139,15 @@ def names_around(connection: Connection, database: Database, name: str) -> list[
 
 
 def insert(connection: Connection, database: Database, new: Sequence[StoredSchedule], now_us: int) -> None:
-    rows = _rows(database, new, now_us)
+    """Add schedules. Raises `RacedError` if a name is taken."""
     try:
-        insert_many(connection, schedules, ("namespace", "name", *_WRITTEN), rows, strict=True)
+        insert_rows(connection, schedules, _rows(new, now_us), strict=True, namespace=database.namespace)
     except IntegrityError:
         raise RacedError("Others are creating schedules of the same names. Try again.") from None
 
 
 def save(connection: Connection, database: Database, locked: Sequence[StoredSchedule], now_us: int) -> None:
-    update_many(connection, schedules, _WRITTEN, _rows(database, locked, now_us))
+    update_rows(connection, schedules, _rows(locked, now_us), namespace=database.namespace)
 
 
 def change(
@@ -170,11 +176,13 @@ def flag(connection: Connection, database: Database, errors: dict[str, str | Non
     change(connection, database, list(errors), flagged, now_us)
 
 
-def check_again(connection: Connection, database: Database, names: Sequence[str], now_us: int) -> None:
-    """Have the owner reconsider schedules that wait for a run which has now ended."""
-    named = schedules.c.name.in_(names)
-    statement = update(schedules).where(database.holds(schedules), named, schedules.c.next_check_us > now_us)
-    connection.execute(using(statement, schedules).values(next_check_us=now_us))
+def unsent_runs(database: Database, now_us: int) -> Query:
+    """Select the ids of the runs that schedules have yet to send.
+
+    A schedule adds a run only when that is due, so the index passes over its history and over future delays.
+    """
+    query = using(select(runs.c.id), runs, "state").where(database.holds(runs), *IS_UNSENT)
+    return query.where(runs.c.due_us < now_us + GRACE_US)
 
 
 def remove(connection: Connection, database: Database, names: Sequence[str]) -> None:
@@ -182,46 +190,56 @@ def remove(connection: Connection, database: Database, names: Sequence[str]) -> 
         connection.execute(delete(schedules).where(database.holds(schedules), schedules.c.name.in_(some)))
 
 
-def forget_withdrawn(connection: Connection, ids: Sequence[str]) -> None:
-    """Of these runs, remove those that were cancelled unsent, so that they can be added again."""
-    unsent = delete(runs).where(
-        runs.c.state == "cancelled", runs.c.sent_us.is_(None), runs.c.started_us.is_(None)
-    )
+def forget_withdrawn(connection: Connection, database: Database, ids: Sequence[str]) -> set[str]:
+    """Delete those of these runs that were cancelled unsent, so that they can be added again.
+
+    Returns the ids of the others that exist.
+    """
+    is_withdrawn = (runs.c.state == "cancelled") & runs.c.sent_us.is_(None) & runs.c.started_us.is_(None)
+    query = using(select(runs.c.id, is_withdrawn), runs).where(database.holds(runs))
+    kept = set[str]()
     for some in chunks(ids, 500):
-        found = using(select(runs.c.id), runs).where(runs.c.id.in_(some), runs.c.state == "cancelled")
-        if cancelled := list(connection.scalars(found)):
-            connection.execute(unsent.where(runs.c.id.in_(cancelled)))
+        found = connection.execute(query.where(runs.c.id.in_(some))).all()
+        kept.update(id for id, withdrawn in found if not withdrawn)
+        if gone := [id for id, withdrawn in found if withdrawn]:
+            connection.execute(delete(runs).where(runs.c.id.in_(gone), is_withdrawn))
+    return kept
 
 
 def _by_name(
     connection: Connection, query: Query, names: Sequence[str], **values: object
 ) -> list[StoredSchedule]:
-    found = []
-    for some in chunks(names):
-        execute = partial(connection.execute, parameters={"names": some, **values})
-        found += _read(read_packed(connection, query, execute))
-    return found
+    return [
+        one
+        for some in chunks(names)
+        for one in _read(connection.execute(query, {"names": some, **values}).all())
+    ]
 
 
 def _read(rows: Iterable[Any]) -> list[StoredSchedule]:
     return [
         StoredSchedule(
-            Definition(*row[:_PROGRESS_AT]), Progress(*row[_PROGRESS_AT:_REST_AT]), *row[_REST_AT:]
+            Definition._make(_definition_in(row)), Progress._make(_progress_in(row)), *_own_in(row)
         )
-        for row in rows
+        for row in map(tuple, rows)
     ]
 
 
-def _rows(database: Database, some: Sequence[StoredSchedule], now_us: int) -> list[tuple[Any, ...]]:
-    namespace = database.namespace
+# A whole row of the table. A dict for each would make storing a million schedules much slower.
+_Row = namedtuple("_Row", (*_READ, "partition", "state", "next_check_us"))  # type: ignore[misc]
+_own_of = attrgetter(*_OWN)
+
+
+def _rows(some: Sequence[StoredSchedule], now_us: int) -> list[_Row]:
     return [
-        (
-            namespace,
-            *one.definition,
-            *one.progress,
-            *one[2:],
-            partition_of(one[0].name),
-            *one.standing(now_us),
+        _Row._make(
+            (
+                *one.definition,
+                *one.progress,
+                *_own_of(one),
+                partition_of(one.definition.name),
+                *one.standing(now_us),
+            )
         )
         for one in some
     ]

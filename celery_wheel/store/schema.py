@@ -165,6 +165,10 @@ schedules = _table(
     _required("skipped", BigInteger),
     # When its owner must look at it next. Null while it cannot fire.
     Column("look_us", BigInteger, key="next_check_us"),
+    # With an `overlap` policy: the due time of the last run that had to ask for its turn, such as a replay.
+    Column("turn_us", BigInteger),
+    # True while some of its runs may be waiting for their turn.
+    Column("has_held_runs", Boolean),
     _next_check_index("schedules", "name"),
     _sparse("celery_wheel_schedules_group", "group", "group", "namespace", "name"),
     Index("celery_wheel_schedules_state", "state", "namespace", "name"),
@@ -229,6 +233,24 @@ runs = _table(
     # The end under which its workflow run counts it. A run can come back from some ends by itself.
     Column("counted", word(10)),
     Column("result", LONG_TEXT),
+    # Its schedule's `deadline`: unless it has started by then, it is missed.
+    Column("start_by_us", BigInteger),
+    # A delay's `expires`, if that was given in seconds. It counts again for each attempt.
+    Column("expires_after_us", BigInteger),
+    # True if its schedule lets no other occurrence run beside it, by `overlap` or `after_finish`.
+    Column("exclusive", Boolean),
+    # What keeps a waiting run back although its time has come: "overlap".
+    Column("held_by", word(10)),
+    # The last attempt that the task began itself, by `Task.retry`. An earlier one's success does not end the run.
+    Column("own_retry_attempt", Integer),
+    # How often a node has sent this attempt again because its message had vanished.
+    _required("resends", Integer, "0"),
+    # How many workers have died while they held it.
+    _required("deaths", Integer, "0"),
+    # A copy that the broker redelivered was dropped, so only the store can send it again.
+    Column("redelivered", Boolean),
+    # It was cancelled while it ran, and counts as running until then, or until its worker reports.
+    Column("stopping_until_us", BigInteger),
     _next_check_index("runs", "id"),
     # With the schedule at its end, a search by state and schedule reads no row that it will not return.
     Index("celery_wheel_runs_state", "state", "namespace", "due_us", "id", "schedule"),
@@ -238,9 +260,31 @@ runs = _table(
     keyed_by_namespace=False,
 )
 # These may be large, and only sending needs them.
-_LARGE = ("call", "message", "retry_message", "result")
-SMALL_RUN_COLUMNS = [one for one in runs.c if one.key not in _LARGE]
+LARGE_RUN_COLUMNS = ("call", "message", "retry_message", "result")
+SMALL_RUN_COLUMNS = [one for one in runs.c if one.key not in LARGE_RUN_COLUMNS]
 CAN_BE_SENT = runs.c.call.is_not(None) | runs.c.message.is_not(None)
+
+# What is left to do for a cancelled run once the transaction that cancelled it has committed.
+revocations = _table(
+    "revocations",
+    Column("id", ID, primary_key=True),
+    _required("partition", SmallInteger),
+    # The attempt that was cancelled. A later replay is left alone.
+    _required("attempt", Integer),
+    # When it may be taken up. Whoever does so moves this on, and deletes the row afterwards.
+    _required("look_us", BigInteger, key="next_check_us"),
+    keyed_by_namespace=False,
+)
+
+# Only on MySQL: a row to lock for each key in use, since waiting on a unique index would lock its gaps too.
+key_locks = _table(
+    "key_locks",
+    Column("digest", word(32), primary_key=True),
+    _required("used_us", BigInteger),
+    # The run that holds the key, if it does so without being `pending`.
+    Column("run", ID),
+    Index("celery_wheel_key_locks_used", "used_us"),
+)
 
 # Every database has them all, so that a run can start in any partition.
 workflows = _table(

@@ -3,7 +3,10 @@
 import builtins
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Any
 
 from sqlalchemy import Connection, Row
@@ -27,10 +30,11 @@ from celery_wheel.store import schema
 from celery_wheel.workflows.applying import WorkflowChanges, delete_workflow, refuse_if_in_code
 from celery_wheel.workflows.drafting import draft_workflow, require_url
 from celery_wheel.workflows.rules.graphs import read_graph
+from celery_wheel.workflows.rules.keywords import Steps
 from celery_wheel.workflows.rules.progress import WORKFLOW_STATES, Flow, WorkflowState, step_run_id
 from celery_wheel.workflows.sql import definitions as workflows
-from celery_wheel.workflows.sql import workflow_runs
-from celery_wheel.workflows.sql.advancing import Advance, Start
+from celery_wheel.workflows.sql import lifecycle, workflow_runs
+from celery_wheel.workflows.sql.advancing import Advancer, KeyTakenError, Start
 from celery_wheel.workflows.sql.definitions import StoredWorkflow
 from celery_wheel.workflows.steps import no_run, offer, read_results
 from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun, first_run_ids
@@ -44,7 +48,7 @@ class Workflows:
         self._context, self._store = context, context.store
         self._stored_from_code: set[str] = set()
 
-    def put(self, name: str, steps: Mapping[str, Any], *, group: str | None = None) -> Workflow:
+    def put(self, name: str, steps: Steps, *, group: str | None = None) -> Workflow:
         """Create a workflow or give it a new version. An identical put changes nothing."""
         draft = draft_workflow(
             Drafter(self._context), name, steps, None if group is None else check_group(group)
@@ -84,19 +88,22 @@ class Workflows:
         start = Start(workflow, run_id(now_us, partition), text, now_us, key)
 
         def begin(connection: Connection) -> WorkflowRun:
-            while True:
-                advance = Advance(connection, database, now_us)
-                advance.start([start])
-                advance.write()
-                if key is None:
-                    row = workflow_runs.by_id(connection, database, start.id)
-                else:
-                    row = workflow_runs.by_key(connection, database, name, key)
-                # The run that had the key may have been pruned this instant.
-                if row is not None:
-                    return _shown(connection, database, [row])[0]
+            advancer = Advancer(connection, database, now_us)
+            advancer.start(start)
+            advancer.write()
+            row = SimpleNamespace(**advancer.new_row(start.id))
+            return replace(WorkflowRun.from_row(row, {run.id: run for run in advancer.begun}), began=True)
 
-        return database.transact(begin)
+        def find(connection: Connection) -> builtins.list[WorkflowRun]:
+            row = workflow_runs.by_key(connection, database, name, key or "")
+            return _shown(connection, database, [] if row is None else [row])
+
+        while True:
+            with suppress(KeyTakenError):
+                return database.transact(begin)
+            # The run that had the key may have been pruned this instant.
+            if found := database.execute(find):
+                return found[0]
 
     def get_run(self, id: str) -> WorkflowRun:
         database = self._database_of(id)
@@ -135,7 +142,7 @@ class Workflows:
     def cancel(self, id: str) -> WorkflowRun:
         """No further step starts. Those that are running are stopped, where the pool allows."""
 
-        def cancel(advance: Advance, flow: Flow) -> None:
+        def cancel(advance: Advancer, flow: Flow) -> None:
             if flow.state in ("succeeded", "failed"):
                 raise ConflictError(f"Workflow run {id} has {flow.state}, so it cannot be cancelled.")
             if flow.state == "running":
@@ -146,7 +153,7 @@ class Workflows:
     def resume(self, id: str) -> WorkflowRun:
         """Send the steps and shards that failed or were cancelled again, and go on from there."""
 
-        def resume(advance: Advance, flow: Flow) -> None:
+        def resume(advance: Advancer, flow: Flow) -> None:
             is_stopped = flow.state in ("failed", "cancelled")
             if not is_stopped and not any(one.failed or one.cancelled for one in flow.tallies.values()):
                 raise ConflictError(
@@ -182,17 +189,17 @@ class Workflows:
             raise NotFoundError(f"Workflow run {id} has no step {step!r}.{suggest(step, steps)}")
         return steps[step]
 
-    def _change(self, id: str, change: Callable[[Advance, Flow], None]) -> WorkflowRun:
+    def _change(self, id: str, change: Callable[[Advancer, Flow], None]) -> WorkflowRun:
         database = self._database_of(id)
         now_us = database.now_us()
 
         def held(connection: Connection) -> builtins.list[endings.Ended]:
-            advance = Advance(connection, database, now_us)
+            advance = Advancer(connection, database, now_us)
             advance.lock_with_steps([id])
             if id not in advance.flows:
                 raise no_run(id)
             change(advance, advance.flows[id])
-            return endings.end(connection, database, advance.write(), now_us)
+            return lifecycle.end(connection, database, advance.write(), now_us)
 
         announce(database.transact(held))
         return self.get_run(id)

@@ -70,6 +70,8 @@ class WorkflowRun:
     finished_at: datetime | None
     error: str | None
     _input: str = field(repr=False)
+    began: bool = field(default=False, compare=False)
+    """Whether the call of `start` that returned it began it, and did not find its key in use."""
 
     @classmethod
     def from_row(cls, row: Any, first_runs: Mapping[str, Any]) -> "WorkflowRun":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from operator import itemgetter
+from operator import attrgetter
 
 from sqlalchemy import Connection
 
@@ -11,19 +11,21 @@ from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.text import describe_error
 from celery_wheel.calendars import Crontab
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import CHUNK
+from celery_wheel.db.queries import CHUNK
 from celery_wheel.node.beat.entries import LACKING, Entries
 from celery_wheel.node.firing.firing import Firing
-from celery_wheel.node.firing.launching import launch
 from celery_wheel.node.firing.recorder import Missed, SendRecorder
-from celery_wheel.runs.rules.states import GRACE_US, Sendable
-from celery_wheel.runs.sql import endings, firing
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.states import GRACE_US
+from celery_wheel.runs.sql import firing, rows
 from celery_wheel.runs.sql.firing import Advance
 from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules import turns
 from celery_wheel.schedules.rules.occurrences import runs_of
 from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import CORRUPT_ROW_ERRORS, ScheduleState, StoredSchedule
 from celery_wheel.schedules.rules.timetable import Previous, Timetable, read_timetable
+from celery_wheel.workflows.sql import lifecycle
 
 _FLAGGED_RECHECK_US = 2 * SECOND_US
 
@@ -77,8 +79,8 @@ class Commit:
                 readable.append((stored, timetable))
 
         watching = [stored.definition.name for stored, timetable in readable if timetable.watches_previous]
-        previous, unfinished = firing.previous_runs(connection, database, watching) if watching else ({}, {})
-        replaced: list[str] = []
+        previous, unfinished = turns.previous_runs(connection, database, watching, self.now_us)
+        replaced, replacements = list[str](), list[RunRecord]()
         for stored, timetable in readable:
             # With shards, a few schedules can make a great many runs. The rest wait for the next transaction.
             if (before := len(self.firings)) >= 2 * CHUNK:
@@ -91,23 +93,27 @@ class Commit:
                 advances.append(self._flagged(stored, f"Its row cannot be used. {describe_error(error)}"))
             if timetable.policy.overlap == "replace" and len(self.firings) > before:
                 replaced += unfinished.get(name, ())
+                replacements += (one.run for one in self.firings[before:])
 
+        why = "A later occurrence replaced it."
+        lifecycle.end_runs(connection, database, replaced, "cancelled", self.now_us, why)
+        if held := turns.hold_replacements(connection, database, replacements, self.now_us):
+            self.firings = [one for one in self.firings if one.run.id not in held]
         firing.advance(connection, database, advances)
-        endings.end_runs(
-            connection, database, replaced, "cancelled", self.now_us, "A later occurrence replaced it."
-        )
-        firing.add_sending(connection, database, self._runs_to_store(), self.stale_us, self.now_us)
-        self.firings = launch(connection, database, self.firings, self.now_us)
+        new = sorted(self._runs_to_store())
+        rows.insert(connection, database, new, self.now_us, state="sending", next_check_us=self.stale_us)
+        self._launch_workflows()
         self.settled += sum(
             one.next_check_us is None or one.next_check_us > self.horizon_us for one in advances
         )
 
     def take_runs(self, ids: Sequence[str]) -> None:
         """Delays and retries that have fallen due, and runs that were committed but never recorded as sent."""
-        ledger, expired = self.terms.ledger, []
-        due = firing.lock_due_runs(self.connection, ids, self.horizon_us)
-        for state, next_check_us, run in sorted(due, key=itemgetter(1)):
-            if (in_hand := ledger.find(run)) and state == "sending":
+        connection, database, ledger = self.connection, self.terms.database, self.terms.ledger
+        expired, ready = [], []
+        due = firing.lock_due_runs(connection, database, ids, self.horizon_us)
+        for run in sorted(due, key=attrgetter("next_check_us")):
+            if (in_hand := ledger.find(run)) and run.state == "sending":
                 self.extended.append(in_hand)
             elif in_hand:
                 # Its refusal is recorded, but the ledger has yet to let go of it.
@@ -115,16 +121,24 @@ class Commit:
             elif self._is_past_deadline(run):
                 expired.append(run)
             else:
-                self.firings.append(Firing(run, next_check_us, self.stale_us, ledger))
+                ready.append(run)
+        for run in turns.admit(connection, database, ready, self.now_us):
+            self.firings.append(Firing(run, run.next_check_us or 0, self.stale_us, ledger))
         taken = [one.run.id for one in (*self.firings, *self.extended)]
-        firing.mark_sending(self.connection, taken, self.stale_us)
-        self.firings = launch(self.connection, self.terms.database, self.firings, self.now_us)
+        firing.commit(connection, database, taken, self.stale_us)
+        self._launch_workflows()
         why = "Its deadline passed before it could be sent."
-        endings.end_runs(
+        lifecycle.end_runs(
             self.connection, self.terms.database, [run.id for run in expired], "missed", self.now_us, why
         )
         self.missed += [Missed(run.task, run.schedule or run.id, run.due_us, 1) for run in expired]
         self.settled = len(taken) + len(expired)
+
+    def _launch_workflows(self) -> None:
+        """Start the workflow runs of the firings that stand for one, which leaves them nothing to send."""
+        due = [(one.run, one.fire_us) for one in self.firings]
+        if started := lifecycle.launch(self.connection, self.terms.database, due, self.now_us):
+            self.firings = [one for one in self.firings if one.run.id not in started]
 
     def _advance(self, stored: StoredSchedule, timetable: Timetable, previous: Previous) -> Advance:
         definition, before = stored.definition, stored.progress
@@ -146,7 +160,7 @@ class Commit:
         state: ScheduleState = "finished" if timetable.is_over(after, self.now_us) else "active"
         return Advance(definition.name, before, after, state, next_check_us)
 
-    def _runs_to_store(self) -> list[Sendable]:
+    def _runs_to_store(self) -> list[RunRecord]:
         """A run that has to be sent again is judged by its own policy, so a crontab's deadline is put there."""
         new, deadline_s = [one.run for one in self.firings], self.terms.crontab_deadline_s
         for index, one in enumerate(self.firings if deadline_s else ()):
@@ -164,7 +178,7 @@ class Commit:
             error,
         )
 
-    def _is_past_deadline(self, run: Sendable) -> bool:
+    def _is_past_deadline(self, run: RunRecord) -> bool:
         if run.schedule is None or run.attempt > 0:
             return False
         try:

@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 from celery_wheel.base.errors import ConfigError, InvalidError, StoreError
 from celery_wheel.base.ids import PARTITIONS, partition_in, partition_of, run_id
 from celery_wheel.base.instants import SECOND_US, to_us
+from celery_wheel.broker.connections import is_same_broker
 from celery_wheel.broker.delivery import reaches_many
 from celery_wheel.broker.recorder import is_recording
 from celery_wheel.cluster.sql import nodes
@@ -161,12 +162,8 @@ class Diversion:
         return result
 
     def _is_another_broker(self, connection: Any) -> bool:
-        if connection is None:
-            return False
         own = self._context.app.producer_pool.connections.connection
-        return any(
-            getattr(connection, part) != getattr(own, part) for part in ("hostname", "port", "virtual_host")
-        )
+        return connection is not None and not is_same_broker(connection, own)
 
     def _note(self, database: Database, obstacle: str | None) -> bool:
         before, _ = self._obstacles.get(database, (None, 0))

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, bindparam, select, true, update
 
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import chunks, insert_many, using
+from celery_wheel.db.queries import chunks, using
+from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import RunState
+from celery_wheel.runs.sql import rows
 from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
 
 LARGEST_MESSAGE_BYTES = 1_000_000
@@ -98,9 +100,11 @@ def named(
 
 
 def insert(connection: Connection, database: Database, new: Sequence[NewRun]) -> None:
-    shared = (database.namespace, "waiting", database.clock.now_us())
-    rows = [(*one, *shared, one.key is not None or None, one.due_us) for one in new]
-    insert_many(connection, runs, NEW_COLUMNS, rows)
+    records = [
+        RunRecord(**one._asdict(), pending=one.key is not None or None, next_check_us=one.due_us)
+        for one in new
+    ]
+    rows.insert(connection, database, records, database.clock.now_us())
 
 
 def _move(id: str, new: NewRun) -> dict[str, object]:

@@ -1,100 +1,90 @@
-"""Ending runs. Whatever follows from an end is done here, in the same transaction."""
+"""Writes the ends of runs.
+
+Schedules and workflows act on those ends, and this package knows nothing of them. So end runs through
+`workflows.sql.lifecycle`, which calls `write` and then tells both, in one transaction.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, exists, or_, select, update
+from sqlalchemy import Connection, bindparam, exists, update
 
+from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.text import clip
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import chunks, update_many, using
-from celery_wheel.db.statements.expanded import IS_LISTED, on_ids
-from celery_wheel.runs.rules.endings import Ending, Standing, after
-from celery_wheel.runs.rules.policy import Policy, read_policy
-from celery_wheel.runs.rules.states import UNFINISHED, RunState
-from celery_wheel.runs.sql.paging import Search, sparser_index
-from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.rules.stored import CORRUPT_ROW_ERRORS, StoredSchedule
-from celery_wheel.store import schema
-from celery_wheel.store.schema import CAN_BE_SENT, SMALL_RUN_COLUMNS, runs
-from celery_wheel.workflows.sql.advancing import Advance, Outbox
+from celery_wheel.db.queries import chunks, using
+from celery_wheel.runs.rules.endings import STOPPING_US, Ending, after
+from celery_wheel.runs.rules.moves import Move
+from celery_wheel.runs.rules.policy import RunPolicy, read_run_policy
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.states import UNFINISHED
+from celery_wheel.runs.sql import moves, rows
+from celery_wheel.runs.sql.moves import MoveStatement
+from celery_wheel.store.schema import CAN_BE_SENT, runs, schedules
 
-_WRITTEN = ("pending", *Standing._fields)
-_read_standing = attrgetter(*Standing._fields)
-_BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
 _LOCK = (
-    using(select(*SMALL_RUN_COLUMNS, CAN_BE_SENT.label("can_be_sent")), runs)
-    .where(*_BY_ID)
+    using(rows.SELECT_SMALL.add_columns(CAN_BE_SENT.label("can_be_sent")), runs)
+    .where(rows.IS_LISTED)
     .order_by(runs.c.id)
     .with_for_update()
 )
-
-# Matching a little too much only sends a run the long way.
-_HEEDS_SUCCESS = or_(
-    schema.schedules.c.failures > 0,
-    schema.schedules.c.policy.contains('"overlap":"queue"'),
-    schema.schedules.c.calendar.contains('"after_finish":true'),
+_HAS_FAILURES_TO_RESET = exists().where(
+    schedules.c.namespace == runs.c.namespace, schedules.c.name == runs.c.schedule, schedules.c.failures > 0
 )
-# The runs from whose success nothing follows.
-_PLAIN = ~exists().where(
-    schema.schedules.c.namespace == runs.c.namespace,
-    schema.schedules.c.name == runs.c.schedule,
-    _HEEDS_SUCCESS,
+_SUCCEED_PLAINLY = MoveStatement(
+    Move.SUCCEED,
+    runs.c.attempt == bindparam("of_attempt"),
+    runs.c.worker == bindparam("by"),
+    runs.c.workflow_run.is_(None),
+    runs.c.exclusive.is_(None),
+    ~_HAS_FAILURES_TO_RESET,
+    retried=0,
+    error=None,
 )
-_SUCCEED = (
-    using(update(runs), runs)
-    .where(IS_LISTED, runs.c.namespace == bindparam("space"))
-    .where(runs.c.attempt == bindparam("of_attempt"), runs.c.worker == bindparam("by"))
-    .where(runs.c.state == "running", runs.c.workflow_run.is_(None), _PLAIN)
-    .values(state="succeeded", retried=0, error=None, finished_us=bindparam("at_us"))
-)
+_SET_STOPPING = using(update(runs), runs).where(rows.IS_LISTED)
 
 
 class Ended(NamedTuple):
-    """A run that has reached a final state. `row` is as it was before, without its call and messages."""
+    """A run that has reached a final state, without its call and messages."""
 
-    row: Row[Any]
-    standing: Standing
-    ending: Ending
+    before: RunRecord
+    after: RunRecord
 
 
-def end(
-    connection: Connection,
-    database: Database,
-    endings: Sequence[Ending],
-    now_us: int,
-    outbox: Outbox | None = None,
-) -> list[Ended]:
-    """Every end of a run passes through here. Call it in a transaction. Those that run again are not returned."""
-    ended, changed = [], dict[str, Standing]()
-    for some in chunks(sorted(endings, key=lambda ending: ending.id)):
-        found = connection.execute(_LOCK, {"ids": [one.id for one in some], "space": database.namespace})
-        rows = {row.id: row for row in found}
-        for ending in some:
-            if (row := rows.get(ending.id)) is None:
-                continue
-            before = changed.get(row.id) or Standing(*_read_standing(row))
-            ending = ending._replace(error=ending.error and clip(ending.error))
-            if standing := after(before, ending, _policy(row.policy), row.acks_late, row.can_be_sent):
-                changed[row.id] = standing
-                if standing.state not in UNFINISHED:
-                    ended.append(Ended(row, standing, ending))
-    _tell_schedules(connection, database, ended, now_us)
-    advance = Advance(connection, database, now_us)
-    steps = [(id, None, *changed.pop(id), *counted) for id, counted in advance.follow(ended).items()]
-    update_many(connection, runs, (*_WRITTEN, "counted", "result"), steps)
-    update_many(connection, runs, _WRITTEN, [(id, None, *standing) for id, standing in changed.items()])
-    if following := advance.write(outbox):
-        ended += end(connection, database, following, now_us)
+# Ends runs and does what follows from that, as `lifecycle.end` does. Its last argument is the time.
+End = Callable[[Connection, Database, Sequence[Ending], int], list[Ended]]
+
+
+def write(connection: Connection, database: Database, endings: Sequence[Ending]) -> list[Ended]:
+    """Apply endings to their runs, in a transaction. Those that will run again are not returned."""
+    found, sendable = _lock(connection, database, {ending.id for ending in endings})
+    ended, changed = [], dict[str, RunRecord]()
+    for ending in sorted(endings, key=attrgetter("id")):
+        if (before := changed.get(ending.id) or found.get(ending.id)) is None:
+            continue
+        ending = ending._replace(error=clip(ending.error)) if ending.error else ending
+        if run := after(before, ending, _policy(before.policy), ending.id in sendable):
+            changed[run.id] = run
+            if run.state not in UNFINISHED and run.state != before.state:
+                ended.append(Ended(before, run))
+    changes = [(found[id], run) for id, run in changed.items()]
+    moves.save(connection, changes)
+    stopping = [new for old, new in changes if new.stopping_until_us != old.stopping_until_us]
+    for until_us in {run.stopping_until_us for run in stopping}:
+        occurrences = _occurrences_of([run for run in stopping if run.stopping_until_us == until_us])
+        _set_stopping(connection, database, occurrences, until_us)
     return ended
 
 
 def end_plain_successes(
     connection: Connection, database: Database, endings: Sequence[Ending]
 ) -> list[Ending]:
-    """A short cut for one worker's reports, which needs no transaction. Returns those that `end` must see."""
+    """End the successes of one worker from which nothing follows, with one statement and no transaction.
+
+    Returns the endings that must still go through `lifecycle.end`.
+    """
     rest, alike = [], defaultdict(list)
     for ending in endings:
         if ending.outcome == "succeeded" and ending.result is None:
@@ -102,73 +92,52 @@ def end_plain_successes(
         else:
             rest.append(ending)
     for attempt, some in alike.items():
-        values = {"of_attempt": attempt, "by": some[0].worker, "at_us": max(one.at_us for one in some)}
-        ids = [one.id for one in some]
-        if on_ids(connection, _SUCCEED, ids, {"space": database.namespace, **values}).rowcount < len(ids):
+        ids, at_us = [one.id for one in some], max(one.at_us for one in some)
+        values = {"of_attempt": attempt, "by": some[0].worker, "finished_us": at_us}
+        if _SUCCEED_PLAINLY.apply(connection, database, ids, **values) < len(ids):
             rest += some
     return rest
 
 
-def end_runs(
-    connection: Connection,
-    database: Database,
-    ids: Sequence[str],
-    state: RunState,
-    now_us: int,
-    error: str | None = None,
-    only_from: Sequence[RunState] | None = None,
-) -> list[Ended]:
-    """`end`, for runs that all end alike."""
-    return end(
-        connection, database, [Ending(id, state, now_us, error, only_from=only_from) for id in ids], now_us
-    )
+def still_stopping(connection: Connection, database: Database, ids: Collection[str], now_us: int) -> None:
+    """Note that the tasks of these cancelled runs are still executing, so that no other takes their turn."""
+    cancelled = [run for run in rows.read(connection, database, ids).values() if run.state == "cancelled"]
+    stopping = {run.id for run in cancelled} | _occurrences_of(cancelled)
+    _set_stopping(connection, database, stopping, now_us + STOPPING_US)
 
 
-def withdraw(connection: Connection, database: Database, names: Sequence[str], now_us: int, why: str) -> None:
-    """Cancel the runs that schedules have yet to send. One that has begun keeps its retries."""
-    unsent = select(runs.c.id).where(database.holds(runs), runs.c.state == "waiting", runs.c.attempt == 0)
-    index = "schedule"
-    if len(names) == 1:
-        search = Search(["waiting"], {"schedule": names[0]})
-        index = sparser_index(connection, database, runs, search, reads_all=True)
-    for some in chunks(names):
-        waiting = list(connection.scalars(using(unsent, runs, index).where(runs.c.schedule.in_(some))))
-        end_runs(connection, database, waiting, "cancelled", now_us, why, only_from=["waiting"])
+def _occurrences_of(steps: Sequence[RunRecord]) -> set[str]:
+    """Return the ids that the occurrences which started these steps have, if a schedule did start them."""
+    return {run.workflow_run for run in steps if run.workflow_run}
 
 
-def _tell_schedules(connection: Connection, database: Database, ended: Sequence[Ended], now_us: int) -> None:
-    """Count failures in a row, and wake the schedules that wait for a run to end."""
-    by_name = defaultdict(list)
-    for one in sorted(ended, key=lambda one: one.ending.at_us):
-        if one.row.schedule is not None:
-            by_name[one.row.schedule].append(one)
-
-    def counted(schedule: StoredSchedule) -> StoredSchedule:
-        limit = _policy(schedule.definition.policy).pause_after_failures
-        for row, standing, _ in by_name[schedule.definition.name]:
-            if standing.state == "succeeded" and schedule.failures:
-                schedule = schedule._replace(failures=0)
-            elif standing.state in ("failed", "lost") and row.state != "lost":
-                schedule = schedule._replace(failures=schedule.failures + 1)
-                if limit is not None and schedule.failures >= limit and schedule.note is None:
-                    note = f"It failed {schedule.failures} times in a row. The last error: {standing.error}"
-                    schedule = schedule.pause(clip(note), now_us)
-        return schedule
-
-    changed = schedules.change(connection, database, list(by_name), counted, now_us)
-    if waiting := [one.definition.name for one in changed if _waits_for_runs(one)]:
-        schedules.check_again(connection, database, waiting, now_us)
+def _set_stopping(connection: Connection, database: Database, ids: set[str], until_us: int | None) -> None:
+    statement = _SET_STOPPING.where(runs.c.state == "cancelled").values(stopping_until_us=until_us)
+    for some in chunks(sorted(ids)):
+        connection.execute(statement, {"ids": some, "space": database.namespace})
 
 
-def _waits_for_runs(schedule: StoredSchedule) -> bool:
+def _lock(connection: Connection, database: Database, ids: set[str]) -> tuple[dict[str, RunRecord], set[str]]:
+    """Lock and read runs. Also returns the ids of those that have a call or a message."""
+    found, sendable = dict[str, RunRecord](), set[str]()
+    for some in chunks(sorted(ids)):
+        result = connection.execute(_LOCK, {"ids": some, "space": database.namespace}).freeze()
+        found.update((run.id, run) for run in rows.records(result()))
+        sendable.update(id for id, can_be_sent in result().columns("id", "can_be_sent") if can_be_sent)
+    return found, sendable
+
+
+def _policy(text: str) -> RunPolicy:
     try:
-        return schedule.timetable.policy.overlap == "queue" or schedule.timetable.rest_us is not None
+        return read_run_policy(text)
     except CORRUPT_ROW_ERRORS:
-        return False
+        return read_run_policy("{}")
 
 
-def _policy(text: str) -> Policy:
-    try:
-        return read_policy(text)
-    except CORRUPT_ROW_ERRORS:
-        return Policy()
+def __getattr__(name: str) -> Any:
+    """`end` and `end_runs` have moved to `workflows.sql.lifecycle`."""
+    if name not in ("end", "end_runs"):
+        raise AttributeError(name)
+    from celery_wheel.workflows.sql import lifecycle
+
+    return getattr(lifecycle, name)

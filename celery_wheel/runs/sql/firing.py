@@ -2,33 +2,39 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, and_, bindparam, case, func, select, update
+from sqlalchemy import Connection, bindparam, case, select, update
 
+from celery_wheel.db.bulk import update_rows
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import chunks, insert_many, update_many, using
-from celery_wheel.db.statements.expanded import IS_LISTED, on_ids
-from celery_wheel.db.statements.packed import read_packed
-from celery_wheel.runs.rules.states import UNFINISHED, RunState, Sendable
+from celery_wheel.db.queries import using
+from celery_wheel.runs.rules.moves import Move
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.states import RunState
+from celery_wheel.runs.sql import rows
+from celery_wheel.runs.sql.moves import MoveStatement
 from celery_wheel.schedules.rules.stored import ScheduleState
-from celery_wheel.schedules.rules.timetable import Previous, Progress
+from celery_wheel.schedules.rules.timetable import Progress
 from celery_wheel.store.schema import runs, schedules
 
-_NEW_RUN = (*Sendable._fields, "namespace", "state", "next_check_us", "created_us")
-_MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message).label(
-    "message"
+_MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message)
+# What it takes to decide whether a run is sent, and to build its message.
+_NEEDED = (
+    *("id", "partition", "rank", "attempt", "due_us", "schedule", "shard", "task", "policy", "call"),
+    *("needs_code", "state", "next_check_us", "sent_us", "is_part", "workflow_run"),
+    *("retry_attempt", "replayed_attempt", "expires_after_us"),
 )
 _DUE_RUNS = (
-    using(
-        select(runs.c.state, runs.c.next_check_us, *(runs.c[n] for n in Sendable._fields[:-1]), _MESSAGE),
-        runs,
-    )
-    .where(IS_LISTED, runs.c.next_check_us <= bindparam("until_us"))
+    using(select(*runs.c[_NEEDED], _MESSAGE.label("message")), runs)
+    .where(rows.IS_LISTED, runs.c.next_check_us <= bindparam("until_us"))
     .with_for_update(skip_locked=True)
 )
-_UPDATE = using(update(runs), runs).where(IS_LISTED)
-_UPDATE_SENDING = _UPDATE.where(runs.c.state == "sending", runs.c.attempt == bindparam("of_attempt"))
+_COMMIT = MoveStatement(Move.COMMIT, pending=None)
+_RECORD = {
+    move.target: MoveStatement(move, runs.c.state == "sending", runs.c.attempt == bindparam("of_attempt"))
+    for move in (Move.SEND, Move.SEND_UNTRACKED, Move.DEFER)
+}
 _ADVANCED = (*Progress._fields, "state", "next_check_us", "error")
 _FEWEST_ALIKE = 100
 _STEP = (
@@ -36,12 +42,6 @@ _STEP = (
     .where(schedules.c.namespace == bindparam("space"), schedules.c.name.in_(bindparam("names")))
     .values({name: bindparam(f"new_{name}") for name in _ADVANCED})
     .values({name: schedules.c[name] + bindparam(f"new_{name}") for name in ("fired", "missed", "skipped")})
-)
-# The runs of a schedule's last occurrence, and any triggered by hand since.
-_SINCE_LAST = and_(
-    runs.c.schedule == schedules.c.name,
-    runs.c.namespace == schedules.c.namespace,
-    runs.c.due_us >= func.coalesce(schedules.c.last_us, 0),
 )
 
 
@@ -61,78 +61,54 @@ def advance(connection: Connection, database: Database, advances: Sequence[Advan
         (_, _, fired, missed, skipped), after = one.before, one.after
         counts = (after.fired - fired, after.missed - missed, after.skipped - skipped)
         alike[after[:2] + counts + one[3:]].append(one)
-    rows = []
+    changed = []
     for step, some in alike.items():
         if len(some) < _FEWEST_ALIKE:
-            rows += [(database.namespace, one.name, *one.after, *one[3:]) for one in some]
+            changed += [
+                {"name": one.name, **dict(zip(_ADVANCED, (*one.after, *one[3:]), strict=True))}
+                for one in some
+            ]
         else:
             values = {f"new_{name}": value for name, value in zip(_ADVANCED, step, strict=True)}
             connection.execute(
                 _STEP, {"space": database.namespace, "names": [one.name for one in some], **values}
             )
-    update_many(connection, schedules, _ADVANCED, rows)
-
-
-def add_sending(
-    connection: Connection, database: Database, new: Sequence[Sendable], resend_us: int, now_us: int
-) -> None:
-    shared = (database.namespace, "sending", resend_us, now_us)
-    insert_many(connection, runs, _NEW_RUN, [run + shared for run in sorted(new)])
-
-
-def add_waiting(
-    connection: Connection, database: Database, timed: Sequence[tuple[Sequence[Sendable], int]], now_us: int
-) -> int:
-    """Add runs, each set with the time to send it. Returns how many were not there already."""
-    rows = {
-        run.id: (*run, database.namespace, "waiting", at_us, now_us) for some, at_us in timed for run in some
-    }
-    for ids in chunks(list(rows)):
-        for id in connection.scalars(select(runs.c.id).where(runs.c.id.in_(ids))):
-            del rows[id]
-    insert_many(connection, runs, _NEW_RUN, list(rows.values()))
-    return len(rows)
-
-
-def previous_runs(
-    connection: Connection, database: Database, names: Sequence[str]
-) -> tuple[dict[str, Previous], dict[str, list[str]]]:
-    """For each schedule: how its last runs stand, and the ids of the unfinished ones."""
-    finished_us: dict[str, int] = defaultdict(int)
-    unfinished: dict[str, list[str]] = defaultdict(list)
-    query = select(schedules.c.name, runs.c.id, runs.c.state, runs.c.finished_us).join(runs, _SINCE_LAST)
-    query = using(using(query, schedules), runs, "schedule").where(database.holds(schedules))
-    for some in chunks(names):
-        for name, id, state, at_us in connection.execute(query.where(schedules.c.name.in_(some))):
-            finished_us[name] = max(finished_us[name], at_us or 0)
-            if state in UNFINISHED:
-                unfinished[name].append(id)
-    return {
-        name: Previous(name in unfinished, at_us or None) for name, at_us in finished_us.items()
-    }, unfinished
+    update_rows(connection, schedules, changed, namespace=database.namespace)
 
 
 def lock_due_runs(
-    connection: Connection, ids: Sequence[str], until_us: int
-) -> list[tuple[RunState, int, Sendable]]:
-    """Each with its state and its time. Passes over those that another transaction is changing."""
-    rows = read_packed(
-        connection, _DUE_RUNS, lambda query: on_ids(connection, query, ids, {"until_us": until_us})
-    )
-    return [(row[0], row[1], Sendable._make(row[2:])) for row in rows]
+    connection: Connection, database: Database, ids: Sequence[str], until_us: int
+) -> list[RunRecord]:
+    """Lock and read the runs that are due. Passes over those that another transaction is changing."""
+    return rows.by_ids(connection, database, _DUE_RUNS, ids, until_us=until_us)
+
+
+def commit(connection: Connection, database: Database, ids: Sequence[str], resend_us: int) -> None:
+    """From here on a run cannot be withdrawn, so its key is free for another."""
+    _COMMIT.apply(connection, database, ids, next_check_us=resend_us)
 
 
 def mark_sending(connection: Connection, ids: Sequence[str], resend_us: int) -> None:
-    """From here on a run cannot be withdrawn, so its key is free for another."""
-    if ids:
-        on_ids(connection, _UPDATE, ids, {"state": "sending", "next_check_us": resend_us, "pending": None})
+    """Replaced by `commit`."""
+    for database in _databases(connection, ids):
+        commit(connection, database, ids, resend_us)
 
 
-def record(connection: Connection, ids: Sequence[str], attempt: int, **values: object) -> None:
+def record(
+    connection: Connection, ids: Sequence[str], attempt: int, state: RunState, **values: object
+) -> None:
     """Change runs that are still in sending. One that a worker has claimed meanwhile is left alone."""
-    for some in chunks(ids):
-        on_ids(connection, _UPDATE_SENDING, some, {"of_attempt": attempt, "next_check_us": None, **values})
+    for database in _databases(connection, ids):
+        _RECORD[state].apply(
+            connection, database, ids, of_attempt=attempt, **{"next_check_us": None, **values}
+        )
+
+
+def _databases(connection: Connection, ids: Sequence[str]) -> list[Any]:
+    """Until the callers pass their database."""
+    query = select(runs.c.namespace).where(runs.c.id.in_(ids[:1]))
+    return list(connection.execute(query))
 
 
 def record_task_id(connection: Connection, id: str, task_id: str) -> None:
-    on_ids(connection, _UPDATE, [id], {"task_id": task_id})
+    connection.execute(update(runs).where(runs.c.id == id).values(task_id=task_id))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, Table, bindparam, or_, select
 
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import Query, together, using
+from celery_wheel.db.queries import Query, together, using
 from celery_wheel.runs.rules.states import RUN_STATES
 from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs, workflow_runs
 from celery_wheel.workflows.rules.progress import WORKFLOW_STATES

@@ -2,15 +2,14 @@
 
 from typing import Literal, NamedTuple, get_args
 
+from celery_wheel.base.errors import CORRUPT_ROW_ERRORS as CORRUPT_ROW_ERRORS
 from celery_wheel.base.text import clip, describe_error
+from celery_wheel.runs.rules.policy import read_run_policy
 from celery_wheel.schedules.rules.definition import Call, Definition
 from celery_wheel.schedules.rules.timetable import Progress, Timetable, read_timetable
 
 ScheduleState = Literal["active", "paused", "flagged", "finished", "retired"]
 SCHEDULE_STATES: tuple[ScheduleState, ...] = get_args(ScheduleState)
-
-# What a row that was spoiled by hand can raise when it is read.
-CORRUPT_ROW_ERRORS = (ValueError, TypeError, ArithmeticError)
 
 
 class Draft(NamedTuple):
@@ -48,6 +47,10 @@ class StoredSchedule(NamedTuple):
     @property
     def timetable(self) -> Timetable:
         return _timetable_of(self.definition)
+
+    @property
+    def is_paused(self) -> bool:
+        return self.note is not None
 
     def spoilage(self) -> str | None:
         """Why its stored definition cannot be read, if it cannot."""
@@ -108,6 +111,23 @@ class StoredSchedule(NamedTuple):
         except CORRUPT_ROW_ERRORS:
             progress = self.progress
         return self._replace(progress=progress, note=None, failures=0, changed_us=now_us)
+
+    def count_success(self) -> "StoredSchedule":
+        """Take note that a run has succeeded, which ends a row of failures."""
+        return self._replace(failures=0) if self.failures else self
+
+    def count_failure(self, error: str | None, now_us: int) -> "StoredSchedule":
+        """Take note that a run has failed, and pause if that reaches `pause_after_failures`."""
+        failed = self._replace(failures=self.failures + 1)
+        try:
+            limit = read_run_policy(self.definition.policy).pause_after_failures
+        except CORRUPT_ROW_ERRORS:
+            return failed
+        if limit is None or failed.failures < limit or self.is_paused:
+            return failed
+        return failed.pause(
+            clip(f"It failed {failed.failures} times in a row. The last error: {error}"), now_us
+        )
 
     def rewind(self, now_us: int) -> "StoredSchedule":
         try:

@@ -1,4 +1,9 @@
-"""Alembic migrations, with a version table of their own so that they sit beside an app's."""
+"""Alembic migrations, with version tables of their own so that they sit beside an app's.
+
+Two numbers are stored. The revision is the last migration that was applied. The version is the oldest revision
+whose code can still use the tables, and a process refuses them if that is above its own `HEAD`. A migration that
+only adds leaves the version alone, so the release before it can still start, in a rolling deploy or a rollback.
+"""
 
 import logging
 import sqlite3
@@ -18,7 +23,8 @@ from celery_wheel.db.engine import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S
 logger = logging.getLogger(__name__)
 
 # Revisions are numbered in order, so this is all that a process needs to know when nothing has changed.
-HEAD = "0001"
+HEAD = "0002"
+REVISION_TABLE = "celery_wheel_revision"
 VERSION_TABLE = "celery_wheel_version"
 _LOCK_NUMBER = int.from_bytes(b"wheel", "big")
 # Alembic keeps its connection in a global, and each database of a list is opened by threads of its own.
@@ -26,22 +32,32 @@ _alembic_lock = threading.Lock()
 
 
 def stored_version(connection: Connection) -> str | None:
-    if not inspect(connection).has_table(VERSION_TABLE):
+    """Return the last migration that was applied, or None if there are no tables."""
+    # The first release kept only one number.
+    return _number_in(connection, REVISION_TABLE) or _number_in(connection, VERSION_TABLE)
+
+
+def is_too_new(connection: Connection) -> bool:
+    """Whether a later release has changed the tables in a way that this one cannot work with."""
+    return (_number_in(connection, VERSION_TABLE) or "") > HEAD
+
+
+def _number_in(connection: Connection, name: str) -> str | None:
+    if not inspect(connection).has_table(name):
         return None
-    version: str | None = connection.scalar(select(table(VERSION_TABLE, column("version_num"))))
-    return version
+    number: str | None = connection.scalar(select(table(name, column("version_num"))))
+    return number
 
 
 def upgrade(connection: Connection, label: str) -> None:
-    """Safe when several processes start at once."""
-    version = stored_version(connection)
-    if version == HEAD:
-        return
-    if version is not None and version > HEAD:
+    """Bring the tables up to date. It is safe when several processes start at once."""
+    if is_too_new(connection):
         raise ConfigError(
-            f"The tables in {label} have version {version}, and this release of celery_wheel knows only "
-            f"{HEAD}. Upgrade celery_wheel, or point wheel_url at another database."
+            f"The tables in {label} have version {_number_in(connection, VERSION_TABLE)}, and this release of "
+            f"celery_wheel knows only {HEAD}. Upgrade celery_wheel, or point wheel_url at another database."
         )
+    if (stored_version(connection) or "") >= HEAD:
+        return
     logger.info("Bringing the tables in %s to version %s.", label, HEAD)
     alembic_logger = logging.getLogger("alembic")
     level = alembic_logger.level

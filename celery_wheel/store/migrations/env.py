@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from celery_wheel.store.migrations import VERSION_TABLE
+from celery_wheel.store.migrations import REVISION_TABLE
 
-context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
+context.configure(connection=context.config.attributes["connection"], version_table=REVISION_TABLE)
 context.run_migrations()

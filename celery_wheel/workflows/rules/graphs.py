@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from celery_wheel.base.errors import InvalidError, suggest
 from celery_wheel.base.text import LONGEST_NAME, check_name
+from celery_wheel.runs.rules.record import task_of_workflow
+from celery_wheel.runs.rules.record import workflow_of as workflow_of
 
 MOST_STEPS = 500
 LARGEST_GRAPH_BYTES = 256_000
@@ -17,8 +19,8 @@ LARGEST_COPIES_BYTES = 100_000_000
 # With room for the HTTP task's reply, which grows as it is written as JSON.
 LARGEST_RESULT_BYTES = 3_000_000
 LARGEST_HANDOVER_BYTES = 8_000_000
-# A schedule that starts a workflow has this and the workflow's name as its task.
-WORKFLOW_PREFIX = "workflow:"
+# Replaced by `task_of_workflow`.
+WORKFLOW_PREFIX = task_of_workflow("")
 _PASS_IDS = "Pass ids, and let the tasks load the data."
 
 
@@ -93,12 +95,7 @@ def read_graph(text: str) -> Graph:
 
 
 def check_workflow_name(name: object, field: str = "name") -> str:
-    checked, longest = check_name(name, field), LONGEST_NAME - len(WORKFLOW_PREFIX)
+    checked, longest = check_name(name, field), LONGEST_NAME - len(task_of_workflow(""))
     if len(checked) > longest:
         raise InvalidError(f"{field} has {len(checked)} characters, and the limit is {longest}.", field)
     return checked
-
-
-def workflow_of(task: str) -> str | None:
-    """The workflow that a schedule's task stands for."""
-    return task.removeprefix(WORKFLOW_PREFIX) if task.startswith(WORKFLOW_PREFIX) else None

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple, get_args
 
 from celery_wheel.base.ids import due_of_run, partition_in, run_id
 from celery_wheel.base.text import clip
-from celery_wheel.runs.rules.states import RunState, Sendable
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.states import RunState
 from celery_wheel.workflows.rules.graphs import Graph, Step, read_graph
 
 WorkflowState = Literal["running", "succeeded", "failed", "cancelled"]
@@ -48,10 +49,6 @@ class StepCall(NamedTuple):
         return json.dumps(self._asdict(), separators=(",", ":"))
 
 
-def end_of(state: RunState) -> End:
-    return state if state == "succeeded" or state == "cancelled" else "failed"
-
-
 def step_run_id(workflow_run: str, step: str, shard: int | None) -> str:
     """The ids of a step's shards are in their order, in which they are then stored and sent."""
     at_us = due_of_run(workflow_run) + (shard or 0)
@@ -82,7 +79,7 @@ class Flow:
         return read_graph(self.graph_text)
 
     def count(
-        self, step: str, was: End | None, now: End | None, at_us: int, error: str | None = None
+        self, step: str, was: str | None, now: str | None, at_us: int | None = None, error: str | None = None
     ) -> None:
         """One run of a step has moved from one end to another. None stands for not having ended."""
         tally = self.tallies[step]._asdict()
@@ -90,7 +87,7 @@ class Flow:
             tally[was] -= 1
         if now:
             tally[now] += 1
-            tally["last_end_us"] = max(at_us, tally["last_end_us"] or 0)
+            tally["last_end_us"] = max(at_us or 0, tally["last_end_us"] or 0)
         if now == "failed" or (now == "cancelled" and not tally["failed"]):
             tally["error"] = error
         elif not tally["failed"] and not tally["cancelled"]:
@@ -133,16 +130,28 @@ class Flow:
             for shard in self.graph[name].shard_numbers
         ]
 
-    def runs_of(self, step: Step, due_us: int) -> list[Sendable]:
+    def runs_of(self, step: Step, due_us: int, state: RunState, next_check_us: int) -> list[RunRecord]:
+        """Return a run for a step that begins, or one for each of its shards."""
         graph, partition = self.graph, partition_in(self.id)
         needs = {need: graph[need].shards for need in step.needs}
         is_needed = any(step.name in other.needs for other in graph.values())
         about = (self.workflow, self.id, step.name, self.schedule)
         call = StepCall(*about, step.call, self.input, needs, is_needed).to_text()
         return [
-            Sendable(
-                step_run_id(self.id, step.name, shard),
-                *(partition, step.rank, 0, due_us, None, shard, step.task, step.policy, call, False, None),
+            RunRecord(
+                id=step_run_id(self.id, step.name, shard),
+                partition=partition,
+                rank=step.rank,
+                attempt=0,
+                due_us=due_us,
+                shard=shard,
+                task=step.task,
+                policy=step.policy,
+                call=call,
+                state=state,
+                next_check_us=next_check_us,
+                workflow_run=self.id,
+                step=step.name,
             )
             for shard in step.shard_numbers
         ]

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, select
 
+from celery_wheel.db.bulk import insert_rows, update_rows
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import chunks, insert_many, update_many
+from celery_wheel.db.queries import chunks
+from celery_wheel.runs.rules.record import task_of_workflow
 from celery_wheel.store.schema import schedules, workflows
-from celery_wheel.workflows.rules.graphs import WORKFLOW_PREFIX, WorkflowDraft
+from celery_wheel.workflows.rules.graphs import WorkflowDraft
 
 
 class StoredWorkflow(NamedTuple):
@@ -43,12 +45,12 @@ def revised(old: StoredWorkflow | None, draft: WorkflowDraft, now_us: int) -> St
 
 def save(connection: Connection, database: Database, drafts: Sequence[WorkflowDraft], now_us: int) -> None:
     # Inserting first leaves a row to lock, also when two callers define a new name at once.
-    firsts = [(database.namespace, *revised(None, draft, now_us)) for draft in sorted(drafts)]
-    insert_many(connection, workflows, ("namespace", *StoredWorkflow._fields), firsts)
+    firsts = [revised(None, draft, now_us) for draft in sorted(drafts)]
+    insert_rows(connection, workflows, firsts, namespace=database.namespace)
     found = load(connection, database, [draft.name for draft in drafts], lock=True)
     new = [revised(found.get(draft.name), draft, now_us) for draft in drafts]
-    changed = [(database.namespace, *one) for one in new if one != found.get(one.name)]
-    update_many(connection, workflows, StoredWorkflow._fields[1:], changed)
+    changed = [one for one in new if one != found.get(one.name)]
+    update_rows(connection, workflows, changed, namespace=database.namespace)
 
 
 def remove(connection: Connection, database: Database, name: str) -> None:
@@ -59,7 +61,7 @@ def schedule_of(connection: Connection, database: Database, name: str) -> str | 
     """One of this database's schedules that may yet start the workflow."""
     query = select(schedules.c.name).where(
         database.holds(schedules),
-        schedules.c.task == WORKFLOW_PREFIX + name,
+        schedules.c.task == task_of_workflow(name),
         schedules.c.state.not_in(("retired", "finished")),
     )
     return connection.scalars(query.limit(1)).first()

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, select
 
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import CHUNK, chunks, using
+from celery_wheel.db.queries import CHUNK, chunks, using
 from celery_wheel.store.schema import runs, workflow_runs
 from celery_wheel.workflows.rules.graphs import LARGEST_HANDOVER_BYTES, LARGEST_RESULT_BYTES, read_graph
 from celery_wheel.workflows.rules.progress import read_tallies, step_run_id

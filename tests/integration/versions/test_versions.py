@@ -26,19 +26,24 @@ def connection(database_url):
 def definitions(connection):
     """As the database reports them, with collations, defaults and the order of keys."""
     found = sa.MetaData()
-    found.reflect(connection, only=lambda name, _: name != migrations.VERSION_TABLE)
+    found.reflect(
+        connection, only=lambda name, _: name not in (migrations.VERSION_TABLE, migrations.REVISION_TABLE)
+    )
     tables = found.tables.values()
     indexes = [sa.schema.CreateIndex(index) for table in tables for index in table.indexes]
     return sorted(str(one.compile(connection)) for one in (*map(sa.schema.CreateTable, tables), *indexes))
 
 
-def test_the_migrations_make_the_declared_tables_even_after_a_crash(connection):
+@pytest.mark.parametrize(
+    "last_words", ["runs_schedule ON", "ADD COLUMN resends", "INTO celery_wheel_version"]
+)
+def test_the_migrations_make_the_declared_tables_even_after_a_crash(connection, last_words):
     schema.metadata.create_all(connection)
     declared = definitions(connection)
     schema.metadata.drop_all(connection)
 
     def crash(connection, cursor, statement, *_):
-        if "celery_wheel_runs_schedule" in statement and "CREATE" in statement:
+        if last_words in statement:
             raise KeyboardInterrupt
 
     with connection.engine.connect() as doomed:

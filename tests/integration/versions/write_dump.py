@@ -12,10 +12,10 @@ from celery.schedules import BaseSchedule, crontab, schedstate, solar
 from celery_wheel import Wheel, cron, every, once
 from celery_wheel.base.instants import to_us
 from celery_wheel.runs.rules.endings import Ending
-from celery_wheel.runs.sql import endings
 from celery_wheel.store import migrations
 from celery_wheel.store.schema import runs
 from celery_wheel.testing import Timeline
+from celery_wheel.workflows.sql import lifecycle
 
 START = datetime(2030, 1, 1, 12, tzinfo=timezone.utc)
 WRITTEN_AT = START + timedelta(minutes=90)
@@ -51,7 +51,7 @@ def fill(wheel, timeline):
         ending = Ending(id, state, to_us(timeline.now), error, result="42")
         with database.connect() as connection:
             connection.execute(runs.update().where(runs.c.id == id).values(state="running", pending=None))
-            assert endings.end(connection, database, [ending], ending.at_us)
+            assert lifecycle.end(connection, database, [ending], ending.at_us)
 
     calendars = {
         "every": every(hours=1),

@@ -1,0 +1,59 @@
+"""Writes a run's state. No other module does, so every change obeys the table in `runs.rules.moves`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, literal_column, update
+
+from celery_wheel.db.bulk import update_rows
+from celery_wheel.db.database import Database
+from celery_wheel.db.queries import chunks, using
+from celery_wheel.runs.rules.moves import MOVES, Move
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.sql.rows import IS_LISTED
+from celery_wheel.store.schema import runs
+
+
+class MoveStatement:
+    """One update that makes a move on many runs, and passes over those whose state does not allow it.
+
+    Make it once, at import. `conditions` narrow it further, and `values` are set along with the state.
+    """
+
+    def __init__(self, move: Move, *conditions: ColumnElement[bool], **values: Any) -> None:
+        # As literals, which SQLAlchemy need not expand again at each call.
+        is_allowed = runs.c.state.in_([literal_column(f"'{state}'") for state in move.sources])
+        statement = using(update(runs), runs).where(IS_LISTED, is_allowed, *conditions)
+        self._statement = statement.values(**values, state=literal_column(f"'{move.target}'"))
+
+    def apply(self, connection: Connection, database: Database, ids: Iterable[str], **parameters: Any) -> int:
+        """Move these runs, and return how many moved. A parameter that is named for a column sets it."""
+        parameters["space"] = database.namespace
+        return sum(
+            connection.execute(self._statement, {"ids": some, **parameters}).rowcount
+            for some in chunks(sorted(ids))
+        )
+
+
+def save(connection: Connection, changes: Sequence[tuple[RunRecord, RunRecord]]) -> None:
+    """Write runs that each change in their own way, given as they were read and as they are to be.
+
+    The caller must have locked them, so the table of moves is checked here and not by the database.
+    """
+    for before, after in changes:
+        if after.state != before.state and after.state not in MOVES[before.state]:
+            raise ValueError(f"Run {before.id} cannot move from {before.state} to {after.state}.")
+    # A stored result is not read with its run, so it must not be written back along with another's.
+    _write(connection, [(before, after) for before, after in changes if after.result is not None])
+    _write(connection, [(before, after) for before, after in changes if after.result is None])
+
+
+def _write(connection: Connection, changes: Sequence[tuple[RunRecord, RunRecord]]) -> None:
+    """Write the columns that differ in any of the runs."""
+    old = zip(*(before for before, _ in changes), strict=True)
+    new = zip(*(after for _, after in changes), strict=True)
+    columns = {name: now for name, was, now in zip(RunRecord._fields, old, new, strict=False) if was != now}
+    if columns:
+        columns["id"] = tuple(before.id for before, _ in changes)
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        update_rows(connection, runs, rows)

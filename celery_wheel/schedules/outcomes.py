@@ -1,0 +1,71 @@
+"""The SQL by which a schedule acts on the ends of its runs, and withdraws those that it has not sent."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, bindparam, select, update
+
+from celery_wheel.db.database import Database
+from celery_wheel.db.queries import chunks, using
+from celery_wheel.runs.rules.moves import Move
+from celery_wheel.runs.sql.endings import Ended
+from celery_wheel.runs.sql.moves import MoveStatement
+from celery_wheel.schedules import sql, turns
+from celery_wheel.schedules.rules.stored import StoredSchedule
+from celery_wheel.schedules.rules.turns import waits_for_runs
+from celery_wheel.store.schema import runs, schedules
+
+_IS_NAMED = schedules.c.name.in_(bindparam("names")) & (schedules.c.namespace == bindparam("space"))
+_READ = using(
+    select(*schedules.c["name", "calendar", "policy", "failures", "has_held_runs"]), schedules
+).where(_IS_NAMED)
+_LOCK_IF_FREE = using(select(schedules.c.name), schedules).where(_IS_NAMED).with_for_update(skip_locked=True)
+_CHECK_NOW = (
+    using(update(schedules), schedules)
+    .where(_IS_NAMED, schedules.c.next_check_us > bindparam("now_us"))
+    .values(next_check_us=bindparam("now_us"))
+)
+_WITHDRAW = MoveStatement(Move.CANCEL, *sql.IS_UNSENT, next_check_us=None, held_by=None)
+
+
+def follow(connection: Connection, database: Database, ended: Sequence[Ended], now_us: int) -> None:
+    """Count each schedule's failures in a row, and wake whatever waited for one of its runs to end."""
+    by_name = defaultdict[str, list[Ended]](list)
+    for one in sorted(ended, key=lambda one: one.after.finished_us or 0):
+        if one.after.schedule is not None:
+            by_name[one.after.schedule].append(one)
+
+    def counted(schedule: StoredSchedule) -> StoredSchedule:
+        for one in by_name[schedule.definition.name]:
+            if one.after.state == "succeeded":
+                schedule = schedule.count_success()
+            elif _is_new_failure(one):
+                schedule = schedule.count_failure(one.after.error, now_us)
+        return schedule
+
+    for some in chunks(sorted(by_name)):
+        values = {"space": database.namespace, "now_us": now_us}
+        # Most ends change nothing, so only the schedules that they do change are locked.
+        found = connection.execute(_READ, {"names": some, **values}).all()
+        counting = [row.name for row in found if row.failures or any(map(_is_new_failure, by_name[row.name]))]
+        sql.change(connection, database, counting, counted, now_us)
+        queueing = {row.name for row in found if waits_for_runs(row.calendar, row.policy)}
+        holding = {row.name for row in found if row.has_held_runs}
+        if queueing or holding:
+            # Whatever waits also looks again by itself, so a schedule that is locked is passed over.
+            free = set(connection.scalars(_LOCK_IF_FREE, {"names": list(queueing | holding), **values}))
+            if queueing & free:
+                connection.execute(_CHECK_NOW, {"names": list(queueing & free), **values})
+            for name in holding & free:
+                turns.wake_next(connection, database, name, now_us)
+
+
+def withdraw(connection: Connection, database: Database, names: Sequence[str], now_us: int, why: str) -> None:
+    """Cancel the runs that locked schedules have yet to send. One that has begun keeps its retries."""
+    for some in chunks(names):
+        ids = connection.scalars(sql.unsent_runs(database, now_us).where(runs.c.schedule.in_(some)))
+        _WITHDRAW.apply(connection, database, list(ids), finished_us=now_us, error=why)
+
+
+def _is_new_failure(ended: Ended) -> bool:
+    return ended.after.state in ("failed", "lost") and ended.before.state != "lost"

@@ -1,0 +1,81 @@
+"""Columns for runs in flight and their turns, and tables for revocations and key locks.
+
+It only adds what is nullable or has a default, so the code of revision 0001 goes on working beside it.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+from celery_wheel.store.schema import word
+
+revision = "0002"
+down_revision = "0001"
+
+_OPTIONS: dict[str, Any] = {
+    "mysql_engine": "InnoDB",
+    "mysql_charset": "utf8mb4",
+    "mysql_row_format": "DYNAMIC",
+}
+
+
+def upgrade() -> None:
+    _add_columns("schedules", sa.Column("turn_us", sa.BigInteger), sa.Column("has_held_runs", sa.Boolean))
+    _add_columns(
+        "runs",
+        sa.Column("start_by_us", sa.BigInteger),
+        sa.Column("expires_after_us", sa.BigInteger),
+        sa.Column("exclusive", sa.Boolean),
+        sa.Column("held_by", word(10)),
+        sa.Column("own_retry_attempt", sa.Integer),
+        sa.Column("resends", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("deaths", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("redelivered", sa.Boolean),
+        sa.Column("stopping_until_us", sa.BigInteger),
+    )
+    _add_table(
+        "revocations",
+        sa.Column("namespace", word(64), nullable=False),
+        sa.Column("id", word(36), primary_key=True),
+        sa.Column("partition", sa.SmallInteger, nullable=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("look_us", sa.BigInteger, nullable=False),
+    )
+    _add_table(
+        "key_locks",
+        sa.Column("namespace", word(64), primary_key=True),
+        sa.Column("digest", word(32), primary_key=True),
+        sa.Column("used_us", sa.BigInteger, nullable=False),
+        sa.Column("run", word(36)),
+    )
+    _add_index("key_locks", "used", "used_us")
+
+    # The first release reads this table as it starts, and would migrate if it were missing or empty.
+    _add_table("version", sa.Column("version_num", sa.String(32), primary_key=True))
+    version = sa.table("celery_wheel_version", sa.column("version_num"))
+    if op.get_bind().scalar(sa.select(version)) is None:
+        op.execute(version.insert().values(version_num="0001"))
+
+
+# MySQL commits each statement, so after a crash some of these are already there.
+
+
+def _add_columns(short_name: str, *columns: sa.Column[Any]) -> None:
+    table = f"celery_wheel_{short_name}"
+    present = {column["name"] for column in sa.inspect(op.get_bind()).get_columns(table)}
+    for column in columns:
+        if column.name not in present:
+            op.add_column(table, column)
+
+
+def _add_table(short_name: str, *columns: sa.Column[Any]) -> None:
+    table = f"celery_wheel_{short_name}"
+    if not sa.inspect(op.get_bind()).has_table(table):
+        op.create_table(table, *columns, **_OPTIONS)
+
+
+def _add_index(short_name: str, purpose: str, *columns: str) -> None:
+    table = f"celery_wheel_{short_name}"
+    if not sa.inspect(op.get_bind()).has_index(table, f"{table}_{purpose}"):
+        op.create_index(f"{table}_{purpose}", table, list(columns))
