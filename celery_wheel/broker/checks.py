@@ -14,8 +14,10 @@ from kombu import Connection, Queue
 from celery_wheel.base.errors import BrokerError, ConfigError
 from celery_wheel.broker.links.link import TIMEOUT_S
 from celery_wheel.broker.queues import PoolQueue, asking
+from celery_wheel.broker.routing import install_routing
 from celery_wheel.compat.publishing import sqs_channel
 from celery_wheel.compat.publishing.amqp_connection import BLOCKED
+from celery_wheel.settings import Settings
 
 # For each scheme, the module that kombu needs and the extra that brings it.
 _CLIENTS = {
@@ -48,22 +50,24 @@ def check_broker_settings(app: Celery) -> None:
         raise ConfigError("broker_url names Sentinel. Add its master_name to broker_transport_options.")
 
 
-def check_broker_at_start(app: Celery) -> None:
+def check_broker_at_start(app: Celery, settings: Settings) -> None:
     """Raise `ConfigError` if the settings cannot work, or the broker would refuse a pool's queue.
 
     A broker that is down is no reason not to start. Nor is one of the app's own queues, which may be unused.
     """
     check_broker_settings(app)
-    pool_queues = [queue for queue in app.amqp.queues.values() if isinstance(queue, PoolQueue)]
-    if pool_queues and app.connection_for_write().transport.driver_type in ("amqp", "sqs"):
+    if settings.pools and app.connection_for_write().transport.driver_type in ("amqp", "sqs"):
+        install_routing(app, settings)
+        pool_queues = [queue for queue in app.amqp.queues.values() if isinstance(queue, PoolQueue)]
         with suppress(BrokerError):
             problems = _problems(app, pool_queues, _START_UP_TIMEOUT_S)
             if errors := [problem.text for problem in problems if problem.level == "error"]:
                 raise ConfigError(" ".join(errors))
 
 
-def broker_problems(app: Celery, timeout_s: float = TIMEOUT_S) -> list[Problem]:
+def broker_problems(app: Celery, settings: Settings, timeout_s: float = TIMEOUT_S) -> list[Problem]:
     """Examine the broker for all of the app's queues. Raises `BrokerError` if it cannot be asked."""
+    install_routing(app, settings)
     return _problems(app, list(app.amqp.queues.values()), timeout_s)
 
 

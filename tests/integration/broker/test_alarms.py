@@ -6,6 +6,7 @@ import pytest
 
 from celery_wheel.broker.checks import broker_problems
 from celery_wheel.broker.links.link import Postponed
+from celery_wheel.context import Context
 from tests.support import RabbitMQ, drain, wait_for
 from tests.support.recording import make_app, record
 
@@ -52,5 +53,5 @@ def test_a_thread_with_other_work_gives_up_once_and_writes_no_more(server, app, 
 
 def test_check_names_an_alarm(server, app):
     with server.memory_alarm():
-        (problem,) = broker_problems(app, timeout_s=2)
+        (problem,) = broker_problems(app, Context.of(app).settings, timeout_s=2)
     assert "alarm" in problem.text

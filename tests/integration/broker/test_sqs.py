@@ -4,11 +4,11 @@ from uuid import uuid4
 
 import pytest
 
-from celery_wheel import Wheel
 from celery_wheel.base.errors import BrokerError, ConfigError
 from celery_wheel.broker.checks import check_broker_at_start
 from celery_wheel.broker.links.link import Postponed
 from celery_wheel.broker.queues import asking, queue_depth
+from celery_wheel.context import Context
 from tests.support import wait_for
 from tests.support.recording import make_app, record
 from tests.support.servers.brokers import Sqs
@@ -98,9 +98,8 @@ def test_asking_after_a_queue_does_not_create_it(sqs, queue):
 def test_a_pool_without_a_predefined_queue_is_refused_at_the_start(sqs, queue, sqlite_url):
     settings = {"wheel_url": sqlite_url, "wheel_pools": {"reports": {"tasks": ["reports.*"]}}}
     app = app_of(sqs.url, queue, settings, predefined_queues={queue: {"url": sqs.create_queue(queue)}})
-    Wheel(app)
     with pytest.raises(ConfigError, match=r"add it there as '\S*reports'"):
-        check_broker_at_start(app)
+        check_broker_at_start(app, Context.of(app).settings)
 
 
 def test_schedules_and_delays_run_once_beside_one_that_is_too_large(sqs, queue, project, sqlite_url):
