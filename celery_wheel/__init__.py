@@ -19,7 +19,7 @@ from celery_wheel.base.errors import (
 
 if TYPE_CHECKING:
     from celery_wheel.api import Wheel
-    from celery_wheel.calendars import cron, every, once
+    from celery_wheel.calendars import any_of, cron, every, once, rrule
     from celery_wheel.node.beat.scheduler import WheelScheduler
     from celery_wheel.runs.current import CurrentRun, current_run
     from celery_wheel.runs.rules.policy import RunKeywords
@@ -49,10 +49,12 @@ __all__ = [
     "WheelScheduler",
     "Workflow",
     "WorkflowRun",
+    "any_of",
     "cron",
     "current_run",
     "every",
     "once",
+    "rrule",
 ]
 
 _HOMES = {
@@ -64,7 +66,7 @@ _HOMES = {
     "schedules.schedule": ("Changes", "Schedule"),
     "api": ("Wheel",),
     "workflows.workflow": ("StepRun", "Workflow", "WorkflowRun"),
-    "calendars": ("cron", "every", "once"),
+    "calendars": ("any_of", "cron", "every", "once", "rrule"),
     "node.beat.scheduler": ("WheelScheduler",),
 }
 

@@ -1,6 +1,7 @@
 """What every calendar can do."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from datetime import datetime, timezone
 from typing import Any
 
@@ -8,6 +9,7 @@ from celery_wheel.base.instants import to_us
 
 # Recurring calendars end here, so that looking ahead never overflows `datetime`.
 END_US = to_us(datetime(9890, 1, 1, tzinfo=timezone.utc))
+MOST_COUNTED = 5000
 
 
 class Calendar(ABC):
@@ -20,11 +22,41 @@ class Calendar(ABC):
         """The first occurrence strictly later, if any. The anchor is an interval's first occurrence."""
 
     def last_until(self, first_us: int, until_us: int) -> tuple[int, int]:
-        """The latest occurrence up to `until_us`, and the count from the occurrence `first_us` to it."""
-        last_us, count = first_us, 1
-        while (next_us := self.next_after(last_us, first_us)) is not None and next_us <= until_us:
-            last_us, count = next_us, count + 1
-        return last_us, count
+        """Find the latest occurrence up to `until_us`, and the count from the occurrence `first_us` to it.
+
+        A calendar that has no quicker way counts `MOST_COUNTED` one by one, and estimates the rest from their pace.
+        """
+
+        def is_last(at_us: int) -> bool:
+            next_us = self.next_after(at_us, first_us)
+            return next_us is None or next_us > until_us
+
+        last_us = first_us
+        for count in range(1, MOST_COUNTED + 1):
+            if (next_us := self.next_after(last_us, first_us)) is None or next_us > until_us:
+                return last_us, count
+            last_us = next_us
+        latest_us = last_us + bisect_left(range(last_us, until_us + 1), True, key=is_last)
+        return latest_us, 1 + MOST_COUNTED * (latest_us - first_us) // (last_us - first_us)
+
+    @property
+    def base(self) -> "Calendar":
+        """This calendar without its exclusions."""
+        return self
+
+    def destination(self, at_us: int) -> int | None:
+        """Return when an occurrence of `base` fires, which is never if it is excluded and not moved."""
+        return at_us
+
+    def origins(self, at_us: int) -> list[int]:
+        """List the occurrences of `base` that fire at this occurrence."""
+        return [at_us]
+
+    def check(self, now_us: int) -> None:  # noqa: B027
+        """Refuse a calendar that can never fire, where finding that out takes a search. Saving calls this."""
+
+    def describe_with_zone(self) -> str:
+        return self.describe() + (f" ({self.zone})" if self.zone else "")
 
     @abstractmethod
     def describe(self) -> str:

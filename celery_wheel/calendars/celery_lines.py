@@ -21,7 +21,7 @@ def tidy(line: str) -> str:
 
 
 @lru_cache(maxsize=CACHED_LINES)
-def rule(line: str) -> Rule:
+def rule(line: str) -> Rule[Pattern]:
     minutes, hours, of_month, months, of_week = _read(line)
     days = _days(of_month, of_week, True)
     pattern = Pattern(bytes([0]), bytes(sorted(minutes)), bytes(sorted(hours)), bytes(sorted(months)), days)

@@ -12,9 +12,12 @@ from celery_wheel.calendars.base import Calendar
 from celery_wheel.calendars.celery_lines import line_of_crontab
 from celery_wheel.calendars.crons import Cron, Crontab
 from celery_wheel.calendars.custom import Custom
+from celery_wheel.calendars.exclusions.calendar import excluding
 from celery_wheel.calendars.intervals import Every
 from celery_wheel.calendars.one_off import Once, once
+from celery_wheel.calendars.rrules.calendar import rrule
 from celery_wheel.calendars.solar import Solar
+from celery_wheel.calendars.union import AnyOf
 from celery_wheel.calendars.zones import checked_zone, load_zone
 
 _OPTIONS_OF_KIND = {
@@ -22,18 +25,31 @@ _OPTIONS_OF_KIND = {
     "crontab": ("tz",),
     "every": ("relative", "after_finish", "tz"),
     "once": ("tz",),
+    "rrule": ("start", "tz"),
+    "any_of": ("tz",),
     "solar": (),
     "custom": (),
 }
-SPEC_KEYS = frozenset(_OPTIONS_OF_KIND).union(*_OPTIONS_OF_KIND.values())
+_EXCLUSION_KEYS = ("exclude", "if_excluded")
+SPEC_KEYS = frozenset(_OPTIONS_OF_KIND).union(_EXCLUSION_KEYS, *_OPTIONS_OF_KIND.values())
 
 
 def to_calendar(value: object, default_zone: str, relative: bool = False) -> Calendar:
     """Read a schedule. As in Celery, `relative` applies to a bare duration only."""
+    calendar = _read(value, default_zone, relative)
+    return calendar if calendar.zone else _in_zone(calendar, default_zone)
+
+
+def any_of(*calendars: object) -> AnyOf:
+    """Make a calendar that fires whenever one of these does. Two that fall on one instant fire once."""
+    return AnyOf(tuple(_read(one, None) for one in calendars))
+
+
+def _read(value: object, default_zone: str | None, relative: bool = False) -> Calendar:
     if isinstance(value, Calendar):
         calendar = value
     elif isinstance(value, Mapping):
-        calendar = _from_spec(value)
+        calendar = _from_spec(value, default_zone)
     elif isinstance(value, int | float | timedelta | str):
         calendar = _from_duration(value, bool(relative))
     elif callable(getattr(value, "is_due", None)) and not isinstance(value, type):
@@ -44,7 +60,7 @@ def to_calendar(value: object, default_zone: str, relative: bool = False) -> Cal
             "Give seconds, a timedelta, cron(...), every(...), once(...) or one of Celery's schedules.",
             "schedule",
         )
-    return calendar if calendar.zone else _in_zone(calendar, default_zone)
+    return calendar
 
 
 @lru_cache(maxsize=4096)
@@ -86,7 +102,15 @@ def _from_celery(schedule: Any) -> Calendar:
     return Every(duration_us(schedule.run_every, "schedule"), relative, zone=zone if relative else None)
 
 
-def _from_spec(spec: Mapping[Any, Any]) -> Calendar:
+def _from_spec(spec: Mapping[Any, Any], default_zone: str | None) -> Calendar:
+    exclude, if_excluded = map(spec.get, _EXCLUSION_KEYS)
+    if exclude is not None or if_excluded is not None:
+        zone = spec.get("tz")
+        rest = {key: value for key, value in spec.items() if key not in _EXCLUSION_KEYS}
+        if exclude and (spec.get("every") is not None or spec.get("solar") is not None):
+            # The zone is there for the excluded days alone.
+            rest["tz"] = None
+        return excluding(_from_spec(rest, default_zone), exclude, if_excluded, zone and checked_zone(zone))
     kind = _kind_of(spec)
     value, zone = spec[kind], spec.get("tz")
     match kind:
@@ -99,6 +123,24 @@ def _from_spec(spec: Mapping[Any, Any]) -> Calendar:
             return Every(duration_us(value, "every"), zone=zone, **flags)
         case "once":
             return _once(value, zone)
+        case "rrule":
+            if spec.get("start") is None:
+                raise InvalidError(
+                    "rrule needs a start, such as '2030-01-01 09:00', from which it counts.", "start"
+                )
+            start = _read_datetime(spec["start"], "start")
+            if start.tzinfo is None and (local := zone or default_zone):
+                start, zone = start.replace(tzinfo=load_zone(checked_zone(local))), local
+            return rrule(value, start, zone)
+        case "any_of":
+            if not isinstance(value, list | tuple) or any(
+                isinstance(one, Mapping) and "any_of" in one for one in value
+            ):
+                raise InvalidError(
+                    "any_of must be a flat list of calendars, such as [{'cron': '0 9 * * *'}].", "any_of"
+                )
+            joined = AnyOf(tuple(_read(one, zone or default_zone) for one in value))
+            return joined.with_default_zone(checked_zone(zone)) if zone else joined
         case "solar":
             if not isinstance(value, Mapping) or set(value) != {"event", "lat", "lon"}:
                 raise InvalidError(f"solar is {value!r}, but must have just event, lat and lon.", "solar")
@@ -115,7 +157,7 @@ def _kind_of(spec: Mapping[Any, Any]) -> str:
             (kinds if key in _OPTIONS_OF_KIND else options).append(key)
     if len(kinds) != 1:
         raise InvalidError(
-            "A schedule needs exactly one of cron, crontab, every, once and solar, "
+            "A schedule needs exactly one of cron, crontab, every, once, rrule, any_of and solar, "
             f"but has {' and '.join(kinds) or 'none'}.",
             "schedule",
         )
@@ -126,7 +168,7 @@ def _kind_of(spec: Mapping[Any, Any]) -> str:
 
 
 def _once(value: object, zone: object) -> Once:
-    at = _read_datetime(value)
+    at = _read_datetime(value, "once")
     if zone is None:
         return once(at)
     rules = load_zone(checked_zone(zone))
@@ -137,7 +179,7 @@ def _once(value: object, zone: object) -> Once:
     return once(at)
 
 
-def _read_datetime(value: object) -> datetime:
+def _read_datetime(value: object, field: str) -> datetime:
     if isinstance(value, datetime):
         return value
     # A date alone is refused, since midnight would be a guess.
@@ -147,5 +189,5 @@ def _read_datetime(value: object) -> datetime:
             return datetime.fromisoformat(value.strip().upper().replace("Z", "+00:00"))
     shown = value.isoformat() if isinstance(value, date) else value
     raise InvalidError(
-        f"once is {shown!r}, but must be a date and time such as '2030-01-31T09:00:00Z'.", "once"
+        f"{field} is {shown!r}, but must be a date and time such as '2030-01-31T09:00:00Z'.", field
     )

@@ -9,6 +9,7 @@ from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.calendars import celery_lines, unix_lines, wall_clock
 from celery_wheel.calendars.base import END_US, Calendar
+from celery_wheel.calendars.pattern import Pattern
 from celery_wheel.calendars.wall_clock import Rule
 from celery_wheel.calendars.zones import checked_zone, load_zone, zone_name
 
@@ -39,7 +40,7 @@ class LineCalendar(Calendar):
             )
 
     @abstractmethod
-    def rule(self) -> Rule:
+    def rule(self) -> Rule[Pattern]:
         """The compiled line. A bad line is refused here."""
 
     @abstractmethod
@@ -51,10 +52,7 @@ class LineCalendar(Calendar):
         return wall_clock.first_from(self.rule(), self.zone or "UTC", after_us // SECOND_US + 1) * SECOND_US
 
     def last_until(self, first_us: int, until_us: int) -> tuple[int, int]:
-        last_s, count = wall_clock.last_between(
-            self.rule(), self.zone or "UTC", first_us // SECOND_US + 1, min(until_us, END_US) // SECOND_US + 1
-        )
-        return first_us if last_s is None else last_s * SECOND_US, count + 1
+        return wall_clock.last_until(self.rule(), self.zone or "UTC", first_us, min(until_us, END_US))
 
     def to_spec(self) -> dict[str, Any]:
         return {self.kind: self.line, "tz": self.zone} if self.zone else {self.kind: self.line}
@@ -69,7 +67,7 @@ class Crontab(LineCalendar):
 
     kind = "crontab"
 
-    def rule(self) -> Rule:
+    def rule(self) -> Rule[Pattern]:
         return celery_lines.rule(self.line)
 
     def _tidy(self, line: str) -> str:
@@ -100,7 +98,7 @@ class Cron(LineCalendar):
 
     kind = "cron"
 
-    def rule(self) -> Rule:
+    def rule(self) -> Rule[Pattern]:
         return unix_lines.rule(self.line)
 
     def _tidy(self, line: str) -> str:

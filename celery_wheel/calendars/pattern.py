@@ -13,11 +13,10 @@ from functools import lru_cache
 
 from cronsim import CronSim
 
-from celery_wheel.calendars.zones import DAY_S
+from celery_wheel.calendars.zones import DAY_S, date_of_day, day_of_date
 
 FIELDS = "minute, hour, day of month, month and day of week"
 CACHED_LINES, CACHED_FIELDS = 16_384, 4096
-_EPOCH_ORDINAL = date(1970, 1, 1).toordinal()
 
 
 # Hashed by identity, which is quick: lines with the same day fields share one.
@@ -95,7 +94,7 @@ class Pattern:
         return last_day * DAY_S + self._time(last_rank), count
 
     def _days_from(self, day: int) -> Iterator[int]:
-        start = date.fromordinal(day + _EPOCH_ORDINAL)
+        start = date_of_day(day)
         months = self.months[bisect_left(self.months, start.month) :]
         for year in range(start.year, MAXYEAR + 1):
             for month in months:
@@ -125,4 +124,4 @@ class Pattern:
 def _month(year: int, month: int) -> tuple[int, int, int]:
     """A month's first day since 1970, the weekday of that, and its length."""
     from_monday, length = monthrange(year, month)
-    return date(year, month, 1).toordinal() - _EPOCH_ORDINAL, (from_monday + 1) % 7, length
+    return day_of_date(date(year, month, 1)), (from_monday + 1) % 7, length

@@ -6,10 +6,14 @@ from collections.abc import Iterator
 from celery_wheel.calendars.base import Calendar
 from celery_wheel.calendars.crons import LineCalendar
 from celery_wheel.calendars.intervals import Every, in_words
+from celery_wheel.calendars.union import AnyOf
 
 
 def surprises(calendar: Calendar) -> list[str]:
     """One or two sentences for each surprise: what will happen, and what to write if that is not wanted."""
+    calendar = calendar.base
+    if isinstance(calendar, AnyOf):
+        return [surprise for one in calendar.members for surprise in surprises(one)]
     if isinstance(calendar, LineCalendar):
         return [*_of_times(calendar), *_of_days(calendar)]
     if isinstance(calendar, Every) and calendar.rounding:

@@ -58,7 +58,7 @@ def explain(line: str) -> str:
 
 
 @lru_cache(maxsize=CACHED_LINES)
-def rule(line: str) -> Rule:
+def rule(line: str) -> Rule[Pattern]:
     fields = line.upper().split()
     try:
         pattern = _pattern(["0", *fields] if len(fields) == 5 else fields)

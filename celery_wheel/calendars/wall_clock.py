@@ -3,9 +3,25 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
+from typing import Generic, Protocol, TypeVar
 
-from celery_wheel.calendars.pattern import CACHED_LINES, Pattern
+from celery_wheel.base.instants import SECOND_US
+from celery_wheel.calendars.pattern import CACHED_LINES
 from celery_wheel.calendars.zones import Span, span_at
+
+# What a pattern that has no match left answers. It is later than any instant.
+NEVER_S = 2**62
+
+
+class Readings(Protocol):
+    """The readings of a wall clock that match a cron line or a recurrence rule."""
+
+    def first_from(self, wall_s: int) -> int: ...
+
+    def last_between(self, start_s: int, end_s: int) -> tuple[int, int]: ...
+
+
+P_co = TypeVar("P_co", bound=Readings, covariant=True)
 
 
 class Skipped(Enum):
@@ -17,16 +33,18 @@ class Skipped(Enum):
 
 
 # Hashed by identity, which is quick: there is one for each cached line.
-@dataclass(frozen=True, slots=True, eq=False)
-class Rule:
-    pattern: Pattern
+@dataclass(frozen=True, eq=False)
+class Rule(Generic[P_co]):
+    """A pattern, and what becomes of its matches when the clocks change."""
+
+    pattern: P_co
     skipped: Skipped
     fires_when_repeated: bool
 
 
 @lru_cache(maxsize=CACHED_LINES)
-def first_from(rule: Rule, zone: str, start_s: int) -> int:
-    """The first firing at or after an instant."""
+def first_from(rule: Rule[Readings], zone: str, start_s: int) -> int:
+    """Find the first firing at or after an instant, or `NEVER_S`."""
     match_s, searched_s = 0, None
     while True:
         span = span_at(zone, start_s)
@@ -37,13 +55,21 @@ def first_from(rule: Rule, zone: str, start_s: int) -> int:
         # A distant match stays the first while the search crosses the spans before it.
         if searched_s is None or not searched_s <= wall_s <= match_s:
             match_s, searched_s = rule.pattern.first_from(wall_s), wall_s
+        if match_s == NEVER_S:
+            return NEVER_S
         if match_s - span.offset_s < span.end_s:
             return match_s - span.offset_s
         start_s = span.end_s
 
 
+def last_until(rule: Rule[Readings], zone: str, first_us: int, until_us: int) -> tuple[int, int]:
+    """Answer `Calendar.last_until` for a calendar that fires by this rule."""
+    last_s, count = _last_between(rule, zone, first_us // SECOND_US + 1, until_us // SECOND_US + 1)
+    return first_us if last_s is None else last_s * SECOND_US, count + 1
+
+
 @lru_cache(maxsize=4096)
-def last_between(rule: Rule, zone: str, start_s: int, end_s: int) -> tuple[int | None, int]:
+def _last_between(rule: Rule[Readings], zone: str, start_s: int, end_s: int) -> tuple[int | None, int]:
     """The last firing from `start_s` up to but without `end_s`, and the number of firings."""
     last_s, total = None, 0
     while start_s < end_s:
@@ -59,7 +85,7 @@ def last_between(rule: Rule, zone: str, start_s: int, end_s: int) -> tuple[int |
     return last_s, total
 
 
-def _opening(rule: Rule, span: Span, start_s: int) -> tuple[int | None, int]:
+def _opening(rule: Rule[Readings], span: Span, start_s: int) -> tuple[int | None, int]:
     """From `start_s` on: the firing that stands in for skipped matches, and when plain matching resumes."""
     settled_s = span.start_s + abs(span.jump_s)
     if start_s >= settled_s:

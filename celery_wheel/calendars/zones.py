@@ -2,15 +2,18 @@
 
 import re
 from bisect import bisect_left
-from datetime import datetime, timedelta, timezone, tzinfo
+from datetime import date, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
 from celery_wheel.base.errors import InvalidError, suggest
+from celery_wheel.base.instants import SECOND_US
 
 DAY_S = 86_400
+DAY_US = DAY_S * SECOND_US
 
+_EPOCH_ORDINAL = date(1970, 1, 1).toordinal()
 _CHUNK_S = 360 * DAY_S
 _FIXED = re.compile(r"(?:UTC)?([+-])([01][0-9]|2[0-3]):([0-5][0-9])")
 # These name a different zone on each host, and nodes must agree.
@@ -63,6 +66,34 @@ def span_at(zone: str, instant_s: int) -> Span:
         if instant_s < span.end_s:
             break
     return span
+
+
+def day_of_date(day: date) -> int:
+    """Count the days from the start of 1970 to a date."""
+    return day.toordinal() - _EPOCH_ORDINAL
+
+
+def date_of_day(day: int) -> date:
+    return date.fromordinal(day + _EPOCH_ORDINAL)
+
+
+def wall_of_instant_us(zone: str, at_us: int) -> int:
+    """Read a zone's wall clock at an instant, counted from when it showed the start of 1970."""
+    return at_us + span_at(zone, at_us // SECOND_US).offset_s * SECOND_US
+
+
+def instant_of_wall_us(zone: str, wall_us: int) -> int:
+    """Find when a wall clock first shows a reading. One that the clocks skip moves on by the length of the jump."""
+    before = span_at(zone, wall_us // SECOND_US - DAY_S)
+    after = span_at(zone, wall_us // SECOND_US + DAY_S)
+    has_changed = wall_us // SECOND_US >= after.start_s + max(before.offset_s, after.offset_s)
+    return wall_us - (after if has_changed else before).offset_s * SECOND_US
+
+
+def change_near_us(zone: str, day: int) -> int:
+    """Return by how much the clocks change on or next to a day."""
+    before, after = span_at(zone, (day - 1) * DAY_S), span_at(zone, (day + 2) * DAY_S)
+    return abs(after.offset_s - before.offset_s) * SECOND_US
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,1 @@
+"""Calendars that leave out weekends, public holidays and blackouts."""
