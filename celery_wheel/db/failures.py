@@ -40,5 +40,12 @@ def store_error(label: str, error: SQLAlchemyError) -> StoreError:
     """Make the error that users see. It has the server's own words, and not the statement or its values."""
     cause = " ".join(str(getattr(error, "orig", None) or error).split())
     if failure_of(error) is Failure.READ_ONLY:
-        return StoreError(f"The database {label} is read-only. Its address must lead to the primary. {cause}")
+        return read_only_error(label)
     return StoreError(f"The database {label} failed: {cause}")
+
+
+def read_only_error(label: str) -> StoreError:
+    """Make the error for a server that takes no writes."""
+    return StoreError(
+        f"The database {label} is read-only. Unless a fail-over is under way, give the address of the primary."
+    )

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from sqlalchemy import select
+
 from celery_wheel.base.errors import InvalidError, WheelError
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.broker.priority_problems import Use, priority_problems
@@ -19,6 +21,9 @@ from celery_wheel.cluster.zookeeper import probe
 from celery_wheel.context import Context
 from celery_wheel.db import placement
 from celery_wheel.db.database import Database
+from celery_wheel.db.drivers import driver_of
+from celery_wheel.db.failures import read_only_error
+from celery_wheel.db.functions import IsReadOnly
 from celery_wheel.monitor.overview import Overview
 from celery_wheel.pools.status import live_workers, pool_states
 from celery_wheel.schedules.api import Schedules
@@ -138,6 +143,9 @@ class _Checkup:
                 yield "error", f"The folder {path.parent} does not exist. Create it, or change wheel_url."
             return
         with database.connect_as_it_is() as connection:
+            driver_of(connection.dialect.name).refuse_if_unfit(connection, label)
+            if connection.scalar(select(IsReadOnly())):
+                raise read_only_error(label)
             version = migrations.stored_version(connection)
             skew_s = database.skew_us(connection) / SECOND_US
             is_founded = version == migrations.HEAD and nodes.has_namespace(connection, database)
@@ -156,6 +164,7 @@ class _Checkup:
         # This refuses newer tables, and a database of another store.
         with database.connect() as connection:
             nodes.check_app(connection, database, self._app.main)
+            database.try_writing(connection)
         self._in_use.append(database)
         yield "ok", f"{label} answers, and its tables have version {version}."
 

@@ -14,12 +14,12 @@ class Proxy:
     """Relays to one loopback server, given as its URL or `host:port`. `url` is the same, by way of the proxy.
 
     `latency_s` is added to each round trip, half in each direction, and may be changed at any time. It delays
-    data without limiting throughput.
+    data without limiting throughput. `round_trips` counts how often a client has spoken after its server did.
     """
 
     def __init__(self, target, *, latency_s=0.0):
-        (target_port,) = _ADDRESS.findall(target)
-        self._target_port = int(target_port)
+        self.lead_to(target)
+        self.round_trips = 0
         self.port = free_port()
         self.url = _ADDRESS.sub(f"{HOST}:{self.port}", target)
         self.latency_s = latency_s
@@ -36,6 +36,11 @@ class Proxy:
 
     def __exit__(self, *_):
         self.close()
+
+    def lead_to(self, target):
+        """Send new connections to this server, as an address does after a fail-over. Open ones stay."""
+        (target_port,) = _ADDRESS.findall(target)
+        self._target_port = int(target_port)
 
     def cut(self):
         """Drop every connection, and refuse new ones."""
@@ -92,11 +97,19 @@ class Proxy:
             return
         link = asyncio.current_task()
         link.add_done_callback(lambda _: _hang_up(server_writer, abruptly=link.cancelled()))
+        client_spoke_last = False
+
+        def heard(from_client):
+            nonlocal client_spoke_last
+            self.round_trips += from_client and not client_spoke_last
+            client_spoke_last = from_client
+
         await asyncio.gather(
-            self._relay(client_reader, server_writer), self._relay(server_reader, client_writer)
+            self._relay(client_reader, server_writer, lambda: heard(True)),
+            self._relay(server_reader, client_writer, lambda: heard(False)),
         )
 
-    async def _relay(self, reader, writer):
+    async def _relay(self, reader, writer, on_data):
         # Bounded, so that a sender into a frozen link blocks in the end, as it would on a real one.
         in_flight = asyncio.Queue(256)
 
@@ -107,6 +120,8 @@ class Proxy:
                     data = await reader.read(1 << 16)
                 except OSError:
                     data = b""
+                if data:
+                    on_data()
                 await in_flight.put((self._loop.time() + self.latency_s / 2, data))
 
         async def deliver():

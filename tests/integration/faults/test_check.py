@@ -1,52 +1,17 @@
 """`celery wheel check`."""
 
-import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from celery import Celery
 from celery.schedules import crontab
-from click.testing import CliRunner
 from sqlalchemy import NullPool, create_engine, inspect
 
 from celery_wheel import Wheel
-from celery_wheel.cli import wheel as command
 from celery_wheel.cluster.rules.workers import StoredWorker, WorkerStatus
 from celery_wheel.cluster.sql import workers
 from celery_wheel.context import Context
 from tests.support import PASSWORD, wait_for
-
-
-def app_with(name="faults", **settings):
-    app = Celery(name, set_as_current=False)
-    app.conf.update({"broker_url": "memory://", "result_expires": None, **settings})
-
-    @app.task(name="tick", shared=False)
-    def tick(number):
-        pass
-
-    return app
-
-
-def run(app, *arguments):
-    result = CliRunner().invoke(
-        command, ["check", *arguments], obj=SimpleNamespace(app=app), catch_exceptions=False
-    )
-    assert PASSWORD not in result.output
-    return result
-
-
-def problems(app):
-    """By level and subject. The exit code and `ok` must agree with them."""
-    result, found = run(app, "--json"), {}
-    report = json.loads(result.stdout)
-    for finding in report["findings"]:
-        if finding["level"] != "ok":
-            key = f"{finding['level']} {finding['subject']}"
-            found[key] = found.get(key, "") + finding["text"] + "\n"
-    assert result.exit_code == int(not report["ok"]) == any(key.startswith("error") for key in found)
-    return found
+from tests.support.checking import app_with, problems, run
 
 
 def sql(url, statement):

@@ -1,4 +1,4 @@
-"""MariaDB, MySQL and PostgreSQL."""
+"""MariaDB, MySQL, PostgreSQL and PgBouncer."""
 
 import os
 import pwd
@@ -123,14 +123,6 @@ class PostgreSQL(Database):
     def _program(self, name):
         return program(name, *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))
 
-    def _account(self):
-        """Options for Popen: PostgreSQL refuses to run as root."""
-        if os.geteuid() != 0:
-            return {}
-        nobody = pwd.getpwnam("nobody")
-        os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
-        return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-
     def _initialize(self):
         password = self.folder / "password"
         password.write_text(PASSWORD)
@@ -142,7 +134,9 @@ class PostgreSQL(Database):
             "--encoding=UTF8",
             "--locale=C",
         ]
-        self._run_to_end(self._program("initdb"), *options, "--no-sync", self.data, **self._account())
+        self._run_to_end(
+            self._program("initdb"), *options, "--no-sync", self.data, **_unprivileged(self.folder)
+        )
 
     def _spawn(self):
         settings = {
@@ -155,4 +149,41 @@ class PostgreSQL(Database):
             **self.config,
         }
         options = [f"--{key}={value}" for key, value in settings.items()]
-        return self._run(self._program("postgres"), "-D", self.data, *options, **self._account())
+        return self._run(self._program("postgres"), "-D", self.data, *options, **_unprivileged(self.folder))
+
+
+class PgBouncer(Server):
+    """A pooler in front of a `PostgreSQL`, by default in transaction mode."""
+
+    def __init__(self, server, config=None):
+        super().__init__(config)
+        self._server = server
+
+    def url_for(self, url):
+        """The URL of the same database by way of the pooler."""
+        return url.replace(f":{self._server.port}/", f":{self.port}/")
+
+    def _spawn(self):
+        (self.folder / "users").write_text(f'"{USER}" "{PASSWORD}"\n')
+        settings = {
+            "listen_addr": self.host,
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "md5",
+            "auth_file": self.folder / "users",
+            "pool_mode": "transaction",
+            **self.config,
+        }
+        lines = ["[databases]", f"* = host={self._server.host} port={self._server.port}", "[pgbouncer]"]
+        lines += [f"{key} = {value}" for key, value in settings.items()]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+        return self._run(program("pgbouncer"), self.folder / "pgbouncer.ini", **_unprivileged(self.folder))
+
+
+def _unprivileged(folder):
+    """Options for Popen, for a server in this folder that refuses to run as root."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
