@@ -10,11 +10,7 @@ from celery_wheel.node.firing.committer import Committer
 from celery_wheel.node.firing.custom_schedules import CustomSchedulePoller
 from celery_wheel.node.firing.preparer import Preparer
 from celery_wheel.node.firing.recorder import SendRecorder
-from celery_wheel.node.maintenance.clock_steps import ClockStepCorrector
-from celery_wheel.node.maintenance.dead_workers import DeadWorkerReaper
-from celery_wheel.node.maintenance.history import HistoryPruner
-from celery_wheel.node.maintenance.lost_messages import LostMessageFinder
-from celery_wheel.node.maintenance.retired_entries import RetiredEntryPruner
+from celery_wheel.node.maintenance.loop import Maintenance
 from celery_wheel.node.membership.heartbeat import Heartbeat
 from celery_wheel.node.membership.ownership import Ownership
 
@@ -23,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Lane:
+    """One database's services in one node, wired to each other."""
+
     def __init__(self, node: "Node", database: Database) -> None:
         store, entries, settings, app = node.store, node.entries, node.settings, node.scheduler.app
         shared = bool(settings.url)
@@ -33,10 +31,16 @@ class Lane:
 
         self.database = database
         self.heartbeat = Heartbeat(
-            database, node.presence, entries, node.meter, settings.session_timeout, app_name, self._announce
+            database,
+            node.state,
+            entries,
+            node.meter,
+            settings.session_timeout,
+            app_name,
+            self._on_entries_defined,
         )
         self.ownership = Ownership(
-            database, store.partitions_of(database), node.presence, self.heartbeat, self._stir
+            database, store.partitions_of(database), node.state, self.heartbeat, self._on_ownership_changed
         )
         self.registrar = EntrySync(store, database, entries, self.heartbeat, self.ownership, node.last_runs)
         self.ledger = SendRecorder(database, node.meter, tracked=shared)
@@ -45,35 +49,33 @@ class Lane:
         self.poller = CustomSchedulePoller(
             node.scheduler, database, entries, self.ownership, self.committer.wake
         )
-        self.janitor = RetiredEntryPruner(database, self.ownership)
-        self.pruner = HistoryPruner(database, self.ownership, settings)
-        searcher = LostMessageFinder(app, database, lambda: store.id)
-        self.sweeper = DeadWorkerReaper(app, database, self.ownership, searcher, settings.heartbeat_interval)
-        self._tidying = [
-            self.janitor,
-            self.pruner,
-            ClockStepCorrector(database),
-            *([self.sweeper] if shared else []),
-        ]
+        self.maintenance = Maintenance(app, database, settings, lambda: self.ownership.is_caretaker)
 
     @property
     def essential(self) -> list[Service]:
-        """While one of these fails, the node cannot fire this database's partitions."""
+        """The services without which the node cannot fire this database's partitions."""
         return [self.heartbeat, self.ownership, self.committer]
 
     @property
     def producing(self) -> list[Service]:
-        """These stop first, so that the ledger can close its accounts."""
-        return [self.committer, self.ownership, self.registrar, self.preparer, self.poller, *self._tidying]
+        """The services that make new work. They stop first, so that all that was sent can be recorded."""
+        return [
+            self.committer,
+            self.ownership,
+            self.registrar,
+            self.preparer,
+            self.poller,
+            self.maintenance,
+        ]
 
     @property
     def services(self) -> list[Service]:
         return [self.heartbeat, self.ledger, *self.producing]
 
-    def _announce(self) -> None:
+    def _on_entries_defined(self) -> None:
         self.registrar.wake()
         self.ownership.wake()
 
-    def _stir(self) -> None:
-        for service in (self.committer, self.registrar, self.preparer, self.poller, self.sweeper):
+    def _on_ownership_changed(self) -> None:
+        for service in (self.committer, self.registrar, self.preparer, self.poller, self.maintenance):
             service.wake()

@@ -1,18 +1,21 @@
 """One beat process: its services, and how they start and stop."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prometheus_client import REGISTRY
 
 from celery_wheel.base.errors import ConfigError, StoreError
+from celery_wheel.base.process.runtime import REAL_RUNTIME, Runtime
 from celery_wheel.base.process.service import Service
+from celery_wheel.base.process.usage import ResourceMonitor
+from celery_wheel.base.resources import Resources
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.cluster.rules.nodes import StoredNode
-from celery_wheel.cluster.sql import nodes, partitions
+from celery_wheel.cluster.sql.sessions import mark_sessions
+from celery_wheel.cluster.zookeeper import Cluster
 from celery_wheel.context import Context
 from celery_wheel.db.store import Store
 from celery_wheel.monitor.metrics import Metrics
@@ -24,15 +27,29 @@ from celery_wheel.node.firing.dispatcher import Dispatcher
 from celery_wheel.node.firing.meter import Meter
 from celery_wheel.node.membership.health_monitor import HealthMonitor
 from celery_wheel.node.membership.health_server import HealthServer
-from celery_wheel.node.membership.presence import Presence
+from celery_wheel.node.membership.state import NodeState, new_node_id
 from celery_wheel.settings import Settings
 
 _HANDOVER_S = 3.0
 _DRAIN_S = 5.0
+_JOIN_S = 2.0
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a node takes from its process and its host. The simulation supplies its own."""
+
+    node_id: str = field(default_factory=new_node_id)
+    runtime: Runtime = REAL_RUNTIME
+    measure: Callable[[], Resources] = field(default_factory=lambda: ResourceMonitor().sample)
+    cluster: Callable[..., Cluster] = Cluster
 
 
 class Node:
-    """Nothing is opened before `start`. A test's timeline instead works some of the services by hand."""
+    """The services of one beat process.
+
+    Nothing is opened before `start`. A test's timeline instead works some of the services by hand.
+    """
 
     def __init__(
         self,
@@ -42,10 +59,12 @@ class Node:
         store: Store,
         publisher: Publisher,
         last_runs: LastRuns = dict,
+        environment: Environment | None = None,
     ) -> None:
+        self.environment = environment or Environment()
         self.scheduler, self.settings, self.entries, self.last_runs = scheduler, settings, entries, last_runs
         self.store, self.clock, self.publisher = store, store.clock, publisher
-        self.presence = Presence(uses_zookeeper=settings.zookeeper is not None)
+        self.state = NodeState(self.environment.node_id, uses_zookeeper=settings.zookeeper is not None)
         self.meter = Meter()
         self.composer = Composer(scheduler, entries, publisher, self.clock, tracked=bool(settings.url))
         self.dispatcher = Dispatcher(publisher, self.composer, self.clock)
@@ -55,7 +74,7 @@ class Node:
         self.services = [*(one for lane in self.lanes for one in lane.services), *self.sending, self.vitals]
         self._revision = entries.revision
         self._server: HealthServer | None = None
-        self._metrics = Metrics(Context.of(scheduler.app).with_store(store), self._as_it_stands)
+        self._metrics = Metrics(Context.of(scheduler.app).with_store(store), self._describe)
 
     def start(self) -> None:
         if self.settings.node_address:
@@ -65,20 +84,22 @@ class Node:
                 self.vitals.refusal = str(error)
                 return
             REGISTRY.register(self._metrics)
+        for database in self.store.databases:
+            mark_sessions(database, self.state.id)
         for service in self.services:
             service.is_supervised = True
-            service.start()
+            service.start(self.environment.runtime)
 
     def tick(self) -> None:
-        """Does not return while the node is blocked, so that beat stops answering `inspect ping`."""
+        """Take beat's turn. It lasts while the node is blocked, so that beat stops answering `inspect ping`."""
         self.vitals.note_tick()
         while self.vitals.blockage():
-            time.sleep(0.1)
+            self.environment.runtime.sleep(0.1)
             self.vitals.note_tick()
         self.notice_entries()
 
     def notice_entries(self) -> None:
-        """Changing an entry makes this node the one that defined its entries last."""
+        """Pick up changes to the entries, which make this node the one that defined its entries last."""
         self.entries.refresh()
         if self._revision != self.entries.revision:
             self._revision = self.entries.revision
@@ -88,21 +109,20 @@ class Node:
 
     def stop(self) -> None:
         """Go on firing until others have taken over, send what is committed, and leave."""
-        if self.presence.stopping:
+        if self.state.stopping:
             return
-        self.presence.stopping = True
+        self.state.stopping = True
         self.vitals.wake()
-        _wait_until(self._is_relieved, _HANDOVER_S)
-        _stop([service for lane in self.lanes for service in lane.producing])
-        _wait_until(self._is_drained, _DRAIN_S)
-        _stop(self.services)
-        if self.presence.cluster:
-            self.presence.cluster.stop()
+        self._wait_until(self._is_relieved, _HANDOVER_S)
+        self._stop_services([service for lane in self.lanes for service in lane.producing])
+        self._wait_until(self._is_drained, _DRAIN_S)
+        self._stop_services(self.services)
+        if self.state.cluster:
+            self.state.cluster.stop()
         for lane in self.lanes:
             if lane.heartbeat.written and not lane.heartbeat.failure and not lane.heartbeat.busy_s:
-                with suppress(StoreError), lane.database.connect() as connection:
-                    partitions.release(connection, lane.database, self.presence.id)
-                    nodes.leave(connection, lane.database, self.presence.id, self.clock.now_us())
+                with suppress(StoreError):
+                    lane.heartbeat.leave()
         if not self.dispatcher.busy_s:
             self.publisher.close()
         self.store.close()
@@ -110,10 +130,10 @@ class Node:
             self._server.stop()
             REGISTRY.unregister(self._metrics)
 
-    def _as_it_stands(self) -> StoredNode:
+    def _describe(self) -> StoredNode:
         held = sum(len(lane.ownership.held.epochs) for lane in self.lanes)
         return StoredNode(
-            self.presence.id, 0, 0, 0, 0, held, replace(self.presence.status, totals=self.meter.totals)
+            self.state.id, 0, 0, 0, 0, held, replace(self.state.status, totals=self.meter.totals)
         )
 
     def _is_drained(self) -> bool:
@@ -121,24 +141,25 @@ class Node:
         return not self.dispatcher.reaches_broker or all(one.is_empty or one.failure for one in ledgers)
 
     def _is_relieved(self) -> bool:
+        """Whether others have taken this node's partitions, or there is nobody who could."""
         for lane in self.lanes:
             lane.ownership.wake()
         busy = [lane for lane in self.lanes if lane.ownership.held.epochs and not lane.ownership.failure]
-        if not self.presence.uses_zookeeper:
-            return not any(lane.ownership.others for lane in busy)
-        view = self.presence.view
-        return not busy or not view.connected or not view.able - {self.presence.id}
+        view = self.state.view
+        if view.connected:
+            return not busy or not view.able - {self.state.id}
+        return not any(lane.ownership.others for lane in busy)
 
+    def _stop_services(self, services: list[Service]) -> None:
+        runtime = self.environment.runtime
+        until_s = runtime.monotonic() + _JOIN_S
+        for service in services:
+            service.stop(0)
+        for service in services:
+            service.stop(max(until_s - runtime.monotonic(), 0))
 
-def _stop(services: list[Service]) -> None:
-    until_s = time.monotonic() + 2
-    for service in services:
-        service.stop(0)
-    for service in services:
-        service.stop(max(until_s - time.monotonic(), 0))
-
-
-def _wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
-    until_s = time.monotonic() + timeout_s
-    while not condition() and time.monotonic() < until_s:
-        time.sleep(0.02)
+    def _wait_until(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        runtime = self.environment.runtime
+        until_s = runtime.monotonic() + timeout_s
+        while not condition() and runtime.monotonic() < until_s:
+            runtime.sleep(0.02)

@@ -52,6 +52,11 @@ def test_nodes_that_start_together_share_the_work_and_hand_it_over(
 
     assert_unbroken(watcher.messages)
     assert "ERROR" not in first.log + second.log
+    counted = project.python("""
+        from celery_wheel import Wheel
+        print(sum(point.sent for point in Wheel(app).overview.trend()))
+    """)
+    wait_for(lambda: len(watcher.messages) == int(counted.stdout))
 
 
 def test_without_zookeeper_a_second_node_stands_by_and_takes_over(project, mariadb_url, rabbitmq_url, watch):

@@ -1,7 +1,6 @@
 """Virtual time, and threads that take turns in an order that a seed decides."""
 
 import math
-from types import SimpleNamespace
 
 from greenlet import getcurrent, greenlet
 
@@ -11,7 +10,7 @@ _LEAST_WAIT_US = 50
 
 
 class Kernel:
-    """`threading` and `time` stand in for those modules, so the product's own start, stop and waits run."""
+    """A node's `Runtime` in virtual time, so that the product's own start, stop and waits run."""
 
     def __init__(self, rng):
         self.now_us = 0
@@ -19,10 +18,15 @@ class Kernel:
         self.frozen = set()
         self._rng = rng
         self._threads = []
-        self.threading = SimpleNamespace(
-            Thread=lambda target, **_: _Thread(self, target), Event=lambda: _Event(self)
-        )
-        self.time = SimpleNamespace(monotonic=lambda: self.now_us / SECOND_US, sleep=self.sleep)
+
+    def monotonic(self):
+        return self.now_us / SECOND_US
+
+    def event(self):
+        return _Event(self)
+
+    def start_thread(self, target, _name):
+        return _Thread(self, self.spawn(target, getcurrent().process))
 
     def spawn(self, target, process=None):
         """Threads that it starts belong to the same process."""
@@ -60,14 +64,11 @@ class Kernel:
 
 
 class _Thread:
-    def __init__(self, kernel, target):
-        self._kernel, self._target, self._greenlet = kernel, target, None
-
-    def start(self):
-        self._greenlet = self._kernel.spawn(self._target, getcurrent().process)
+    def __init__(self, kernel, thread):
+        self._kernel, self._greenlet = kernel, thread
 
     def is_alive(self):
-        return self._greenlet is not None and not self._greenlet.dead
+        return not self._greenlet.dead
 
     def join(self, timeout):
         until_us = self._kernel.now_us + _us(timeout)

@@ -16,8 +16,6 @@ from celery_wheel.cluster.rules.capacity import NodeReport
 from celery_wheel.cluster.zookeeper import View
 from tests.simulation.kernel import SECOND_US
 
-SESSION_TIMEOUT_S = 3
-
 # The database notes each run that a node commits, beside the node that then owned its partition.
 AUDIT_TABLE = "CREATE TABLE audit (run, node, owner)"
 _AUDIT = """
@@ -81,6 +79,7 @@ def wire_database(world, database, host=None):
 
     @event.listens_for(database.engine, "after_cursor_execute")
     def lose_the_reply(_connection, cursor, statement, *_):
+        host.statements += 1
         chance = {"COMMIT": 0.4, "ROLLBACK": 0}.get(statement, 0.03)
         if host.suffers("SQL replies lost") and rng.random() < chance:
             cursor.close()
@@ -157,7 +156,8 @@ class Ensemble:
             self._heard_us = {
                 member: heard_us
                 for member, heard_us in self._heard_us.items()
-                if member in self.members and kernel.now_us - heard_us < SESSION_TIMEOUT_S * SECOND_US
+                if member in self.members
+                and kernel.now_us - heard_us < self._world.session_timeout_s * SECOND_US
             }
             self._decide({member.node_id: member.latest for member in self._heard_us})
             for member in in_touch:
@@ -174,7 +174,7 @@ class Ensemble:
 class Member:
     """In the place of a `Cluster`. A stale view is worse than a real one can be: it stays connected."""
 
-    def __init__(self, world, node_id, on_change):
+    def __init__(self, world, _settings, node_id, _store_id, on_change, **_):
         self.node_id, self.latest = node_id, NodeReport(able=False)
         self._world, self._host, self._on_change = world, world.hosts[node_id], on_change
         self._view, self._trusted_until_us = View(), 0
@@ -191,7 +191,9 @@ class Member:
 
     def learn(self, assignment):
         before = self.view
-        self._trusted_until_us = self._world.kernel.now_us + SESSION_TIMEOUT_S * SECOND_US * 2 // 3
+        self._trusted_until_us = (
+            self._world.kernel.now_us + self._world.session_timeout_s * SECOND_US * 2 // 3
+        )
         if not self._host.suffers("stale view"):
             members, mine = tuple(sorted(assignment.members)), assignment.partitions.get(self.node_id)
             self._view = View(

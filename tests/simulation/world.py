@@ -2,22 +2,20 @@
 
 import random
 import sqlite3
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from functools import partial
-from types import SimpleNamespace
 from unittest.mock import patch
-from uuid import UUID
 
 from celery import Celery
 
 from celery_wheel import Wheel, WheelScheduler
 from celery_wheel.base.resources import Resources
 from celery_wheel.context import Context
-from celery_wheel.node.membership.presence import Presence
+from celery_wheel.node.node import Environment, Node
 from tests.simulation.kernel import SECOND_US, Kernel
 from tests.simulation.surroundings import (
     AUDIT_TABLE,
-    SESSION_TIMEOUT_S,
     BrokerLink,
     Ensemble,
     HostClock,
@@ -36,7 +34,8 @@ def _task(name, version):
 class World:
     """`faults` holds the names of the faults that every host suffers. Each host has its own as well."""
 
-    def __init__(self, folder, seed, zookeeper=True):
+    def __init__(self, folder, seed, zookeeper=True, session_timeout_s=3):
+        self.session_timeout_s = session_timeout_s
         self.rng = random.Random(seed)
         self.kernel = Kernel(self.rng)
         self.ensemble = Ensemble(self)
@@ -49,19 +48,11 @@ class World:
         kernel, rng = self.kernel, self.rng
         self._stack.callback(random.setstate, random.getstate())
         random.seed(rng.random())
-        for name, stand_in in {
-            "base.process.service.threading": kernel.threading,
-            "base.process.service.time": kernel.time,
-            "node.firing.builder.time": kernel.time,
-            "node.node.time": kernel.time,
-            "node.membership.health_monitor.Cluster": lambda _, id, __, on_change, **___: Member(
-                self, id, on_change
-            ),
-            "node.membership.health_monitor.ResourceMonitor": lambda: SimpleNamespace(sample=Resources),
-            "db.placement.uuid4": lambda: UUID(int=rng.getrandbits(128)),
-            "base.ids.os": SimpleNamespace(urandom=rng.randbytes),
-        }.items():
-            self._stack.enter_context(patch(f"celery_wheel.{name}", stand_in))
+        # The store's id and the ids of delays decide partitions, so they too must follow from the seed.
+        # Each length has a stream of its own, since libraries draw other lengths only once in a process.
+        streams = defaultdict(partial(random.Random, rng.random()))
+        self._stack.enter_context(patch("os.urandom", lambda length: streams[length].randbytes(length)))
+        self._stack.enter_context(patch("celery_wheel.node.firing.builder.time", kernel))
         self.wheel = Wheel(self.app(TrueClock(self)))
         store = self._stack.enter_context(closing(self.wheel.context.store))
         wire_database(self, store.databases[0])
@@ -80,6 +71,18 @@ class World:
     def running(self):
         return [host for host in self.hosts.values() if host.is_running]
 
+    @property
+    def owners(self):
+        """How many partitions each node owns."""
+        return dict(self.query("SELECT owner, count(*) FROM celery_wheel_partitions GROUP BY owner"))
+
+    @property
+    def epochs(self):
+        """How often each partition has been taken."""
+        return [
+            epoch for (epoch,) in self.query("SELECT epoch FROM celery_wheel_partitions ORDER BY partition")
+        ]
+
     def database_us(self):
         return BEGINNING_US + self.kernel.now_us + self._step_us
 
@@ -96,7 +99,7 @@ class World:
         app.conf.update(
             wheel_url=f"sqlite:///{self._path}",
             wheel_zookeeper="127.0.0.1:1" if self._zookeeper else None,
-            wheel_session_timeout=SESSION_TIMEOUT_S,
+            wheel_session_timeout=self.session_timeout_s,
             result_expires=None,
             **settings,
         )
@@ -120,13 +123,20 @@ class Host:
     def __init__(self, world, name, entries):
         self.name, self.entries, self.faults = name, entries, set()
         self.is_running, self.is_stopping = True, False
+        self.statements = 0
         self.clock = HostClock(world, world.rng.randint(-3600, 3600) * SECOND_US)
         self._world = world
-        with (
-            patch("celery_wheel.node.beat.scheduler.Publisher", lambda _: BrokerLink(world, self)),
-            patch("celery_wheel.node.node.Presence", partial(Presence, id=name)),
-        ):
-            self.node = WheelScheduler(world.app(self.clock, beat_schedule=entries)).node
+        scheduler = WheelScheduler(world.app(self.clock, beat_schedule=entries))
+        real = scheduler.node
+        environment = Environment(name, world.kernel, measure=Resources, cluster=partial(Member, world))
+        self.node = scheduler.node = Node(
+            scheduler,
+            real.settings,
+            real.entries,
+            real.store,
+            BrokerLink(world, self),
+            environment=environment,
+        )
         wire_database(world, self.node.store.databases[0], self)
         world.kernel.spawn(self.node.start, self)
 

@@ -1,25 +1,28 @@
-"""One duty on one thread."""
+"""The base class of everything that repeats one duty on a thread of its own."""
 
 import logging
+import re
 import threading
-import time
 
 from celery_wheel.base.errors import ConfigError, WheelError
+from celery_wheel.base.process.runtime import REAL_RUNTIME, Runtime
 
 logger = logging.getLogger(__name__)
 
+# The wait after a failed step. It does not grow, since work is late for as long as a recovery goes unnoticed.
 RETRY_S = 0.25
 _REPEAT_LOG_S = 30.0
 
 
 class Service:
-    """Calls `step` until stopped. A step that raises is logged and tried again.
+    """A service calls `step` until it is stopped. A step that raises is logged and tried again.
 
     All the work is in `step`, so a test's timeline can drive a service without its thread.
     """
 
     def __init__(self, name: str | None = None) -> None:
-        self.name = name or type(self).__name__.lower()
+        self.name = name or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(self).__name__).lower()
+        self.runtime = REAL_RUNTIME
         self.failure: Exception | None = None
         # Set by an owner that ends the process on a `ConfigError`, and reports it itself.
         self.is_supervised = False
@@ -28,23 +31,25 @@ class Service:
         self._logged_s = 0.0
         self._woken = threading.Event()
         self._stopping = False
-        self._thread = threading.Thread(target=self._run, name=f"wheel-{self.name}", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def step(self) -> float | None:
         """Do what is due. Return the seconds until the next step, or None to wait for `wake`."""
         raise NotImplementedError
 
-    def start(self) -> None:
-        self._thread.start()
+    def start(self, runtime: Runtime = REAL_RUNTIME) -> None:
+        self.runtime, self._woken = runtime, runtime.event()
+        self._thread = runtime.start_thread(self._run, self.name)
 
     def wake(self) -> None:
+        """Have the next step begin at once. Any thread may call this."""
         self._woken.set()
 
     def stop(self, timeout_s: float = 5.0) -> None:
         """Let the step under way end, waiting no longer than the timeout."""
         self._stopping = True
         self.wake()
-        if self._thread.is_alive():
+        if self._thread and self._thread.is_alive():
             self._thread.join(timeout_s)
 
     @property
@@ -56,17 +61,17 @@ class Service:
     @property
     def failing_s(self) -> float:
         """How long it is since the first of an unbroken run of failures."""
-        return 0.0 if self.failure is None else time.monotonic() - self._failed_s
+        return 0.0 if self.failure is None else self.runtime.monotonic() - self._failed_s
 
     @property
     def busy_s(self) -> float:
         """How long the step under way has taken so far."""
         began_s = self._step_began_s
-        return 0.0 if began_s is None else time.monotonic() - began_s
+        return 0.0 if began_s is None else self.runtime.monotonic() - began_s
 
     def _attempt(self) -> float | None:
-        """One step, with its failure kept in `failure`."""
-        self._step_began_s = time.monotonic()
+        """Take one step, and keep its failure in `failure`."""
+        self._step_began_s = self.runtime.monotonic()
         try:
             wait_s = self.step()
         except Exception as error:
@@ -88,10 +93,10 @@ class Service:
 
     def _report(self, error: Exception) -> None:
         if self.failure is None:
-            self._failed_s = time.monotonic()
-        is_news = self.failure is None or time.monotonic() - self._logged_s > _REPEAT_LOG_S
+            self._failed_s = self.runtime.monotonic()
+        is_news = self.failure is None or self.runtime.monotonic() - self._logged_s > _REPEAT_LOG_S
         if is_news and not (self.is_supervised and isinstance(error, ConfigError)):
-            self._logged_s = time.monotonic()
+            self._logged_s = self.runtime.monotonic()
             unforeseen = not isinstance(error, WheelError)
             logger.error("The %s failed and will try again: %s", self.name, error, exc_info=unforeseen)
         self.failure = error

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from celery_wheel.base.ids import PARTITIONS
-from celery_wheel.cluster.rules.capacity import NodeReport, Standing
+from celery_wheel.cluster.rules.capacity import NodeReport, StrainHistory
 from celery_wheel.cluster.rules.load import WINDOW_S
 from celery_wheel.cluster.rules.packing import Packing
 
@@ -24,8 +24,8 @@ class Assignment:
     partitions: Mapping[str, frozenset[int]] = field(default_factory=dict)
     members: frozenset[str] = frozenset()
     able: frozenset[str] = frozenset()
-    standings: Mapping[str, Standing] = field(default_factory=dict)
-    """For each member that has been able."""
+    standings: Mapping[str, StrainHistory] = field(default_factory=dict)
+    """The history of each member that has been able. The name is a key of the stored JSON."""
     loads: Mapping[int, float] = field(default_factory=dict)
     inherited: Mapping[int, float] = field(default_factory=dict)
     """The part of `loads` that nodes which have left measured. It fades as their successors measure."""
@@ -92,14 +92,14 @@ def _with_loads(state: Assignment, reports: Mapping[str, NodeReport], elapsed_s:
 
 
 def _with_standings(state: Assignment, able: Mapping[str, NodeReport], elapsed_s: float) -> Assignment:
-    standings = {node: standing for node, standing in state.standings.items() if node in state.members}
+    standings = {node: history for node, history in state.standings.items() if node in state.members}
     least_strain = min((report.strain for report in able.values()), default=0.0)
     for node, report in able.items():
         held = [state.loads.get(partition, 0.0) for partition in state.partitions.get(node, ())]
         # One partition that fills a node would fill the next one too.
         indivisible = report.busy > 0.85 and max(held, default=0.0) > sum(held) / 2
         can_shed = least_strain < min(report.strain / 2, 1) and not indivisible
-        standings[node] = standings.get(node, Standing()).after(report, elapsed_s, can_shed)
+        standings[node] = standings.get(node, StrainHistory()).after(report, elapsed_s, can_shed)
     return replace(state, standings=standings)
 
 

@@ -13,6 +13,8 @@ _LEAST_ALLOWANCE = 0.05
 
 @dataclass(frozen=True)
 class NodeReport:
+    """What a member tells the leader about itself."""
+
     weight: float = 1.0
     resources: Resources = field(default_factory=Resources)
     rate: float = 0.0
@@ -38,12 +40,12 @@ class NodeReport:
 
     @property
     def strain(self) -> float:
-        """Above 1, the node is short of CPU or memory."""
+        """How hard pressed the node is. Above 1, it is short of CPU or memory."""
         return max(self.resources.cpu_wait / 0.2, self.busy / 0.85, (self.resources.memory - 0.8) / 0.15)
 
     @property
     def calm(self) -> bool:
-        """So far from strained that one raise of its allowance cannot strain it. This gap stops swings."""
+        """Whether one raise of its allowance could not strain it. The gap to `strain` stops swings."""
         return self.resources.cpu_wait < 0.05 and self.busy < 0.55 and self.resources.memory < 0.9
 
     @property
@@ -52,24 +54,24 @@ class NodeReport:
 
 
 @dataclass(frozen=True)
-class Standing:
-    """The leader's memory of a node."""
+class StrainHistory:
+    """What the leader remembers of a node's strain, and the allowance that follows from it."""
 
     allowance: float = 1.0
     """The part of its capacity that the node is given work for."""
     strained_s: float = 0.0
     calm_s: float = 0.0
 
-    def after(self, report: NodeReport, elapsed_s: float, can_shed: bool) -> "Standing":
+    def after(self, report: NodeReport, elapsed_s: float, can_shed: bool) -> "StrainHistory":
         """Cut the allowance quickly under lasting strain, and raise it slowly in lasting calm."""
         strained = can_shed and report.strain > 1
         recovering = report.calm and self.allowance < 1
         strained_s = max(0.0, self.strained_s + (elapsed_s if strained else -elapsed_s))
         calm_s = max(0.0, self.calm_s + (elapsed_s if recovering else -elapsed_s))
         if strained_s >= _CUT_AFTER_S:
-            return Standing(max(self.allowance * _CUT, _LEAST_ALLOWANCE))
+            return StrainHistory(max(self.allowance * _CUT, _LEAST_ALLOWANCE))
         if calm_s >= _RAISE_AFTER_S:
-            return Standing(min(self.allowance * _RAISE, 1.0))
+            return StrainHistory(min(self.allowance * _RAISE, 1.0))
         return replace(self, strained_s=strained_s, calm_s=calm_s)
 
 

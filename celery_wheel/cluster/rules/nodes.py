@@ -15,6 +15,8 @@ LATENESS_BOUNDS_S = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 
 
 class Health(NamedTuple):
+    """The answers to a node's /live and /ready."""
+
     # Why only a restart will help, if so.
     dead: str | None
     # Why it cannot fire, or cannot take its share, for now.
@@ -23,7 +25,7 @@ class Health(NamedTuple):
 
 @dataclass(frozen=True)
 class Totals:
-    """Counts since a node started."""
+    """What a node has counted since it started."""
 
     sent: int = 0
     missed: int = 0
@@ -40,7 +42,12 @@ class NodeStatus:
     # Two nodes with the same value can see each other's processes.
     machine: str = ""
     pid: int = 0
+    # Whether it can fire this database's partitions.
     able: bool = False
+    # Whether it asks all nodes to write their heartbeats quickly, and to look again at who owns what.
+    alert: bool = False
+    # Whether it does so when it is asked to. The first release does not.
+    answers_alerts: bool = False
     leader: bool = False
     # Whether it is connected. None if it runs without ZooKeeper.
     zookeeper: bool | None = None
@@ -56,6 +63,8 @@ class NodeStatus:
 
 @dataclass(frozen=True)
 class StoredNode:
+    """A node as its last heartbeat in one database shows it, with the number of partitions that it owns."""
+
     id: str
     started_us: int
     defined_us: int
@@ -83,7 +92,7 @@ class Sample:
 
 
 def authority_of(node_id: str, defined_us: int) -> str:
-    """Names one set of entries from code. Of two such names, the greater is the later."""
+    """Name one node's set of entries from code. Of two such names, the greater is the later."""
     return f"{defined_us:020d} {node_id}"
 
 
@@ -99,6 +108,6 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def quantile(values: Sequence[tuple[int, int]], share: float) -> int:
-    """Of sorted values, each with the number of times that it occurred."""
+    """Return a quantile of sorted values, each of which is paired with how often it occurred."""
     ranks = list(accumulate(count for _, count in values))
     return values[bisect_left(ranks, share * ranks[-1])][0] if values else 0

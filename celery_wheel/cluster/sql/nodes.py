@@ -1,7 +1,7 @@
 """The heartbeats of nodes, and the row of their namespace."""
 
 from dataclasses import asdict
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
@@ -9,20 +9,32 @@ from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select
 
 from celery_wheel.base.errors import ConfigError
 from celery_wheel.cluster.rules.nodes import NodeStatus, Sample, StoredNode
+from celery_wheel.cluster.sql.overdue import OVERDUE_AFTER_US, any_unsent
+from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database
 from celery_wheel.db.engine import DatabaseNow
-from celery_wheel.db.statements.bulk import insert_many
 from celery_wheel.store.schema import namespaces, nodes, partitions, samples
 
-_OWNED = select(func.count()).where(
-    partitions.c.namespace == nodes.c.namespace, partitions.c.owner == nodes.c.id
+_OWNED = (
+    select(partitions.c.owner, func.count().label("partitions"))
+    .where(partitions.c.namespace == bindparam("namespace"))
+    .group_by(partitions.c.owner)
+    .subquery()
 )
 # A heartbeat from the future was written before the clock was set back, perhaps by a node that is long dead.
 _LIVE = and_(nodes.c.expires_us > bindparam("now_us"), nodes.c.seen_us < bindparam("future_us"))
 _FUTURE_US = 5_000_000
 _CENSUS = (
-    select(DatabaseNow().label("clock_us"), namespaces.c.authority, _OWNED.label("partitions"), nodes)
-    .select_from(namespaces.outerjoin(nodes, and_(nodes.c.namespace == namespaces.c.namespace, _LIVE)))
+    select(
+        DatabaseNow().label("clock_us"),
+        any_unsent(bindparam("namespace"), bindparam("overdue_us")).label("has_overdue_work"),
+        namespaces.c.authority,
+        _OWNED.c.partitions,
+        nodes,
+    )
+    .select_from(namespaces)
+    .outerjoin(nodes, and_(nodes.c.namespace == namespaces.c.namespace, _LIVE))
+    .outerjoin(_OWNED, _OWNED.c.owner == nodes.c.id)
     .where(namespaces.c.namespace == bindparam("namespace"))
     .order_by(nodes.c.started_us)
 )
@@ -30,13 +42,22 @@ _HEARTBEAT = update(nodes).where(nodes.c.namespace == bindparam("space"), nodes.
 
 
 class Census(NamedTuple):
+    """The nodes whose heartbeats have not expired, and whose entries from code are the stored ones."""
+
     live: list[StoredNode]
     authority: str | None
+    has_overdue_work: bool = False
 
 
 @cache
 def _status_codec() -> TypeAdapter[NodeStatus]:
     return TypeAdapter(NodeStatus)
+
+
+@lru_cache(maxsize=256)
+def _read_status(report: str) -> NodeStatus:
+    """During an alert the same reports are read several times a second."""
+    return _status_codec().validate_json(report)
 
 
 def heartbeat(connection: Connection, database: Database, node: StoredNode) -> None:
@@ -47,30 +68,37 @@ def heartbeat(connection: Connection, database: Database, node: StoredNode) -> N
 
 
 def census(connection: Connection, database: Database, now_us: int) -> Census:
-    """It also keeps true the clock of a node that has no partitions to probe."""
-    values = {"namespace": database.namespace, "now_us": now_us, "future_us": now_us + _FUTURE_US}
+    """Read the census in one statement. It also sets the clock of a node that has no partitions to probe."""
+    times = {"now_us": now_us, "future_us": now_us + _FUTURE_US, "overdue_us": now_us - OVERDUE_AFTER_US}
     asked_us = database.clock.local_us()
-    if rows := connection.execute(_CENSUS, values).all():
-        database.observe_clock(rows[0].clock_us, asked_us)
+    rows = connection.execute(_CENSUS, {"namespace": database.namespace, **times}).all()
+    if not rows:
+        return Census([], None)
+    database.observe_clock(rows[0].clock_us, asked_us)
     live = [
         StoredNode(
-            *(row.id, row.started_us, row.defined_us, row.seen_us, row.expires_us, row.partitions),
-            _status_codec().validate_json(row.report),
+            id=row.id,
+            started_us=row.started_us,
+            defined_us=row.defined_us,
+            seen_us=row.seen_us,
+            expires_us=row.expires_us,
+            partitions=row.partitions or 0,
+            status=_read_status(row.report),
         )
         for row in rows
         if row.id is not None
     ]
-    return Census(live, rows[0].authority if rows else None)
+    return Census(live, rows[0].authority, bool(rows[0].has_overdue_work))
 
 
 def last_seen_us(connection: Connection, database: Database) -> int | None:
-    """When any node was last alive."""
+    """Return when any node was last alive."""
     seen_us: int | None = connection.scalar(select(func.max(nodes.c.seen_us)).where(database.holds(nodes)))
     return seen_us
 
 
 def leave(connection: Connection, database: Database, node_id: str, now_us: int) -> None:
-    """The row stays for a while, so that producers can tell a restart from an absence."""
+    """End a node's heartbeat. Its row stays for a while, so that producers can tell a restart from an absence."""
     connection.execute(_HEARTBEAT, {"space": database.namespace, "node": node_id, "expires_us": now_us})
 
 
@@ -84,8 +112,7 @@ def forget_future(connection: Connection, database: Database, now_us: int) -> No
 
 
 def add_sample(connection: Connection, database: Database, node_id: str, sample: Sample) -> None:
-    values = {"namespace": database.namespace, "node": node_id, **asdict(sample)}
-    insert_many(connection, samples, tuple(values), [tuple(values.values())])
+    insert_rows(connection, samples, [asdict(sample)], namespace=database.namespace, node=node_id)
 
 
 def has_namespace(connection: Connection, database: Database) -> bool:
@@ -93,7 +120,7 @@ def has_namespace(connection: Connection, database: Database) -> bool:
 
 
 def check_app(connection: Connection, database: Database, name: str | None) -> str | None:
-    """Returns the name of the app that the namespace belongs to, and refuses an app of another name."""
+    """Return the name of the app that the namespace belongs to, and refuse an app of another name."""
     owner: str | None = connection.scalar(select(namespaces.c.app).where(database.holds(namespaces)))
     if owner is not None and name not in (None, "__main__", owner):
         raise ConfigError(
@@ -105,7 +132,7 @@ def check_app(connection: Connection, database: Database, name: str | None) -> s
 
 
 def lock_namespace(connection: Connection, database: Database) -> str | None:
-    """Returns the name of the app that it belongs to."""
+    """Lock the namespace's row, and return the name of the app that it belongs to."""
     app: str | None = connection.scalar(
         select(namespaces.c.app).where(database.holds(namespaces)).with_for_update()
     )

@@ -3,20 +3,35 @@
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, case, func, literal_column, select, update
+from sqlalchemy import ColumnElement, Connection, Table, case, func, literal_column, or_, select, update
 
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.priority import RANKS
+from celery_wheel.cluster.rules.takeover import ALERT_LASTS_US
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, chunks, using
-from celery_wheel.store.schema import runs, schedules
+from celery_wheel.store.schema import nodes, runs, schedules
 
 # A healthy node has sent and recorded its work this long after the due time.
 OVERDUE_AFTER_US = 250_000
+_ALERT_US = ALERT_LASTS_US - OVERDUE_AFTER_US
 
 
 def any_overdue(namespace: Any, before_us: Any) -> ColumnElement[bool]:
-    """A column that says whether anything in any partition was due by `before_us` and has not been sent.
+    """Return a column that says whether work is overdue, or another node has just raised an alert.
+
+    Work can be overdue for moments that this node's probes miss. The alert makes sure that it hears of them.
+    """
+    alerts = select(nodes.c.seen_us).where(
+        nodes.c.namespace == namespace,
+        nodes.c.seen_us.between(before_us - _ALERT_US, before_us + SECOND_US),
+        nodes.c.report.like('%"alert":true%'),
+    )
+    return or_(any_unsent(namespace, before_us), alerts.exists())
+
+
+def any_unsent(namespace: Any, before_us: Any) -> ColumnElement[bool]:
+    """Return a column that says whether anything in any partition was due by `before_us` and is unsent.
 
     Each part reads at most one index entry. The ORDER BY keeps PostgreSQL from scanning a table instead.
     """
@@ -49,8 +64,8 @@ def resend_committed(
     resend = using(update(runs), runs).values(
         next_check_us=case((own_time_us < runs.c.due_us, runs.c.due_us), else_=own_time_us)
     )
-    for ids in chunks(sorted(connection.scalars(found))):
-        connection.execute(resend.where(runs.c.id.in_(ids), runs.c.state == "sending", has_grace))
+    for ids in chunks(sorted(connection.scalars(found.with_for_update(skip_locked=True)))):
+        connection.execute(resend.where(runs.c.id.in_(ids)))
 
 
 def _sending(column: Any, namespace: Any) -> Query:

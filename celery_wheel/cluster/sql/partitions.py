@@ -1,11 +1,12 @@
 """Who owns each partition, and the fence that keeps a former owner out."""
 
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, select, text, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import Query
+from celery_wheel.db.queries import Query
 from celery_wheel.store.schema import partitions
 
 _LOCK: Query = (
@@ -14,25 +15,17 @@ _LOCK: Query = (
     .order_by(partitions.c.partition)
     .with_for_update()
 )
-# PostgreSQL's own timeout does not end a session that fell silent halfway through sending a statement.
-_END_SILENT_OWNERS = text(
-    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid) "
-    f"WHERE relation = '{partitions.name}'::regclass AND mode = 'RowShareLock' "
-    "AND datname = current_database() AND usename = current_user AND wait_event_type = 'Client' "
-    "AND state_change < clock_timestamp() - make_interval(secs => :patience_s)"
-)
 
 
-def evict_frozen(connection: Connection, database: Database) -> None:
-    """Free the partitions that a frozen node has locked. MySQL does so by itself."""
-    if connection.dialect.name == "postgresql":
-        connection.execute(_END_SILENT_OWNERS, {"patience_s": database.patience_s})
-        # One that has only just frozen is ended at the next try.
-        connection.exec_driver_sql(f"SET LOCAL lock_timeout = {round(database.patience_s * 1000)}")
+class Owner(NamedTuple):
+    """A partition's node, and the epoch, which rises each time that the partition is taken."""
+
+    node_id: str
+    epoch: int
 
 
 def lock(connection: Connection, database: Database, some: Collection[int]) -> dict[int, int]:
-    """Returns their epochs, which cannot change until the transaction ends."""
+    """Lock partitions and return their epochs, which cannot change until the transaction ends."""
     return dict(connection.execute(_LOCK, {"namespace": database.namespace, "some": sorted(some)}).all())
 
 
@@ -43,7 +36,7 @@ def fence(connection: Connection, database: Database, epochs: Mapping[int, int])
 
 
 def take(connection: Connection, database: Database, some: Collection[int], node_id: str) -> dict[int, int]:
-    """Returns the new epochs. It waits for any transaction of the former owner."""
+    """Make a node the owner, and return the new epochs. It waits for any transaction of the former owner."""
     epochs = lock(connection, database, some)
     taken = update(partitions).where(database.holds(partitions), partitions.c.partition.in_(epochs))
     connection.execute(taken.values(owner=node_id, epoch=partitions.c.epoch + 1))
@@ -55,7 +48,7 @@ def release(connection: Connection, database: Database, node_id: str) -> None:
     connection.execute(held.values(owner=None))
 
 
-def owners(connection: Connection, database: Database) -> dict[int, tuple[str, int]]:
-    """The owner and epoch of each partition that has an owner."""
+def owners(connection: Connection, database: Database) -> dict[int, Owner]:
+    """Return the owner of each partition that has one."""
     query = select(partitions).where(database.holds(partitions), partitions.c.owner.is_not(None))
-    return {row.partition: (row.owner, row.epoch) for row in connection.execute(query)}
+    return {row.partition: Owner(row.owner, row.epoch) for row in connection.execute(query)}

@@ -1,4 +1,4 @@
-"""All ZooKeeper."""
+"""Membership, the election of a leader and the assignment of partitions, through ZooKeeper."""
 
 from celery_wheel.cluster.zookeeper.membership import Cluster, View
 from celery_wheel.cluster.zookeeper.probe import Probe, probe

@@ -12,24 +12,31 @@ from celery_wheel.cluster.zookeeper.tree import Member, Tree
 
 logger = logging.getLogger(__name__)
 
-REJOIN_S = 3.0
 _REVIEW_S = 2.5
 
 
 class Leader:
-    """One term of office."""
+    """The assignments that one node makes for as long as it leads.
+
+    It waits `rejoin_s` for absent owners when there is no stored assignment, and when it has `rejoined`: it
+    has then just come back from losing its session, so others may be on their way.
+    """
 
     def __init__(
-        self, tree: Tree, wake: Callable[[], None], owners: Callable[[], Mapping[int, str]], rejoined: bool
+        self,
+        tree: Tree,
+        wake: Callable[[], None],
+        owners: Callable[[], Mapping[int, str]],
+        rejoin_s: float,
+        rejoined: bool,
     ) -> None:
-        """`rejoined`: this node has just come back from losing its session, so others may be on their way."""
-        self._tree, self._wake, self._owners = tree, wake, owners
+        self._tree, self._wake, self._owners, self._rejoin_s = tree, wake, owners, rejoin_s
         self._reports: dict[Member, NodeReport] = {}
         self._changed: SimpleQueue[str | None] = SimpleQueue()
         self._state = Assignment()
         self._published: Assignment | None = None
         self._decided_s = time.monotonic()
-        self._patient_until_s = self._decided_s + REJOIN_S if rejoined else 0.0
+        self._patient_until_s = self._decided_s + rejoin_s if rejoined else 0.0
         self.awaited: Set[str] = frozenset()
 
     def lead(self, members: list[Member], stored: Assignment | None, seen: Set[str]) -> Assignment | None:
@@ -39,7 +46,7 @@ class Leader:
             return None  # An empty assignment would hide from the next decision that SQL knows the owners.
         if stored is None:
             self._state = Assignment(by_node(self._owners()))
-            self._patient_until_s = time.monotonic() + REJOIN_S
+            self._patient_until_s = time.monotonic() + self._rejoin_s
         elif stored is not self._published:
             self._state = stored
         now_s = time.monotonic()
@@ -81,10 +88,10 @@ class Leader:
 
 
 def _worth_publishing(old: Assignment, new: Assignment) -> bool:
-    """Every node reads each write, so loads and allowances are published only for a successor's sake."""
+    """Whether the change is worth a write, which every node reads. Loads matter only to the next leader."""
 
     def essence(state: Assignment) -> object:
-        allowances = {node: standing.allowance for node, standing in state.standings.items()}
+        allowances = {node: history.allowance for node, history in state.standings.items()}
         return state.partitions, state.members, state.able, allowances
 
     return essence(old) != essence(new) or loads_differ(old.loads, new.loads)

@@ -10,7 +10,7 @@ from celery_wheel.base.errors import ConfigError, WheelError
 from celery_wheel.base.process.service import RETRY_S, Service
 from celery_wheel.cluster.rules.assignment import Assignment
 from celery_wheel.cluster.rules.capacity import NodeReport, is_news
-from celery_wheel.cluster.zookeeper.leader import REJOIN_S, Leader
+from celery_wheel.cluster.zookeeper.leader import Leader
 from celery_wheel.cluster.zookeeper.session import ClusterError, Session
 from celery_wheel.cluster.zookeeper.tree import Member, Tree
 from celery_wheel.settings import Settings
@@ -21,7 +21,7 @@ _REPORT_EVERY_S = 60.0
 
 @dataclass(frozen=True)
 class View:
-    """While `connected` is False, the rest is what was last known and must not be acted on."""
+    """The cluster as one node sees it. While `connected` is False, the assignment must not be acted on."""
 
     connected: bool = False
     leader: str | None = None
@@ -33,10 +33,15 @@ class View:
     error: str | None = None
     refusal: str | None = None
     """Why this node must not run at all."""
+    is_foreign: bool = False
+    """Whether it has found members with another database than its own, and has never been one itself."""
 
 
 class Cluster(Service):
-    """`node_id` must be unique to the process. `owners` gives the owners that SQL knows, and must not raise.
+    """Keeps one node a member in ZooKeeper, and `view` up to date.
+
+    `node_id` must be unique to the process. `owners` gives the owners that SQL knows, and must not raise. A
+    leader waits `rejoin_s` for owners that have lost their sessions, as all do when ZooKeeper is wiped.
 
     Raises `ConfigError` for a setting that cannot work. Nothing is opened before `start`.
     """
@@ -49,10 +54,11 @@ class Cluster(Service):
         on_change: Callable[[], object],
         *,
         owners: Callable[[], Mapping[int, str]] = dict,
+        rejoin_s: float = 3.0,
     ) -> None:
-        super().__init__()
+        super().__init__("ZooKeeper client")
         self._settings, self._node_id, self._store_id = settings, node_id, store_id
-        self._on_change, self._owners = on_change, owners
+        self._on_change, self._owners, self._rejoin_s = on_change, owners, rejoin_s
         self._shown = (View(), math.inf)
         self._latest = self._written = NodeReport(weight=settings.weight, able=False)
         self._written_s = 0.0
@@ -68,6 +74,7 @@ class Cluster(Service):
         return view if time.monotonic() < trusted_until_s else replace(view, connected=False)
 
     def report(self, report: NodeReport) -> None:
+        """Pass on how this node fares. It is written at once only if the leader might act on it."""
         self._latest = report
         if is_news(self._written, report):
             self.wake()
@@ -92,10 +99,11 @@ class Cluster(Service):
                 raise self._session.failure()
         except ConfigError as error:
             self._session.close()
-            self._show(View(error=str(error), refusal=str(error)))
+            self._show(View(error=str(error), refusal=str(error), is_foreign=True))
             return None
         except Exception as error:
-            self._show(replace(self.view, connected=False, error=str(error)))
+            is_foreign = bool(self._strangers and not self._was_member) or self.view.is_foreign
+            self._show(replace(self.view, connected=False, error=str(error), is_foreign=is_foreign))
             if self._session.over:
                 self._session.close()
                 self._new_session()
@@ -128,8 +136,8 @@ class Cluster(Service):
         assignment = self._tree.assignment(self._store_id, self._watch)
         if members[0] == me:
             if self._leader is None:
-                just_back = began_s < self._rejoined_s + REJOIN_S
-                self._leader = Leader(self._tree, self.wake, self._owners, just_back)
+                just_back = began_s < self._rejoined_s + self._rejoin_s
+                self._leader = Leader(self._tree, self.wake, self._owners, self._rejoin_s, just_back)
             assignment = self._leader.lead(members, assignment, self._seen)
         assignment = assignment or Assignment()
         view = View(
@@ -144,14 +152,14 @@ class Cluster(Service):
         return RETRY_S if self._leader and self._leader.awaited else min(self._session.timeout_s / 4, 2.5)
 
     def _members(self) -> list[Member]:
-        """The members that share this node's database, with this node among them, once."""
+        """Return the members that share this node's database, joining until it is among them exactly once."""
         while True:
             members = self._tree.members(self._watch)
             mine = [member for member in members if member.node_id == self._node_id]
             if members and members[0].store_id != self._store_id:
                 for member in mine:
                     self._tree.remove(member)
-                raise self._mix_up(members[0])
+                raise self._wrong_store_error(members[0])
             if [member.name for member in mine] == [self._name]:
                 members = [member for member in members if member.store_id == self._store_id]
                 self._seen.update(member.node_id for member in members)
@@ -170,7 +178,7 @@ class Cluster(Service):
         if self._was_member:
             self._rejoined_s = time.monotonic()
 
-    def _mix_up(self, stranger: Member) -> WheelError:
+    def _wrong_store_error(self, stranger: Member) -> WheelError:
         message = (
             f"Node {stranger.node_id} is at {self._session.root} in ZooKeeper too, with another database. "
             "Give all nodes of an app the same wheel_url, and each app its own wheel_namespace or its own "

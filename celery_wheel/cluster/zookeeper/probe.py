@@ -1,4 +1,4 @@
-"""One look at the cluster, which joins nothing and writes nothing."""
+"""A single reading of the cluster, which joins nothing and writes nothing."""
 
 import threading
 from dataclasses import dataclass
@@ -10,19 +10,27 @@ from celery_wheel.settings import Settings
 
 @dataclass(frozen=True)
 class Probe:
+    """What ZooKeeper shows of a cluster."""
+
     path: str
     members: tuple[str, ...]
     leader: str | None
     store_id: str | None
-    """Of the database that the members use."""
+    """The id of the store that the members use."""
     session_timeout_s: float
-    """As the server granted it, which may not be what `wheel_session_timeout` asks."""
+    """The timeout that the server granted, which may not be what `wheel_session_timeout` asks."""
 
 
 def probe(settings: Settings, timeout_s: float = 3.0) -> Probe:
-    """Raises `ClusterError` or `ConfigError`, saying what to mend."""
+    """Connect and read the members. Raises `ClusterError` or `ConfigError`, saying what to mend."""
     answered = threading.Event()
-    session = Session(settings, answered.set)
+
+    def on_state() -> None:
+        # After one host has failed, another may still answer.
+        if session.connected or session.over:
+            answered.set()
+
+    session = Session(settings, on_state)
     session.open()
     try:
         if not answered.wait(timeout_s):

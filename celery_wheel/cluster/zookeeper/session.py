@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from kazoo.client import KazooClient, KazooState, KeeperState
+from kazoo.client import KazooState, KeeperState
 from kazoo.exceptions import KazooException, NoAuthError
 from kazoo.security import make_acl, make_digest_acl
 
 from celery_wheel.base.errors import ConfigError, WheelError
-from celery_wheel.cluster.zookeeper.transport import Transcript, Transport, tls_context
+from celery_wheel.cluster.zookeeper.sockets import SocketHandler, tls_context
+from celery_wheel.compat.kazoo import ObservedClient
 from celery_wheel.settings import Settings
 from celery_wheel.settings.zookeeper import ZooKeeperOptions, split_ensemble
 
@@ -23,7 +24,7 @@ class ClusterError(WheelError):
 
 
 class Session:
-    """Reconnects by itself until it is `over`. After that, make another."""
+    """A session that reconnects by itself until it is `over`. After that, make another."""
 
     def __init__(self, settings: Settings, on_state: Callable[[], object]) -> None:
         options = settings.zookeeper_options
@@ -35,13 +36,12 @@ class Session:
             tls_context(options)
         self._denied = False
         self._on_state = on_state
-        self._transport = Transport(options)
-        self._transcript = Transcript(settings.session_timeout)
-        self.client = KazooClient(
+        self._sockets = SocketHandler(options)
+        self.client = ObservedClient(
             self.hosts,
             timeout=settings.session_timeout,
-            handler=self._transport,
-            logger=self._transcript,
+            handler=self._sockets,
+            on_change=on_state,
             connection_retry={"max_tries": -1, "delay": 0.05, "max_delay": 0.5},
             **_credentials(options),
         )
@@ -51,13 +51,12 @@ class Session:
 
     @property
     def timeout_s(self) -> float:
-        """As the server granted it, once connected."""
-        return self._transcript.timeout_s
+        """The session timeout, as the server granted it once connected."""
+        return self.client.granted_timeout_s
 
     @property
     def over(self) -> bool:
-        # Kazoo tells its listeners nothing if its thread ends before it has ever connected.
-        return self._over or self._transcript.has_stopped
+        return self._over or self.client.has_given_up
 
     @property
     def connected(self) -> bool:
@@ -65,8 +64,8 @@ class Session:
 
     @property
     def failed(self) -> bool:
-        """False while the first attempt to connect is under way."""
-        return self.over or self._transcript.problem is not None
+        """Whether the last attempt to connect failed. It is False while the first is under way."""
+        return self.over or self.client.connect_problem is not None
 
     def open(self) -> None:
         self.client.start_async()
@@ -80,14 +79,15 @@ class Session:
         self._closer.join(wait_s)
 
     def wait(self, request: Any) -> Any:
-        """The reply to one of kazoo's asynchronous requests."""
+        """Wait for the reply to one of kazoo's asynchronous requests."""
         if not request.wait(max(self.timeout_s / 4, 1.0)):
-            self._transport.hang_up()
+            self._sockets.hang_up()
             raise self.failure("the server stopped answering")
         return request.get()
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn kazoo's errors into a `ClusterError` that says what to mend."""
         try:
             yield
         except NoAuthError:
@@ -103,7 +103,7 @@ class Session:
     def failure(self, cause: str | None = None) -> ClusterError:
         if self._denied:
             return ClusterError(f"ZooKeeper at {self.hosts} refused the login. {_CREDENTIALS}")
-        cause = cause or self._transcript.problem or "no answer"
+        cause = cause or self.client.connect_problem or "no answer"
         return ClusterError(
             f"ZooKeeper at {self.hosts} is out of reach ({cause}). "
             "Check that a majority of its servers is up, and that wheel_zookeeper and the TLS part of "
@@ -112,9 +112,9 @@ class Session:
 
     def _state_changed(self, state: str) -> None:
         if state == KazooState.SUSPENDED:
-            # A wiped ensemble turns away for good any client that has seen a later transaction. Without
-            # this number a lagging server would accept us too, so every round of reads begins with a sync.
-            self.client.last_zxid = 0
+            # A wiped ensemble turns away for good any client that has seen a later transaction. Once
+            # that is forgotten a lagging server would accept us too, so every round of reads begins with a sync.
+            self.client.forget_last_transaction()
         elif state == KazooState.LOST:
             self._denied = self.client.client_state == KeeperState.AUTH_FAILED
             self._over = True

@@ -25,6 +25,8 @@ _MEMBER = re.compile(r"([^:]*):([^:]*):(\d{10})")
 
 @dataclass(frozen=True, order=True)
 class Member:
+    """A node's znode. Members sort by age, and the oldest leads."""
+
     sequence: int
     name: str
     store_id: str
@@ -60,7 +62,7 @@ class Tree:
                 self._wait(self._client.set_acls_async(path, self._client.default_acl))
 
     def members(self, watch: Watch | None = None) -> list[Member]:
-        """Oldest first, and as new as the ensemble's own leader knows them."""
+        """Return the members, oldest first, as the ensemble's own leader knows them."""
         # A session's requests are served in order, so the second need not wait to be sent.
         synced = self._client.sync_async(self._root)
         children = self._client.get_children_async(self._members, watch)
@@ -73,7 +75,7 @@ class Tree:
         return sorted(Member(int(m[3]), m[0], unquote(m[1]), unquote(m[2])) for m in matches)
 
     def join(self, store_id: str, node_id: str, report: NodeReport) -> str:
-        """Returns the new member's name."""
+        """Create a member's znode, and return its name."""
         prefix = f"{self._members}/{quote(store_id, safe='')}:{quote(node_id, safe='')}:"
         request = self._client.create_async(prefix, _REPORT.dump_json(report), ephemeral=True, sequence=True)
         return str(self._wait(request)).rpartition("/")[2]
@@ -86,7 +88,7 @@ class Tree:
         self._wait(self._client.set_async(f"{self._members}/{member.name}", _REPORT.dump_json(report)))
 
     def reports(self, members: Iterable[Member], watch: Watch | None = None) -> dict[Member, NodeReport]:
-        """Members that have just left are left out. One whose report makes no sense is unable."""
+        """Read the reports of those that are still members. One whose report makes no sense is unable."""
         requests = {m: self._client.get_async(f"{self._members}/{m.name}", watch) for m in members}
         reports = {}
         for member, request in requests.items():
@@ -99,7 +101,7 @@ class Tree:
         return reports
 
     def assignment(self, store_id: str, watch: Watch) -> Assignment | None:
-        """None if there is none, or it makes no sense, or it was left behind by another database's nodes."""
+        """Read the assignment. It is None if it is missing, makes no sense, or belongs to another store."""
         stat = self._wait(self._client.exists_async(self._assignment, watch))
         if stat is None:
             self.prepare()
@@ -112,7 +114,7 @@ class Tree:
         return self._decision.assignment if self._decision and self._decision.store_id == store_id else None
 
     def write_assignment(self, leader: Member, assignment: Assignment) -> bool:
-        """False, with nothing written, if the leader is no member now or has not read the last one."""
+        """Publish an assignment. Returns False if the leader is no member now or has not read the last one."""
         decision = _Decision(leader.store_id, assignment)
         transaction = self._client.transaction()
         transaction.check(f"{self._members}/{leader.name}", -1)

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING
 from celery_wheel.base.errors import ConfigError, StoreError
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.process.service import Service
-from celery_wheel.base.process.usage import ResourceMonitor
 from celery_wheel.cluster.rules.capacity import NodeReport
 from celery_wheel.cluster.rules.nodes import Health
 from celery_wheel.cluster.sql import partitions
-from celery_wheel.cluster.zookeeper import Cluster
 from celery_wheel.node.database_services import Lane
 
 if TYPE_CHECKING:
@@ -27,6 +25,8 @@ _MEASURE_EVERY_US = 2 * SECOND_US
 
 
 class HealthMonitor(Service):
+    """Decides twice a second for which databases the node is able, and keeps its status up to date."""
+
     def __init__(self, node: "Node") -> None:
         super().__init__()
         # Why this node must not run at all.
@@ -34,14 +34,15 @@ class HealthMonitor(Service):
         self._node = node
         self._stuck_after_s = node.scheduler.app.conf.beat_remote_control_max_tick_age or STUCK_AFTER_S
         self._ticked_us: int | None = None
-        self._monitor = ResourceMonitor()
         self._measured_us: int | None = None
         self._sampled_us = node.clock.local_us()
 
     def note_tick(self) -> None:
+        """Note that beat's own loop has come round."""
         self._ticked_us = self._node.clock.local_us()
 
     def blockage(self) -> str | None:
+        """Say which thread has been blocked for so long that only a restart will help, if any has."""
         ages_s = [(service.busy_s, service.name) for service in self._node.services]
         if self._ticked_us is not None:
             ages_s.append(((self._node.clock.local_us() - self._ticked_us) / SECOND_US, "loop of beat"))
@@ -49,17 +50,18 @@ class HealthMonitor(Service):
         return f"The {name} has been blocked for {age_s:.0f} s." if age_s > self._stuck_after_s else None
 
     def health(self) -> Health:
-        node, view, dead = self._node, self._node.presence.view, self.blockage()
+        """Answer the probes from memory. Any thread may call this."""
+        node, view, dead = self._node, self._node.state.view, self.blockage()
         problems = [self.refusal, dead, self._own_problem(), *map(self._problem_of, node.lanes)]
-        if node.presence.uses_zookeeper and not view.connected:
+        if node.state.uses_zookeeper and not view.connected:
             problems.append(view.error or "It has not joined the cluster in ZooKeeper.")
         return Health(dead, next(filter(None, problems), None))
 
     def step(self) -> float:
-        node, presence = self._node, self._node.presence
+        node, state = self._node, self._node.state
         failures = (service.failure for service in node.services)
         fatal = next((str(failure) for failure in failures if isinstance(failure, ConfigError)), None)
-        self.refusal = self.refusal or fatal or presence.view.refusal
+        self.refusal = self.refusal or fatal or state.view.refusal
         health = self.health()
         is_fit = not (self.refusal or health.dead or self._own_problem())
         changed = [
@@ -68,18 +70,18 @@ class HealthMonitor(Service):
         for lane in changed:
             lane.heartbeat.able = not lane.heartbeat.able
         self._measure()
-        view = presence.view
-        presence.status = replace(
-            presence.status,
+        view = state.view
+        state.status = replace(
+            state.status,
             able=any(lane.heartbeat.able for lane in node.lanes),
-            leader=view.connected and view.leader == presence.id,
-            zookeeper=view.connected if presence.uses_zookeeper else None,
+            leader=view.connected and view.leader == state.id,
+            zookeeper=view.connected if state.uses_zookeeper else None,
             problem=health.unready,
         )
         for lane in changed:
             lane.heartbeat.wake()
             lane.ownership.wake()
-        if presence.uses_zookeeper:
+        if state.uses_zookeeper:
             self._tell_cluster()
         is_starting = (
             not any(lane.registrar.has_registered for lane in node.lanes) or not node.dispatcher.has_begun
@@ -88,7 +90,7 @@ class HealthMonitor(Service):
 
     def _own_problem(self) -> str | None:
         node = self._node
-        if node.presence.stopping:
+        if node.state.stopping:
             return "It is stopping."
         return self._trouble(node.sending) or (
             None if node.dispatcher.has_begun else "It has not reached the broker yet."
@@ -99,6 +101,7 @@ class HealthMonitor(Service):
         return self._trouble([*lane.essential, lane.ledger]) if lane.registrar.has_registered else starting
 
     def _trouble(self, services: Sequence[Service]) -> str | None:
+        """Describe the first of these services that keeps failing, or waits too long for a server."""
         for service in services:
             if service.failing_s > _TOLERATED_S:
                 return service.error
@@ -109,7 +112,7 @@ class HealthMonitor(Service):
     def _measure(self) -> None:
         node, local_us, now_us = self._node, self._node.clock.local_us(), self._node.clock.now_us()
         # Measuring would be much of what an idle node costs.
-        status = node.presence.status
+        status = node.state.status
         is_idle = status.totals == node.meter.totals and NodeReport(resources=status.resources).strain <= 1
         every_us = SAMPLE_EVERY_US if is_idle else _MEASURE_EVERY_US
         if self._measured_us is not None and local_us - self._measured_us < every_us:
@@ -119,32 +122,32 @@ class HealthMonitor(Service):
             self._sampled_us, sample = local_us, node.meter.sample(now_us)
             rate, lateness_s = sample.sent * SECOND_US / elapsed_us, sample.p99_lateness_us / SECOND_US
             status = replace(status, firings_per_s=rate, p99_lateness_s=lateness_s)
-        node.presence.status = replace(
+        node.state.status = replace(
             status,
             weight=node.settings.weight,
-            resources=self._monitor.sample(),
+            resources=node.environment.measure(),
             loads=node.meter.loads(now_us),
             totals=node.meter.totals,
         )
 
     def _tell_cluster(self) -> None:
-        node, presence, status = self._node, self._node.presence, self._node.presence.status
-        if presence.cluster is None:
+        node, state, status = self._node, self._node.state, self._node.state.status
+        if state.cluster is None:
             # Nodes prove to each other that they share a store, so its id must be known first.
-            if presence.stopping or not any(lane.heartbeat.written for lane in node.lanes):
+            if state.stopping or not any(lane.heartbeat.written for lane in node.lanes):
                 return
-            presence.cluster = Cluster(
-                node.settings, presence.id, node.store.id, self._on_change, owners=self._owners
+            state.cluster = node.environment.cluster(
+                node.settings, state.id, node.store.id, self._on_change, owners=self._owners
             )
-            presence.cluster.start()
-        presence.cluster.report(
+            state.cluster.start()
+        state.cluster.report(
             NodeReport(
-                status.weight,
-                status.resources,
-                status.firings_per_s,
-                status.p99_lateness_s,
-                status.loads,
-                status.able,
+                weight=status.weight,
+                resources=status.resources,
+                rate=status.firings_per_s,
+                lateness_s=status.p99_lateness_s,
+                loads=status.loads,
+                able=status.able,
             )
         )
 
@@ -153,10 +156,11 @@ class HealthMonitor(Service):
             lane.ownership.wake()
 
     def _owners(self) -> dict[int, str]:
+        """Read the owners from SQL, for a leader that finds no assignment in ZooKeeper."""
         owners: dict[int, str] = {}
         # Waiting for one database that is silent would hold up the partitions of all.
         lanes = [lane for lane in self._node.lanes if lane.heartbeat.is_recent]
         for database in (lane.database for lane in lanes):
             with suppress(StoreError), database.connect() as connection:
-                owners |= {p: owner for p, (owner, _) in partitions.owners(connection, database).items()}
+                owners |= {p: owner.node_id for p, owner in partitions.owners(connection, database).items()}
         return owners

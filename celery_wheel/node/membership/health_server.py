@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class HealthServer(ThreadingTCPServer):
-    """/metrics shows whatever is in prometheus_client's default registry."""
+    """An HTTP server on a thread of its own. /metrics shows prometheus_client's whole default registry."""
 
     allow_reuse_address = daemon_threads = True
 

@@ -10,8 +10,8 @@ from tests.support import wait_for
 def start():
     nodes = []
 
-    def start(name, hosts, store_id="store", owners=dict, joined=True, **options):
-        node = Node(settings(hosts, **options), name, store_id, owners=owners)
+    def start(name, hosts, store_id="store", owners=dict, joined=True, rejoin_s=3.0, **options):
+        node = Node(settings(hosts, **options), name, store_id, owners=owners, rejoin_s=rejoin_s)
         nodes.append(node)
         node.report(NodeReport())
         node.start()

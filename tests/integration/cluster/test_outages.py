@@ -8,7 +8,7 @@ from kazoo.protocol.connection import ConnectionHandler
 
 from celery_wheel.cluster.rules.assignment import Assignment
 from celery_wheel.cluster.rules.capacity import NodeReport
-from celery_wheel.cluster.zookeeper import leader, probe
+from celery_wheel.cluster.zookeeper import probe
 from tests.integration.cluster.members import (
     EVERYTHING,
     SHORT_S,
@@ -19,16 +19,12 @@ from tests.integration.cluster.members import (
 )
 from tests.support import Ensemble, Process, ZooKeeper, wait_for
 
-
-@pytest.fixture
-def patient(monkeypatch):
-    """Waits for absent owners for longer than a busy machine can hold them up."""
-    monkeypatch.setattr(leader, "REJOIN_S", 60)
-
+# A leader that waits this long for absent owners outlasts any stall of a busy machine.
+PATIENT_S = 60
 
 LEADER_PROCESS = """
 import signal, sys, time
-from celery_wheel.cluster import Cluster
+from celery_wheel.cluster.zookeeper import Cluster
 from celery_wheel.cluster.rules.capacity import NodeReport
 from celery_wheel.settings import Settings
 settings = Settings(url="sqlite://", zookeeper=sys.argv[1], session_timeout=2)
@@ -88,10 +84,11 @@ def test_the_only_node_rejoins_after_its_session_expires(start, zookeeper_hosts,
     assert node.view.error is None
 
 
-@pytest.mark.usefixtures("patient")
 def test_nothing_moves_when_every_session_expires_together(start, zookeeper_hosts, proxy):
     links = [proxy(zookeeper_hosts) for _ in "ab"]
-    a, b = (start(n, link.url, session_timeout=4) for n, link in zip("ab", links, strict=True))
+    a, b = (
+        start(n, link.url, session_timeout=4, rejoin_s=PATIENT_S) for n, link in zip("ab", links, strict=True)
+    )
     before = shared(a, b)
     for link in links:
         link.cut()
@@ -136,13 +133,15 @@ def test_stopping_does_not_wait_for_a_silent_server_and_leaves_no_thread(start, 
     wait_for(lambda: not [t for t in set(threading.enumerate()) - threads if "asyncio" not in t.name])
 
 
-@pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("wipe", [False, True], ids=["restarted", "wiped"])
 def test_nothing_moves_when_zookeeper_comes_back(start, closing, proxy, wipe):
     server, in_sql = closing(ZooKeeper()), {}
     late = proxy(server.hosts)
     hosts = [server.hosts, server.hosts, late.url]
-    nodes = [start(n, f"{h}/made/by/us", owners=lambda: in_sql) for n, h in zip("abc", hosts, strict=True)]
+    nodes = [
+        start(n, f"{h}/made/by/us", owners=lambda: in_sql, rejoin_s=PATIENT_S)
+        for n, h in zip("abc", hosts, strict=True)
+    ]
     before = shared(*nodes)
     in_sql.update(Assignment(before).owners)
     late.cut()

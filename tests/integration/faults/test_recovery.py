@@ -83,15 +83,16 @@ def test_what_falls_due_while_the_broker_is_away_arrives_afterwards(
     only.wait_until_it_owns()
 
 
-def test_a_question_to_a_broker_that_freezes_is_given_up(host, sqlite_url, broker_url, monkeypatch):
+def test_a_question_to_a_broker_that_freezes_is_given_up(host, sqlite_url, broker_url):
     def ask():
-        with asking(Celery(broker=links.settings["broker_url"], set_as_current=False)) as connection:
+        with asking(
+            Celery(broker=links.settings["broker_url"], set_as_current=False), timeout_s=1
+        ) as connection:
             queue_depth(connection, "celery")
             links.freeze()
             queue_depth(connection, "celery")
 
     links = host(sqlite_url, broker_url)
-    monkeypatch.setattr("celery_wheel.broker.queues.TIMEOUT_S", 1)
     with pytest.raises(BrokerError):
         ask()
 

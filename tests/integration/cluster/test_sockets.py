@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from celery_wheel.cluster.zookeeper.transport import Transport
+from celery_wheel.cluster.zookeeper.sockets import SocketHandler
 from celery_wheel.settings.zookeeper import ZooKeeperOptions
 
 SESSION_S, FOREVER_S = 0.3, 86_400
@@ -14,11 +14,11 @@ SESSION_S, FOREVER_S = 0.3, 86_400
 
 @pytest.fixture
 def link():
-    transport = Transport(ZooKeeperOptions())
+    handler = SocketHandler(ZooKeeperOptions())
     with socket.create_server(("127.0.0.1", 0)) as server:
-        ours = transport.create_connection(server.getsockname(), "localhost", SESSION_S)
+        ours = handler.create_connection(server.getsockname(), "localhost", SESSION_S)
         with closing(ours), closing(server.accept()[0]) as theirs:
-            yield lambda: transport.select([ours], [], [], FOREVER_S)[0], ours, theirs
+            yield lambda: handler.select([ours], [], [], FOREVER_S)[0], ours, theirs
 
 
 def test_a_server_that_accepts_and_never_answers_is_given_up(link):

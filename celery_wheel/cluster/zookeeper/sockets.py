@@ -1,6 +1,5 @@
-"""The sockets and the logger that kazoo is given in place of its own."""
+"""The sockets that kazoo is given in place of its own: stricter about TLS, and quicker to give up."""
 
-import logging
 import socket
 import ssl
 from contextlib import suppress
@@ -13,7 +12,7 @@ from celery_wheel.settings.zookeeper import ZooKeeperOptions
 
 
 def tls_context(options: ZooKeeperOptions) -> ssl.SSLContext:
-    """Unlike kazoo's, this does not trust the system's authorities as well as `ca_file`."""
+    """Make the TLS context. Unlike kazoo's, it does not trust the system's authorities as well as `ca_file`."""
     reading = "ca_file"
     try:
         context = ssl.create_default_context(cafile=options.ca_file)
@@ -30,7 +29,9 @@ def tls_context(options: ZooKeeperOptions) -> ssl.SSLContext:
     return context
 
 
-class Transport(SequentialThreadingHandler):  # type: ignore[misc]
+class SocketHandler(SequentialThreadingHandler):  # type: ignore[misc]
+    """Opens and polls the sockets of one client, through kazoo's public hook for that."""
+
     def __init__(self, options: ZooKeeperOptions) -> None:
         super().__init__()
         self._options = options
@@ -66,25 +67,3 @@ class Transport(SequentialThreadingHandler):  # type: ignore[misc]
         if self._socket is not None:
             with suppress(OSError):
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
-
-
-class Transcript(logging.Logger):
-    """Takes three facts from kazoo's log and drops the rest, whose debug lines hold the password."""
-
-    def __init__(self, timeout_s: float) -> None:
-        super().__init__("kazoo")
-        self.timeout_s = timeout_s
-        self.problem: str | None = None
-        self.has_stopped = False
-
-    def isEnabledFor(self, level: int) -> bool:
-        return level != logging.DEBUG
-
-    def handle(self, record: logging.LogRecord) -> None:
-        if str(record.msg).startswith("Session created") and isinstance(record.args, tuple):
-            self.timeout_s = int(str(record.args[2])) / 1000
-        elif record.msg == "Connection stopped":
-            self.has_stopped = True
-        elif record.levelno >= logging.WARNING and not str(record.msg).startswith("Transition"):
-            self.problem = record.getMessage().removeprefix("Connection dropped: ")
-            self.problem = self.problem.removeprefix("socket connection error: ")
