@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from celery_wheel.runs.current import CurrentRun, current_run
     from celery_wheel.runs.rules.policy import RunKeywords
     from celery_wheel.runs.run import Run
+    from celery_wheel.schedules.blackouts.api import Blackout
     from celery_wheel.schedules.rules.keywords import ScheduleKeywords
     from celery_wheel.schedules.schedule import Changes, Schedule
     from celery_wheel.workflows.rules.keywords import StepKeywords
     from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun
 
 __all__ = [
+    "Blackout",
     "BrokerError",
     "Changes",
     "ConfigError",
@@ -58,6 +60,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "schedules.blackouts.api": ("Blackout",),
     "runs.rules.policy": ("RunKeywords",),
     "schedules.rules.keywords": ("ScheduleKeywords",),
     "workflows.rules.keywords": ("StepKeywords",),

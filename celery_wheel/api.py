@@ -12,11 +12,11 @@ from typing_extensions import Unpack
 from celery_wheel.base.durations import Duration
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import to_datetime, to_us
-from celery_wheel.calendars import Custom, upcoming
+from celery_wheel.calendars import Custom, Excluding, upcoming
 from celery_wheel.context import Context
 from celery_wheel.runs.rules.policy import RunKeywords
 from celery_wheel.schedules.drafting import Drafter
-from celery_wheel.schedules.rules.keywords import PeriodicKeywords, check_periodic
+from celery_wheel.schedules.rules.keywords import CalendarKeywords, PeriodicKeywords, check_periodic
 from celery_wheel.workflows.rules.graphs import check_workflow_name
 from celery_wheel.workflows.rules.keywords import Steps
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from celery_wheel.runs.delays.api import Delays
     from celery_wheel.runs.run import Run
     from celery_wheel.schedules.api import Schedules
+    from celery_wheel.schedules.blackouts.api import Blackouts
     from celery_wheel.workflows.api import Workflows
 
 MOST_UPCOMING = 100_000
@@ -68,6 +69,12 @@ class Wheel:
         from celery_wheel.schedules.api import Schedules
 
         return Schedules(self.context)
+
+    @cached_property
+    def blackouts(self) -> "Blackouts":
+        from celery_wheel.schedules.blackouts.api import Blackouts
+
+        return Blackouts(self.context)
 
     @cached_property
     def runs(self) -> "Runs":
@@ -159,11 +166,19 @@ class Wheel:
         if self.context.workflows.setdefault(check_workflow_name(name), steps) is not steps:
             raise InvalidError(f"Workflow {name!r} is defined twice. Rename one.", "name")
 
-    def upcoming(self, schedule: Any, after: datetime | None = None, count: int = 5) -> list[datetime]:
-        """List the next occurrences of a calendar, in UTC and strictly later. It needs no database."""
+    def upcoming(
+        self, schedule: Any, after: datetime | None = None, count: int = 5, **beside: Unpack[CalendarKeywords]
+    ) -> list[datetime]:
+        """List the next occurrences of a calendar, in UTC and strictly later. Only a blackout needs the database."""
         if type(count) is not int or not 0 <= count <= MOST_UPCOMING:
             raise InvalidError(f"count is {count!r}, but must be from 0 to {MOST_UPCOMING:,}.", "count")
-        calendar = Drafter(self.context).calendar(schedule)
+        for keyword in beside.keys() - CalendarKeywords.__annotations__.keys():
+            raise InvalidError(f"upcoming has no keyword {keyword!r}.", keyword)
+        calendar = Drafter(self.context).calendar(schedule, beside)
+        if isinstance(calendar, Excluding):
+            from celery_wheel.schedules.blackouts.lookup import with_stored_blackouts
+
+            calendar = with_stored_blackouts(self.context, calendar)
         if isinstance(calendar, Custom):
             raise InvalidError("A custom schedule cannot be asked about any time but now.", "schedule")
         after_us = to_us(datetime.now(timezone.utc) if after is None else after, "after")

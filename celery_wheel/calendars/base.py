@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
+from collections.abc import Iterator
 from datetime import datetime, timezone
+from itertools import islice
 from typing import Any
 
 from celery_wheel.base.instants import to_us
@@ -79,9 +81,13 @@ class Calendar(ABC):
 
 def upcoming(calendar: Calendar, after_us: int, count: int, anchor_us: int | None = None) -> list[int]:
     """Up to `count` occurrences, strictly later. An interval with no anchor starts one period on."""
-    anchor_us = after_us if anchor_us is None else anchor_us
-    found: list[int] = []
-    while len(found) < count and (next_us := calendar.next_after(after_us, anchor_us)) is not None:
-        found.append(next_us)
+    return list(
+        islice(occurrences_after(calendar, after_us, after_us if anchor_us is None else anchor_us), count)
+    )
+
+
+def occurrences_after(calendar: Calendar, after_us: int, anchor_us: int) -> Iterator[int]:
+    """Yield each occurrence that is strictly later."""
+    while (next_us := calendar.next_after(after_us, anchor_us)) is not None:
+        yield next_us
         after_us = anchor_us = next_us
-    return found

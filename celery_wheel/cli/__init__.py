@@ -13,6 +13,7 @@ COMMANDS = (
     "status",
     "check",
     "schedules",
+    "blackouts",
     "runs",
     "workflows",
     "apply",

@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Sequence
 
 from sqlalchemy import Connection
 
-from celery_wheel.base.errors import ConflictError
+from celery_wheel.base.errors import ConflictError, InvalidError
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import chunks
 from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules.blackouts import sql as blackouts
+from celery_wheel.schedules.blackouts.lookup import periods_of, unknown_blackout
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.schedule import Changes, Schedule
@@ -51,6 +53,7 @@ class Application:
             outcomes.withdraw(self.connection, self.database, names, self.now_us, "Its schedule was deleted.")
 
     def _put(self, drafts: dict[str, Draft]) -> None:
+        drafts |= self._with_blackouts(drafts)
         # Only what will change is locked, so that the rest goes on firing through a long transaction.
         outdated = []
         for stored in schedules.load_sorted(self.connection, self.database, list(drafts)):
@@ -67,8 +70,30 @@ class Application:
         if not self._dry_run:
             schedules.save(self.connection, self.database, [new for _, new in edits], self.now_us)
             schedules.insert(self.connection, self.database, created, self.now_us)
+            self._note_blackouts([old for old, _ in edits], [*(new for _, new in edits), *created])
             paused = [new.definition.name for old, new in edits if old.note is None and new.note is not None]
             outcomes.withdraw(self.connection, self.database, paused, self.now_us, PAUSED)
+
+    def _with_blackouts(self, drafts: dict[str, Draft]) -> dict[str, Draft]:
+        """Give those drafts that exclude blackouts a copy of their periods."""
+        users = {name: used for name, draft in drafts.items() if (used := draft.definition.blackout_names)}
+        periods = periods_of(self.connection, self.database, set().union(*users.values()), not self._dry_run)
+        for name, used in users.items():
+            for blackout in (blackout for blackout in used if blackout not in periods):
+                self.lacks_blackout(name, unknown_blackout(self.connection, self.database, blackout))
+        return {
+            name: drafts[name]._replace(definition=drafts[name].definition.with_blackouts(periods))
+            for name in users
+        }
+
+    def lacks_blackout(self, name: str, problem: str) -> None:
+        raise InvalidError(f"Schedule {name!r}: {problem}", "exclude")
+
+    def _note_blackouts(self, old: Sequence[StoredSchedule], new: Sequence[StoredSchedule]) -> None:
+        former = [one.definition.name for one in old if one.definition.blackout_names]
+        blackouts.remove_uses(self.connection, self.database, former)
+        used = {one.definition.name: names for one in new if (names := one.definition.blackout_names)}
+        blackouts.add_uses(self.connection, self.database, used)
 
     def _created(self, draft: Draft) -> StoredSchedule:
         """Schedules with one rule begin alike, and searching a calendar is the dear part."""

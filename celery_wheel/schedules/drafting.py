@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Hashable, Mapping
 from functools import cached_property, lru_cache
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from celery.schedules import crontab
@@ -13,7 +14,7 @@ from celery_wheel.base.text import check_name, clip
 from celery_wheel.base.validation import check_priority
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.broker.routing import named_priority
-from celery_wheel.calendars import Calendar, Custom, Every, to_calendar, zone_name
+from celery_wheel.calendars import Calendar, Custom, Every, excluding, to_calendar, zone_name
 from celery_wheel.calendars.zones import checked_zone
 from celery_wheel.context import Context
 from celery_wheel.schedules.rules.definition import CODE_GROUP, Call, Definition, calendar_text
@@ -87,13 +88,15 @@ class Drafter:
         )
         return Draft(definition, CODE_GROUP if from_code else rule.group, rule.paused)
 
-    def calendar(self, schedule: object, tz: str | None = None, relative: bool = False) -> Calendar:
-        """Read a calendar, which is in the app's zone unless it or `tz` names another."""
-        tz = None if tz is None else checked_zone(tz)
-        calendar = to_calendar(schedule, tz or self._zone, relative)
+    def calendar(self, schedule: object, beside: Mapping[str, Any] = MappingProxyType({})) -> Calendar:
+        """Read a calendar, with the keywords beside it. It is in the app's zone unless it or `tz` names another."""
+        tz = None if beside.get("tz") is None else checked_zone(beside["tz"])
+        calendar = to_calendar(schedule, tz or self._zone, beside.get("relative", False))
+        calendar = excluding(calendar, beside.get("exclude"), beside.get("if_excluded"), tz or self._zone)
         if tz is not None and calendar.zone != tz:
             has = "has no time zone" if calendar.zone is None else f"is in {calendar.zone}"
             raise InvalidError(f"tz is {tz!r}, but the schedule {has}. Remove tz.", "tz")
+        calendar.check(self._context.clock.now_us())
         return calendar
 
     def check_task(self, task: str, call: Call, external: bool = False, is_partial: bool = False) -> None:
@@ -165,7 +168,7 @@ class Drafter:
             raise InvalidError("schedule is required.", "schedule")
         if paused is not None and not isinstance(paused, bool):
             raise InvalidError(f"paused is {paused!r}, but must be true or false.", "paused")
-        calendar = self.calendar(schedule, fields.get("tz"), fields.get("relative", False))
+        calendar = self.calendar(schedule, fields)
         policy, policy_text = policy_of(fields)
         self._check_tracking(calendar, policy)
         when = calendar_text(calendar), isinstance(calendar, Custom)
@@ -210,6 +213,8 @@ def _rule_key(fields: Mapping[str, Any]) -> Hashable:
             continue
         if (kind := type(value)) in PLAIN_TYPES:
             key += keyword, kind, value
+        elif keyword == "exclude" and kind in (list, tuple) and PLAIN_TYPES.issuperset(map(type, value)):
+            key += keyword, tuple(value)
         elif keyword != "schedule":
             return None
         elif kind is crontab or isinstance(value, Calendar):

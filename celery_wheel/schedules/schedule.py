@@ -210,7 +210,7 @@ class Schedule:
 
 @lru_cache(maxsize=4096)
 def _in_words(calendar: Calendar) -> str:
-    return calendar.describe() + (f" ({calendar.zone})" if calendar.zone else "")
+    return calendar.describe_with_zone()
 
 
 @dataclass(frozen=True)

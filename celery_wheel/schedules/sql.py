@@ -16,6 +16,7 @@ from celery_wheel.db.bulk import insert_rows, update_rows
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, chunks, using
 from celery_wheel.runs.rules.states import GRACE_US
+from celery_wheel.schedules.blackouts import sql as blackouts
 from celery_wheel.schedules.rules.definition import Definition
 from celery_wheel.schedules.rules.stored import ScheduleState, StoredSchedule
 from celery_wheel.schedules.rules.timetable import Progress
@@ -188,6 +189,7 @@ def unsent_runs(database: Database, now_us: int) -> Query:
 def remove(connection: Connection, database: Database, names: Sequence[str]) -> None:
     for some in chunks(names, 500):
         connection.execute(delete(schedules).where(database.holds(schedules), schedules.c.name.in_(some)))
+    blackouts.remove_uses(connection, database, names)
 
 
 def forget_withdrawn(connection: Connection, database: Database, ids: Sequence[str]) -> set[str]:

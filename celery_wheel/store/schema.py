@@ -178,6 +178,22 @@ schedules = _table(
 # A row only to be locked, so that two syncs of one group take turns. It holds no state.
 groups = _table("groups", Column("name", NAME, primary_key=True))
 
+# Every database has them all, so that a schedule and its blackouts change in one transaction.
+blackouts = _table(
+    "blackouts",
+    Column("name", NAME, primary_key=True),
+    _required("periods", Text),
+    _required("changed_us", BigInteger),
+)
+
+blackout_uses = _table(
+    "blackout_uses",
+    Column("schedule", NAME, primary_key=True),
+    Column("blackout", NAME, primary_key=True),
+    _required("partition", SmallInteger),
+    Index("celery_wheel_blackout_uses_blackout", "blackout", "namespace"),
+)
+
 # What `celery wheel import` last took over, by which a repeat tells a change here from one at the source.
 imports = _table(
     "imports",

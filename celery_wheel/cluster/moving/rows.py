@@ -13,7 +13,7 @@ from celery_wheel.store import schema
 
 SPREAD = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
 # Every database has all the rows of these, which count as partition 0 here.
-WHOLE = [schema.workflows]
+WHOLE = [schema.workflows, schema.blackouts]
 # The rest hold only locks, heartbeats and the place of their database, which are all written afresh.
 TABLES = [*WHOLE, *SPREAD]
 # A row may hold some megabytes.

@@ -31,7 +31,7 @@ def keywords_of(entry: Mapping[str, Any]) -> dict[str, Any]:
     times = sorted(keys_of_kind("time").intersection(keywords))
     for key in times:
         keywords[key] = _instant(keywords[key], spec.get("tz"), key)
-    if times and "every" in spec and not spec.get("relative"):
+    if times and "every" in spec and not (spec.get("relative") or spec.get("exclude")):
         # The zone has served for those, and means nothing to the interval itself.
         spec.pop("tz", None)
     return _with_whole_counts(keywords) | {"schedule": spec}

@@ -10,16 +10,22 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import ConfigDict, Field, WithJsonSchema, create_model
 
 from celery_wheel.base.validation import KIND, Model, Seconds
+from celery_wheel.calendars import IfExcluded
 from celery_wheel.schedules.rules.policy import Policy, StepPolicyKeywords
 
 Kind = Literal["choice", "count", "duration", "flag", "json", "priority", "text", "time"]
 LocalTime = Annotated[str, WithJsonSchema({"type": "string", KIND: "time"})]
 
+# A list, or text with commas.
+Names = Annotated[
+    list[str] | str, WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}, KIND: "text"})
+]
+
 _KINDS_OF_TYPES: dict[str, Kind] = {"integer": "count", "boolean": "flag", "string": "text"}
 
 
 class CalendarEntry(Model):
-    """When a schedule fires. It has exactly one of cron, crontab, every, once and solar."""
+    """When a schedule fires. It has exactly one of cron, crontab, every, once, rrule, any_of and solar."""
 
     every: Seconds | None = Field(None, description="An interval, such as 1h30m.", examples=["15m"])
     cron: str | None = Field(None, description="A Unix cron line.", examples=["0 9 * * mon-fri"])
@@ -27,12 +33,31 @@ class CalendarEntry(Model):
         None, description="A line that is read as Celery's crontab.", examples=["0 9 * * mon-fri"]
     )
     once: LocalTime | None = Field(None, description="One time.", examples=["2030-01-31 09:00"])
+    rrule: str | None = Field(
+        None,
+        description="An RFC 5545 rule, which counts from start.",
+        examples=["FREQ=WEEKLY;INTERVAL=2;BYDAY=TU"],
+    )
+    any_of: list[dict[str, Any]] | None = Field(
+        None,
+        description="A list of calendars.",
+        examples=[[{"cron": "30 9 * * *"}, {"cron": "0 10-17 * * *"}]],
+    )
     solar: dict[str, Any] | None = Field(
         None,
         description="An object with event, lat and lon.",
         examples=[{"event": "sunset", "lat": 48.9, "lon": 2.4}],
     )
     tz: str | None = Field(None, description="The zone of lines and times. The default is the app's.")
+    start: LocalTime | None = Field(None, description="When an rrule begins. It also gives the time of day.")
+    exclude: Names | None = Field(
+        None,
+        description="What to leave out: weekends, holidays:CODE and blackouts.",
+        examples=["weekends, holidays:DE-BY"],
+    )
+    if_excluded: IfExcluded | None = Field(
+        None, description="Skip an excluded occurrence, which is the default, or move it to a free day."
+    )
     relative: bool = Field(False, description="Round an interval down, as Celery does.")
     after_finish: bool = Field(False, description="Count an interval from the end of each run.")
 

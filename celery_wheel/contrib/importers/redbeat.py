@@ -8,22 +8,15 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from celery.schedules import crontab
-from dateutil import rrule
 
 from celery_wheel.base.errors import ConfigError, InvalidError, StoreError
 from celery_wheel.base.instants import optional_us
-from celery_wheel.calendars import once
+from celery_wheel.calendars import Calendar, rrule
+from celery_wheel.calendars.rrules.parts import FREQUENCIES, WEEKDAYS
 from celery_wheel.contrib.importers.adoption import Past
 from celery_wheel.contrib.importers.importing import UNREADABLE, Foreign, unreadable
 from celery_wheel.db.statements.bulk import chunks
 
-_PERIODS_S = {
-    rrule.WEEKLY: 604_800,
-    rrule.DAILY: 86_400,
-    rrule.HOURLY: 3600,
-    rrule.MINUTELY: 60,
-    rrule.SECONDLY: 1,
-}
 _TIMEOUT_S = 30
 
 
@@ -120,23 +113,21 @@ def _keywords(definition: Mapping[str, Any]) -> dict[str, Any]:
         case "crontab":
             return {**call, "schedule": crontab(**rule)}
         case "rrule":
-            return {**call, **_from_rrule(rule)}
+            return {**call, "schedule": _from_rrule(rule)}
     raise InvalidError(f"Its schedule is of the unknown kind {kind!r}.")
 
 
-def _from_rrule(rule: Mapping[str, Any]) -> dict[str, Any]:
-    """RedBeat keeps only the offset of a rule's zone, so its days and weeks are of even length."""
-    start = datetime.fromtimestamp(rule["dtstart"], timezone.utc)
-    ends = [datetime.fromtimestamp(rule["until"], timezone.utc)] if rule.get("until") else []
-    narrowing = [name for name, value in rule.items() if name.startswith("by") and value is not None]
-    if rule["count"] == 1 and not narrowing:
-        return {"schedule": once(start), "end_at": min(ends, default=None)}
-    if narrowing or rule["freq"] not in _PERIODS_S:
-        what = ", ".join(narrowing) or f"the frequency {rrule.FREQNAMES[rule['freq']]}"
-        raise InvalidError(
-            f"Its rrule has {what}. Make a schedule of this name with cron(...), and import again for its last run."
-        )
-    period = timedelta(seconds=_PERIODS_S[rule["freq"]] * rule["interval"])
-    if rule["count"]:
-        ends.append(start + period * (rule["count"] - 1))
-    return {"schedule": period, "start_at": start, "end_at": min(ends, default=None)}
+def _from_rrule(rule: Mapping[str, Any]) -> Calendar:
+    """Read a rule. RedBeat keeps only the offset of its zone, so it does not follow changes of the clocks."""
+    zone = timezone(timedelta(minutes=rule.get("dtstart_tz") or 0))
+    parts = {"FREQ": FREQUENCIES[rule["freq"]], "INTERVAL": rule["interval"], "COUNT": rule["count"]}
+    if rule.get("until"):
+        parts["UNTIL"] = f"{datetime.fromtimestamp(rule['until'], timezone.utc):%Y%m%dT%H%M%SZ}"
+    for name, value in rule.items():
+        if (name == "wkst" or name.startswith("by")) and value not in (None, []):
+            values = value if isinstance(value, list) else [value]
+            if name in ("wkst", "byweekday"):
+                values = [WEEKDAYS[day["wkday"] if isinstance(day, dict) else day] for day in values]
+            parts["BYDAY" if name == "byweekday" else name.upper()] = ",".join(map(str, values))
+    text = ";".join(f"{name}={value}" for name, value in parts.items() if value is not None)
+    return rrule(text, datetime.fromtimestamp(rule["dtstart"], zone), zone)

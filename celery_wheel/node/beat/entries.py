@@ -87,8 +87,9 @@ class Entries(MutableMapping[str, ScheduleEntry]):
                 refuse_group_in_code(theirs)
             schedule = theirs.get("schedule")
             if not hasattr(schedule, "is_due"):
-                calendar = self._drafter.calendar(schedule, fields.get("tz"), bool(theirs.get("relative")))
-                theirs["schedule"] = CalendarSchedule(calendar)
+                calendar = self._drafter.calendar(schedule, fields)
+                # The keyword stays beside the entry, and is applied when that is drafted.
+                theirs["schedule"] = CalendarSchedule(calendar.base if fields.get("exclude") else calendar)
             entry = self._entry_class(**theirs)
         except (InvalidError, TypeError) as error:
             raise InvalidError(f"Schedule {name!r}: {error}", getattr(error, "field", None)) from None

@@ -1,7 +1,7 @@
 """Stores this node's entries from code, whenever it is the live node that defined its entries last."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from sqlalchemy import Connection
 
@@ -14,7 +14,7 @@ from celery_wheel.node.beat.entries import Entries
 from celery_wheel.node.membership.heartbeat import Heartbeat
 from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import Application
+from celery_wheel.schedules.applying import Application, Progressed
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.workflows.sql import definitions as workflows
@@ -77,6 +77,11 @@ class EntrySync(Service):
 
 
 class _CodeApplication(Application):
+    def put(self, drafts: Sequence[Draft], progressed: Progressed | None = None) -> None:
+        self._problems: dict[str, str | None] = {}
+        super().put(drafts, progressed)
+        schedules.flag(self.connection, self.database, self._problems, self.now_us)
+
     def prune(self, group: str, kept: Collection[str]) -> None:
         """An entry that has left the code keeps its state, in case the deploy is rolled back."""
 
@@ -87,6 +92,11 @@ class _CodeApplication(Application):
             name for name in schedules.names_in(self.connection, self.database, group) if name not in kept
         ]
         schedules.change(self.connection, self.database, names, retired, self.now_us)
+
+    def lacks_blackout(self, name: str, problem: str) -> None:
+        """Store the entry all the same, so that the others are. It fires once its blackout exists."""
+        logger.error("The entry %r in code cannot fire: %s", name, problem)
+        self._problems[name] = f"It cannot fire: {problem}"
 
     def edited(self, stored: StoredSchedule, draft: Draft) -> StoredSchedule:
         if stored.group == CODE_GROUP:

@@ -164,7 +164,7 @@ class Commit:
         """A run that has to be sent again is judged by its own policy, so a crontab's deadline is put there."""
         new, deadline_s = [one.run for one in self.firings], self.terms.crontab_deadline_s
         for index, one in enumerate(self.firings if deadline_s else ()):
-            if one.schedule and isinstance(one.schedule.timetable.calendar, Crontab):
+            if one.schedule and isinstance(one.schedule.timetable.calendar.base, Crontab):
                 new[index] = one.run._replace(policy=_with_deadline(one.run.policy, deadline_s))
         return new
 

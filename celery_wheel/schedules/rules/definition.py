@@ -1,10 +1,14 @@
 """A schedule's definition in the form that is stored: plain text, which compares and copies cheaply."""
 
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from celery_wheel.calendars import Calendar, to_calendar
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.calendars import Calendar, Excluding, to_calendar
+from celery_wheel.calendars.exclusions.periods import Period, read_periods
 from celery_wheel.runs.rules.call import DEEPEST_NESTING as DEEPEST_NESTING
 from celery_wheel.runs.rules.call import Call as Call
 from celery_wheel.runs.rules.call import to_json as to_json
@@ -12,6 +16,8 @@ from celery_wheel.runs.rules.record import workflow_of
 
 # The group of the entries that are defined in code. Nothing else may use it.
 CODE_GROUP = "beat_schedule"
+# What MySQL's TEXT holds.
+LONGEST_CALENDAR = 65_535
 
 
 class Definition(NamedTuple):
@@ -27,6 +33,24 @@ class Definition(NamedTuple):
     needs_code: bool = False
 
     @property
+    def blackout_names(self) -> tuple[str, ...]:
+        """The blackouts that its calendar excludes. A corrupt calendar has none."""
+        # Few calendars exclude anything, and a batch may hold a million.
+        if '"exclude"' in self.calendar:
+            with suppress(ValueError, TypeError):
+                if isinstance(calendar := read_calendar(self.calendar), Excluding):
+                    return calendar.blackout_names
+        return ()
+
+    def with_blackouts(self, periods: Mapping[str, tuple[Period, ...]]) -> "Definition":
+        """Return this definition with these periods for its blackouts. Others keep theirs."""
+        if not self.blackout_names or not isinstance(calendar := read_calendar(self.calendar), Excluding):
+            return self
+        return self._replace(
+            calendar=calendar_text(calendar.with_blackouts({**dict(calendar.blackouts), **periods}))
+        )
+
+    @property
     def workflow(self) -> str | None:
         """The workflow that each occurrence starts, in place of sending a task."""
         return workflow_of(self.task)
@@ -34,9 +58,31 @@ class Definition(NamedTuple):
 
 @lru_cache(maxsize=16_384)
 def calendar_text(calendar: Calendar) -> str:
-    return json.dumps(calendar.to_spec(), separators=(",", ":"))
+    """Write a calendar as it is stored: its spec, and the periods of its blackouts."""
+    spec = calendar.to_spec()
+    if isinstance(calendar, Excluding) and calendar.blackouts:
+        spec["blackouts"] = {name: [one.to_json() for one in periods] for name, periods in calendar.blackouts}
+    if len(text := json.dumps(spec, separators=(",", ":"))) > LONGEST_CALENDAR:
+        raise InvalidError(
+            f"the calendar and its blackouts take {len(text):,} characters, and the limit is {LONGEST_CALENDAR:,}.",
+            "exclude",
+        )
+    return text
 
 
 @lru_cache(maxsize=16_384)
 def read_calendar(text: str) -> Calendar:
-    return to_calendar(json.loads(text), "UTC")
+    spec = json.loads(text)
+    blackouts = spec.pop("blackouts", {}) if isinstance(spec, dict) else {}
+    calendar = to_calendar(spec, "UTC")
+    if not isinstance(calendar, Excluding):
+        return calendar
+    return calendar.with_blackouts(
+        {name: _read_periods(json.dumps(some)) for name, some in blackouts.items()}
+    )
+
+
+@lru_cache(maxsize=256)
+def _read_periods(text: str) -> tuple[Period, ...]:
+    """Read a blackout's periods, of which many schedules hold the same copy."""
+    return read_periods(json.loads(text))

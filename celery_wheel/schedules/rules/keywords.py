@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from celery_wheel.base.errors import InvalidError, suggest
 from celery_wheel.base.text import check_name
 from celery_wheel.base.validation import validate
+from celery_wheel.calendars import IfExcluded
 from celery_wheel.schedules.rules.definition import CODE_GROUP, Call
 from celery_wheel.schedules.rules.policy import Policy, PolicyKeywords
 from celery_wheel.workflows.rules.graphs import WORKFLOW_PREFIX, check_workflow_name
@@ -25,8 +26,15 @@ class CallKeywords(TypedDict, total=False):
     options: Mapping[str, Any] | None
 
 
-class _CommonKeywords(CallKeywords, PolicyKeywords, total=False):
+class CalendarKeywords(TypedDict, total=False):
+    """What may stand beside a calendar."""
+
     tz: str | tzinfo | None
+    exclude: Sequence[str] | None
+    if_excluded: IfExcluded | None
+
+
+class _CommonKeywords(CallKeywords, CalendarKeywords, PolicyKeywords, total=False):
     relative: bool
     paused: bool | None
 

@@ -1,9 +1,12 @@
 """The runs of an occurrence."""
 
+from itertools import takewhile
+
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.ids import partition_of, run_id
 from celery_wheel.base.instants import SECOND_US
-from celery_wheel.calendars import Custom, Every, upcoming
+from celery_wheel.calendars import Custom, Every
+from celery_wheel.calendars.base import occurrences_after
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.schedules.rules.definition import Definition
 from celery_wheel.schedules.rules.policy import read_policy
@@ -67,8 +70,8 @@ def backfill_runs(
         # From there on, the schedule's own policy decides.
         end_us = min(end_us, progress.due_us - 1)
     anchor_us = progress.due_us or progress.last_us or timetable.start_us or stored.created_us
-    if isinstance(calendar, Every):
-        anchor_us += (start_us - 1 - anchor_us) // calendar.period_us * calendar.period_us
+    if isinstance(calendar.base, Every):
+        anchor_us += (start_us - 1 - anchor_us) // calendar.base.period_us * calendar.base.period_us
     first_us = calendar.next_after(start_us - 1, anchor_us)
     if first_us is None or first_us > end_us:
         return []
@@ -77,8 +80,10 @@ def backfill_runs(
         raise InvalidError(
             f"That range holds {total:,} runs, and the limit is {MOST_BACKFILLED:,}. Split it.", "end"
         )
+    # The count may be an estimate.
+    occurrences = takewhile(lambda due_us: due_us <= end_us, occurrences_after(calendar, first_us, first_us))
     return [
         run
-        for index, due_us in enumerate([first_us, *upcoming(calendar, first_us, count - 1)])
+        for index, due_us in enumerate([first_us, *occurrences])
         for run in runs_by_hand(stored.definition, due_us, store_id, now_us + index * BACKFILL_PACE_US)
     ]

@@ -1,9 +1,11 @@
 """A stored schedule, and what each change makes of it."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args
 
 from celery_wheel.base.errors import CORRUPT_ROW_ERRORS as CORRUPT_ROW_ERRORS
 from celery_wheel.base.text import clip, describe_error
+from celery_wheel.calendars.exclusions.periods import Period
 from celery_wheel.runs.rules.policy import read_run_policy
 from celery_wheel.schedules.rules.definition import Call, Definition
 from celery_wheel.schedules.rules.timetable import Progress, Timetable, read_timetable
@@ -91,6 +93,13 @@ class StoredSchedule(NamedTuple):
         if draft.paused is None or draft.paused == (self.note is not None):
             return edited
         return edited.pause("", now_us) if draft.paused else edited.resume(now_us)
+
+    def with_blackouts(self, periods: Mapping[str, tuple[Period, ...]], now_us: int) -> "StoredSchedule":
+        """Follow an edit of blackouts. Returns this very object if nothing changes."""
+        if (definition := self.definition.with_blackouts(periods)) == self.definition:
+            return self
+        progress = _timetable_of(definition).revise(self.timetable, self.progress, now_us)
+        return self._replace(definition=definition, progress=progress, error=None)
 
     def follow(self, last_run_us: int, now_us: int) -> "StoredSchedule":
         """Take note of a run by another scheduler, unless this one has fired since."""

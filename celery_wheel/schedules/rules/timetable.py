@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from celery_wheel.base.instants import SECOND_US, optional_us
 from celery_wheel.calendars import Calendar, Crontab, Custom, Every, Once
+from celery_wheel.calendars.base import MOST_COUNTED
 from celery_wheel.schedules.rules.definition import read_calendar
 from celery_wheel.schedules.rules.policy import Policy, read_policy
 
@@ -62,11 +63,11 @@ class Timetable:
     def begin(self, progress: Progress, now_us: int) -> Progress:
         """Start from now, without repeating an occurrence that was committed already."""
         floor_us = max(progress.last_us or 0, (self.start_us or 0) - 1)
-        if isinstance(self.calendar, Once):
+        if isinstance(self.calendar.base, Once):
             # One whose time has just passed is late, not void.
             return self._at(progress, self.calendar.next_after(floor_us, 0))
         anchor_us = now_us
-        if isinstance(self.calendar, Every) and self.start_us is not None:
+        if isinstance(self.calendar.base, Every) and self.start_us is not None:
             anchor_us = self.start_us
         return self._at(progress, self.calendar.next_after(max(now_us, floor_us), anchor_us))
 
@@ -74,15 +75,23 @@ class Timetable:
         """Go on after an edit."""
         due_us = progress.due_us
         spent = due_us is None and (progress.missed or progress.skipped)
-        if spent and isinstance(self.calendar, Once) and old.calendar == self.calendar:
+        if spent and isinstance(self.calendar.base, Once) and old.calendar.base == self.calendar.base:
             return progress
         if due_us is None or old.start_us != self.start_us:
             return self.begin(progress, now_us)
         if old.calendar == self.calendar:
             return self._at(progress, due_us)
-        if isinstance(old.calendar, Every) and isinstance(self.calendar, Every) and self.start_us is None:
+        if old.calendar.base == self.calendar.base:
+            return self._at(
+                progress, self._with_new_exclusions(old.calendar, due_us, progress.last_us, now_us)
+            )
+        if (
+            isinstance(old.calendar.base, Every)
+            and isinstance(self.calendar.base, Every)
+            and self.start_us is None
+        ):
             # The time already waited counts, or a period that differs in each process would never pass.
-            began_us = due_us - old.calendar.period_us
+            began_us = due_us - old.calendar.base.period_us
             return self._at(progress, max(now_us, self.calendar.next_after(began_us, began_us) or 0))
         return self.begin(progress, now_us)
 
@@ -99,7 +108,7 @@ class Timetable:
 
     def rewind(self, progress: Progress, now_us: int) -> Progress:
         """Come back from a future to which a wrong clock has led. Any other progress stays as it is."""
-        if isinstance(self.calendar, Once):
+        if isinstance(self.calendar.base, Once):
             return progress
         # An occurrence is committed at most a second ahead.
         if (progress.last_us or 0) > now_us + SECOND_US:
@@ -187,6 +196,36 @@ class Timetable:
             return progress._replace(due_us=due_us, skipped=progress.skipped + dropped)
         return progress._replace(due_us=due_us, missed=progress.missed + dropped)
 
+    def _with_new_exclusions(
+        self, old: Calendar, due_us: int, last_us: int | None, now_us: int
+    ) -> int | None:
+        """Find the next occurrence after only the exclusions have changed.
+
+        Each occurrence fires once: one that has had its turn is not moved ahead to fire again, and one that was
+        waiting for a free day keeps that day if its own has passed.
+        """
+        new, anchor_us = self.calendar, due_us
+        floor_us = max(min(now_us, due_us - 1), last_us or 0, (self.start_us or 0) - 1)
+        if isinstance(new.base, Every):
+            anchor_us += (floor_us - due_us) // new.base.period_us * new.base.period_us
+
+        def has_passed(calendar: Calendar, origin_us: int) -> bool:
+            return (calendar.destination(origin_us) or floor_us + 1) <= floor_us
+
+        found_us = new.next_after(floor_us, anchor_us)
+        for _ in range(MOST_COUNTED):
+            origins = new.origins(found_us) if found_us is not None else []
+            if (
+                found_us is None
+                or not origins
+                or not all(has_passed(old, origin_us) for origin_us in origins)
+            ):
+                break
+            found_us = self._after(found_us)
+        if new.destination(due_us) == due_us and any(has_passed(new, one) for one in old.origins(due_us)):
+            return min(due_us, found_us or due_us)
+        return found_us
+
     def _spread_us(self, due_us: int) -> int:
         """Jitter never reaches the next occurrence, so occurrences keep their order."""
         jitter_us = round(self.policy.jitter * SECOND_US)
@@ -211,7 +250,7 @@ class Timetable:
 @lru_cache(maxsize=16_384)
 def read_timetable(calendar_text: str, policy_text: str, crontab_deadline_s: float | None) -> Timetable:
     calendar, policy = read_calendar(calendar_text), read_policy(policy_text)
-    deadline_s = policy.deadline or (crontab_deadline_s if isinstance(calendar, Crontab) else None)
+    deadline_s = policy.deadline or (crontab_deadline_s if isinstance(calendar.base, Crontab) else None)
     return Timetable(
         calendar,
         policy,

@@ -7,11 +7,12 @@ from zoneinfo import ZoneInfo
 import pytest
 from celery import Celery
 from celery.schedules import crontab, schedule
+from dateutil.rrule import FR, MO, SU
 from redbeat import RedBeatScheduler, RedBeatSchedulerEntry
 from redbeat.schedulers import get_redis
 from redbeat.schedules import rrule
 
-from celery_wheel import Wheel, WheelScheduler, cron, every
+from celery_wheel import Wheel, WheelScheduler, every
 from celery_wheel.contrib.importers import redbeat
 from celery_wheel.contrib.importers.importing import import_entries
 from celery_wheel.testing import Timeline
@@ -93,20 +94,31 @@ def test_each_kind_goes_on_where_redbeat_left_it(app, timeline, schedules):
 
 def test_what_cannot_be_carried_over_is_listed_and_the_rest_is_stored(app, timeline, schedules):
     save(app, "good", task="elsewhere")
-    save(app, "mondays", rrule("MONTHLY", NOON, byweekday=0, app=app))
     save(app, "over", rrule("DAILY", NOON - 2 * HOUR, count=1, app=app))
     get_redis(app).hset(save(app, "spoiled").key, "definition", "{")
 
     outcomes = take_over(app)
 
-    assert [one.verdict for one in outcomes.values()] == ["created", "failed", "skipped", "failed"]
+    assert [one.verdict for one in outcomes.values()] == ["created", "skipped", "failed"]
     assert "external" in outcomes["good"].note
-    assert "byweekday" in outcomes["mondays"].note
     assert [one.name for one in schedules.list()] == ["good"]
 
-    schedules.put("mondays", "note", cron("0 21 * * mon"))
-    assert verdicts(app)["mondays"] == "updated"
-    assert schedules.get("mondays").last_run_at == NOON - HOUR
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"freq": "MONTHLY", "byweekday": 0},
+        {"freq": "MONTHLY", "byweekday": [MO, FR], "bysetpos": -1, "byhour": [3, 15]},
+        {"freq": "WEEKLY", "interval": 2, "wkst": SU, "byweekday": [SU, FR], "count": 3},
+        {"freq": "YEARLY", "byeaster": 0, "until": NOON + 800 * 24 * HOUR},
+    ],
+)
+def test_a_rule_goes_on_as_redbeat_would_have_fired_it(app, timeline, schedules, keywords):
+    rule = rrule(dtstart=NOON.astimezone(timezone(-13 * HOUR)), app=app, **keywords)
+    save(app, "rule", rule, NOON)
+
+    assert verdicts(app) == {"rule": "created"}
+    assert schedules.get("rule").upcoming(5) == list(rule.rrule.xafter(NOON, 5))
 
 
 @pytest.mark.parametrize("node_has_started", [False, True])
@@ -202,7 +214,7 @@ def test_the_manuals_way_back_carries_last_runs_and_pauses(app, timeline, schedu
 
 def test_the_command_reports_and_warns_of_a_running_redbeat(app, project, redis_url, mariadb_url):
     save(app, "a")
-    save(app, "yearly", rrule("YEARLY", NOON, app=app))
+    get_redis(app).hset(save(app, "spoiled").key, "definition", "{")
     get_redis(app).set("old::lock", "held")
     project.write(wheel_url=mariadb_url, broker_url="memory://")
     command = ("wheel", "import", "redbeat", "--url", redis_url)

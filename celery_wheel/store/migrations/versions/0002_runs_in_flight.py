@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from celery_wheel.store.schema import word
+from celery_wheel.store.schema import Name, word
 
 revision = "0002"
 down_revision = "0001"
@@ -50,6 +50,21 @@ def upgrade() -> None:
         sa.Column("run", word(36)),
     )
     _add_index("key_locks", "used", "used_us")
+    _add_table(
+        "blackouts",
+        sa.Column("namespace", word(64), primary_key=True),
+        sa.Column("name", Name(255), primary_key=True),
+        sa.Column("periods", sa.Text, nullable=False),
+        sa.Column("changed_us", sa.BigInteger, nullable=False),
+    )
+    _add_table(
+        "blackout_uses",
+        sa.Column("namespace", word(64), primary_key=True),
+        sa.Column("schedule", Name(255), primary_key=True),
+        sa.Column("blackout", Name(255), primary_key=True),
+        sa.Column("partition", sa.SmallInteger, nullable=False),
+    )
+    _add_index("blackout_uses", "blackout", "blackout", "namespace")
 
     # The first release reads this table as it starts, and would migrate if it were missing or empty.
     _add_table("version", sa.Column("version_num", sa.String(32), primary_key=True))
