@@ -1,4 +1,4 @@
-"""`celery wheel check`."""
+"""The command `celery wheel check`."""
 
 import logging
 from collections.abc import Callable
@@ -43,6 +43,7 @@ def check(context: click.Context, strict: bool, as_json: bool) -> None:
 
 
 def _entries_of(app: Any) -> list[Definition | WheelError]:
+    """Return the definition of each entry from code, and the error of each that is refused."""
     app.finalize()
     scheduler, refusals = scheduler_class_of(app)(app, lazy=True), {}
     # A node stops at the first bad entry, so each is also tried alone.

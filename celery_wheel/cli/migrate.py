@@ -1,4 +1,4 @@
-"""`celery wheel migrate`."""
+"""The command `celery wheel migrate`."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import click
 from celery_wheel.base.errors import ConfigError
 from celery_wheel.cli.given import json_option
 from celery_wheel.cli.output import print_json, print_line, print_table, progress
-from celery_wheel.cluster.moving.move import Move
+from celery_wheel.cluster.moving.move import StoreMove
 from celery_wheel.cluster.sql import nodes
 from celery_wheel.context import Context
 from celery_wheel.store import migrations
@@ -88,6 +88,5 @@ def _cancel(context: Context, as_json: bool) -> None:
         )
 
 
-def _move_to(context: Context, urls: Sequence[str]) -> Move:
-    old = [database.url.render_as_string(hide_password=False) for database in context.store.databases]
-    return Move(old, urls, context.settings, progress)
+def _move_to(context: Context, urls: Sequence[str]) -> StoreMove:
+    return StoreMove(context.store, urls, context.settings, progress)

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Dialect, String, Table
+from sqlalchemy import Column, Connection, Dialect, String, Table
 from sqlalchemy.exc import DBAPIError
 
 from celery_wheel.db.queries import CHUNK
@@ -34,7 +34,9 @@ def insert_rows(
     """
     if not rows:
         return
-    columns = _columns_of(rows, shared)
+    # A record may have many more fields than are set, and the server fills in the rest for less.
+    given = _columns_of(rows, shared)
+    columns = {name: values for name, values in given.items() if not _is_default(table.c[name], values)}
     if strict and len(rows) > 1 and connection.dialect.name == "postgresql":
         _copy(connection, table, columns)
     else:
@@ -64,6 +66,15 @@ def _columns_of(rows: Sequence[Any], shared: Mapping[str, Any]) -> _Columns:
     else:
         columns = {name: [row[name] for row in rows] for name in first}
     return columns | {name: [value] * len(rows) for name, value in shared.items()}
+
+
+def _is_default(column: Column[Any], values: Sequence[Any]) -> bool:
+    """Whether every value is what the server stores in a column that an insert leaves out."""
+    if values[0]:
+        return False
+    if column.server_default is None:
+        return values.count(None) == len(values)
+    return getattr(column.server_default, "arg", None) == "0" and values.count(0) == len(values)
 
 
 @cache

@@ -33,8 +33,6 @@ T = TypeVar("T")
 # How often work is tried in all, by how it failed.
 _TRIES = {Failure.DEADLOCK: 8, Failure.READ_ONLY: 2}
 CLOCK_STALE_S = 30
-# How long a process trusts that the data is not being moved. A move waits for longer before it copies.
-LEASE_S = 3.0
 
 
 class _TryAgainError(Exception):
@@ -64,6 +62,8 @@ class Database:
         self.clock = clock
         self.position = position
         self.patience_s = patience_s
+        # How long it trusts that the data is not being moved. A move waits for longer before it copies.
+        self.lease_s = 3.0
         self._breaker = Breaker(self.label, settings.database_timeout, self._probe)
         self._engine = open_engine(
             self.url, settings.engine_options, clock.host_us, patience_s, self._breaker
@@ -216,7 +216,7 @@ class Database:
         raise AssertionError
 
     def _has_lease(self) -> bool:
-        return self.clock.local_us() - self._confirmed_us < LEASE_S * SECOND_US
+        return self.clock.local_us() - self._confirmed_us < self.lease_s * SECOND_US
 
     def _renew_lease(self, connection: Connection) -> bool:
         """Confirm that the data is here, unless that was done lately. Returns False if the server is read-only."""

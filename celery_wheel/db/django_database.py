@@ -1,6 +1,5 @@
 """A store in one of Django's databases, which takes part in the calling thread's `transaction.atomic()`."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,6 +10,7 @@ from sqlalchemy import Connection, Engine, NullPool, create_engine
 
 from celery_wheel.base.clock import Clock
 from celery_wheel.base.errors import StoreError
+from celery_wheel.compat.django_tests import is_under_test
 from celery_wheel.db.database import Database
 from celery_wheel.settings import Settings
 
@@ -23,12 +23,6 @@ _DIALECTS: dict[str, tuple[str, dict[str, Any]]] = {
     "MySQLdb": ("mysql+mysqldb", {}),
     "pymysql": ("mysql+pymysql", {}),
 }
-
-
-def is_under_test() -> bool:
-    """Whether `setup_test_environment` is in force, as it is under Django's runner and under pytest-django."""
-    utils = sys.modules.get("django.test.utils")
-    return utils is not None and hasattr(utils._TestState, "saved_data")
 
 
 class DjangoDatabase(Database):
@@ -128,7 +122,7 @@ class DjangoDatabase(Database):
 
 
 class _BorrowedConnection:
-    """Django's connection as SQLAlchemy may use it: for statements, and not to end or set up anything."""
+    """Wraps Django's connection so that SQLAlchemy can run statements on it, and cannot end or set up anything."""
 
     def __init__(self, django: Any) -> None:
         self._django = django

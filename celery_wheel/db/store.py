@@ -64,15 +64,19 @@ class Store:
         return self.clock.now_us()
 
     def of_partition(self, partition: int) -> Database:
+        """Return the database that holds a partition."""
         return self.databases[partition % len(self.databases)]
 
     def of_name(self, name: str) -> Database:
+        """Return the database that holds the schedule or key of this name."""
         return self.of_partition(partition_of(name))
 
     def partitions_of(self, database: Database) -> range:
+        """Return the partitions that a database holds."""
         return placement.share_of(database.position, len(self.databases))
 
     def spread(self, items: Iterable[T], partition: Callable[[T], int]) -> dict[Database, list[T]]:
+        """Group items by the database that holds each one's partition."""
         shares = defaultdict(list)
         for item in items:
             shares[self.of_partition(partition(item))].append(item)
@@ -98,6 +102,7 @@ class Store:
         return from_here(sorted(some, key=lambda database: database.position), {})
 
     def close(self) -> None:
+        """Close the idle connections of every database."""
         for database in self.databases:
             database.close()
 

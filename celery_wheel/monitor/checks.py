@@ -11,8 +11,9 @@ from sqlalchemy import select
 
 from celery_wheel.base.errors import InvalidError, WheelError
 from celery_wheel.base.instants import SECOND_US
+from celery_wheel.broker.checks import broker_problems, check_broker_settings
 from celery_wheel.broker.priority_problems import Use, priority_problems
-from celery_wheel.broker.publisher import Publisher, check_installed
+from celery_wheel.broker.publisher import Publisher
 from celery_wheel.broker.routing import check_claims
 from celery_wheel.calendars import surprises
 from celery_wheel.cluster.rules.nodes import StoredNode, split_address
@@ -34,7 +35,7 @@ from celery_wheel.store import migrations
 
 Level = Literal["ok", "warning", "error"]
 Results = Iterable[tuple[Level, str]]
-# Each entry from code, or why it is refused.
+# Returns each entry from code, or why it is refused.
 ReadEntries = Callable[[], Sequence[Definition | WheelError]]
 
 _MOST_SKEW_S = 1.0
@@ -43,7 +44,10 @@ _MOST_FLAGGED = 20
 
 @dataclass(frozen=True)
 class Finding:
-    """With an error something cannot work. With a warning it works, but probably not as meant."""
+    """One line of the report.
+
+    With an error something cannot work. With a warning it works, but probably not as meant.
+    """
 
     subject: str
     level: Level
@@ -51,11 +55,12 @@ class Finding:
 
 
 def check(context: Context, read_entries: ReadEntries) -> Iterator[Finding]:
-    return _Checkup(context, read_entries).findings()
+    """Run every check, and yield each finding as soon as it is made."""
+    return _Checker(context, read_entries).findings()
 
 
-class _Checkup:
-    """A check is left out when what it needs has failed, so that each cause is reported once."""
+class _Checker:
+    """Runs the checks in order. One is left out when what it needs has failed, so each cause is reported once."""
 
     def __init__(self, context: Context, read_entries: ReadEntries) -> None:
         self._context, self._app, self._read_entries = context, context.app, read_entries
@@ -94,7 +99,7 @@ class _Checkup:
 
     def _settings(self) -> Results:
         settings = self._context.settings
-        check_installed(self._app)
+        check_broker_settings(self._app)
         check_claims(self._app, settings)
         if settings.node_address:
             split_address(settings.node_address)
@@ -118,7 +123,7 @@ class _Checkup:
             for surprise in surprises(read_calendar(entry.calendar)):
                 yield "warning", f"{what}: {surprise}"
             try:
-                # What is stored of a live entry's arguments only describes them.
+                # What is stored of the arguments of an entry that needs its code only describes them.
                 if not (entry.needs_code and entry.task in self._app.tasks):
                     drafter.check_task(entry.task, call, policy.external)
             except InvalidError as error:
@@ -130,6 +135,10 @@ class _Checkup:
         with closing(Publisher(self._app)) as publisher:
             publisher.ping()
         yield "ok", f"{self._app.connection_for_write().as_uri()} answers."
+        for level, text in broker_problems(self._app, self._context.settings):
+            if level == "error":
+                self._failed.add("broker")
+            yield level, text
 
     def _priorities(self) -> Results:
         return [("warning", one) for one in priority_problems(self._app, self._context.settings, self._uses)]
@@ -148,14 +157,16 @@ class _Checkup:
                 raise read_only_error(label)
             version = migrations.stored_version(connection)
             skew_s = database.skew_us(connection) / SECOND_US
-            is_founded = version == migrations.HEAD and nodes.has_namespace(connection, database)
+            is_too_new = migrations.is_too_new(connection)
+            is_current = not is_too_new and (version or "") >= migrations.HEAD
+            is_set_up = is_current and nodes.has_namespace(connection, database)
         if abs(skew_s) > _MOST_SKEW_S:
             yield "warning", (
                 f"This host's clock is {abs(skew_s):.1f} s {'ahead of' if skew_s > 0 else 'behind'} that of "
                 f"{label}. Runs are sent by the database's clock, but Celery judges eta and expires by each "
                 "host's. Keep both in time with NTP."
             )  # fmt: skip
-        if not is_founded and (version or "") <= migrations.HEAD:
+        if not is_set_up and not is_too_new:
             yield "warning", (
                 f"{label} answers, but has no tables of version {migrations.HEAD} for the namespace "
                 f"{database.namespace!r}. Start a node, or run `celery wheel migrate`."

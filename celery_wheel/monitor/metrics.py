@@ -56,7 +56,7 @@ class Reading(Future[list[Metric]], Collector):
 
 
 class Metrics(Collector):
-    """On a node, `own` gives that node from memory, and no other node is shown.
+    """The collector of all our metrics. On a node, `own` gives that node from memory, and no other is shown.
 
     SQL is read on a thread of its own, so a scrape is answered even when the database is not.
     """
@@ -67,11 +67,11 @@ class Metrics(Collector):
         self._lock = threading.Lock()
 
     def describe(self) -> Iterable[Metric]:
-        """Without this, registering would read the database."""
+        """Describe nothing. Without this method, registering the collector would read the database."""
         return ()
 
     def read(self) -> Reading:
-        """Scrapes that overlap share one reading."""
+        """Start a reading of the database, or return the one under way, which overlapping scrapes share."""
         with self._lock:
             if self._reading is None or self._reading.done():
                 self._reading = Reading()

@@ -1,4 +1,4 @@
-"""`wheel.overview`: how the cluster stands. No answer here costs more as more is stored."""
+"""`wheel.overview` reports the state of the cluster. No answer here costs more as more is stored."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,14 +16,13 @@ from celery_wheel.cluster.sql import nodes, partitions
 from celery_wheel.context import Context
 from celery_wheel.db import due
 from celery_wheel.db.database import Database
-from celery_wheel.monitor import sql as figures
+from celery_wheel.monitor import sql
 from celery_wheel.runs.rules.states import RunState
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import history
-from celery_wheel.schedules import sql as schedules
+from celery_wheel.schedules import sql as schedules_sql
 from celery_wheel.schedules.rules.stored import SCHEDULE_STATES, ScheduleState
-from celery_wheel.store.schema import runs as runs_table
-from celery_wheel.store.schema import schedules as schedules_table
+from celery_wheel.store.schema import runs, schedules
 
 # Counting stops here, so a count this large means "at least".
 MOST_COUNTED = 10_000
@@ -37,6 +36,8 @@ _LONGEST_SPAN_US = 86_400 * SECOND_US
 
 @dataclass(frozen=True)
 class Upcoming:
+    """Something that will be sent soon."""
+
     at: datetime
     task: str
     schedule: str | None
@@ -46,7 +47,7 @@ class Upcoming:
 
 @dataclass(frozen=True)
 class Backlog:
-    """What should have been sent by now, and has not been."""
+    """Counts of what should have been sent by now and has not been, and the age of the oldest."""
 
     schedules: int
     runs: int
@@ -55,7 +56,7 @@ class Backlog:
 
 @dataclass(frozen=True)
 class Period:
-    """What all nodes sent in one step of time."""
+    """A summary of what all nodes sent in one step of time."""
 
     start: datetime
     length_s: float
@@ -68,17 +69,21 @@ class Period:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The state of one of a schedule's latest runs."""
+
     run_id: str
     state: RunState
     due_at: datetime
 
 
 class Overview:
+    """Reads counts, nodes and trends for dashboards. Each count stops at `MOST_COUNTED`."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 
     def nodes(self) -> list[StoredNode]:
-        """The live ones, oldest first. Each is as it last told any database."""
+        """Return the live nodes, oldest first, each as it last reported to any database."""
         store = self._context.store
         now_us = store.now_us()
         found = store.gather(lambda connection, database: nodes.census(connection, database, now_us).live)
@@ -89,34 +94,38 @@ class Overview:
         return sorted(latest.values(), key=lambda node: node.started_us)
 
     def owners(self) -> dict[int, str]:
-        """The node that took each partition last, which may have died since."""
+        """Return the node that took each partition last, which may have died since."""
         found = self._context.store.gather(
             lambda connection, database: partitions.owners(connection, database).items()
         )
         return {partition: owner for partition, (owner, _) in sorted(found)}
 
     def count_schedules(self, state: ScheduleState) -> int:
+        """Count the schedules in one state."""
         return self.schedule_counts([state])[state]
 
     def count_runs(self, state: RunState) -> int:
+        """Count the runs in one state."""
         return self.run_counts([state])[state]
 
     def schedule_counts(self, states: Sequence[ScheduleState] = SCHEDULE_STATES) -> dict[str, int]:
-        counts = self._count(figures.count_states, table=schedules_table, states=tuple(states))
+        """Count the schedules in each of these states."""
+        counts = self._count(sql.count_states, table=schedules, states=tuple(states))
         return dict(zip(states, counts, strict=True))
 
     def run_counts(self, states: Sequence[RunState], span: Duration | None = None) -> dict[str, int]:
-        """With a `span`, only the runs that were due no longer ago than that."""
+        """Count the runs in each of these states. A `span` leaves out those that were due longer ago."""
         since_us = None if span is None else self._context.store.now_us() - duration_us(span, "span")
-        counts = self._count(figures.count_states, table=runs_table, states=tuple(states), since_us=since_us)
+        counts = self._count(sql.count_states, table=runs, states=tuple(states), since_us=since_us)
         return dict(zip(states, counts, strict=True))
 
     def count_due(self, within: Duration) -> int:
-        """Schedules and waiting runs. A schedule counts once, however often it will fire."""
+        """Count the schedules and waiting runs that fall due within a time. Each schedule counts once."""
         until_us = self._context.store.now_us() + duration_us(within, "within")
-        return min(sum(self._count(figures.count_due, until_us=until_us)), MOST_COUNTED)
+        return min(sum(self._count(sql.count_due, until_us=until_us)), MOST_COUNTED)
 
     def backlog(self) -> Backlog:
+        """Measure what is more than a few seconds overdue."""
         store = self._context.store
         now_us = store.now_us()
         firsts = store.gather(
@@ -126,11 +135,11 @@ class Overview:
         )
         if (late_us := now_us - min(firsts, default=now_us)) < OVERDUE_AFTER_US:
             return Backlog(0, 0, 0.0)
-        late_schedules, late_runs = self._count(figures.count_due, until_us=now_us - OVERDUE_AFTER_US)
+        late_schedules, late_runs = self._count(sql.count_due, until_us=now_us - OVERDUE_AFTER_US)
         return Backlog(late_schedules, late_runs, late_us / SECOND_US)
 
     def trend(self, span: Duration = "1h") -> list[Period]:
-        """Equal steps up to now, oldest first. The last is still going on."""
+        """Summarize what was sent in equal steps up to now, oldest first. The last step is still going on."""
         if not 60 * SECOND_US <= (span_us := duration_us(span, "span")) <= _LONGEST_SPAN_US:
             raise InvalidError(f"span is {span!r}, but must be from a minute to a day.", "span")
         store = self._context.store
@@ -139,7 +148,7 @@ class Overview:
         starts_us = [step * step_us for step in range(last - span_us // step_us + 1, last + 1)]
         database = store.databases[0]
         rows = database.execute(
-            lambda connection: figures.sum_samples(connection, database, starts_us[0], step_us)
+            lambda connection: sql.sum_samples(connection, database, starts_us[0], step_us)
         )
         periods = {at_us: Period(to_datetime(at_us), step_us / SECOND_US) for at_us in starts_us}
         for row in rows:
@@ -154,25 +163,26 @@ class Overview:
         return list(periods.values())
 
     def outcomes(self, names: Sequence[str], count: int = 8) -> dict[str, list[Outcome]]:
-        """How each of these schedules' latest runs went, oldest first."""
+        """Return how each of these schedules' latest runs went, oldest first."""
         found: dict[str, list[Outcome]] = {name: [] for name in names}
         for database, some in self._context.store.spread(found, partition_of).items():
-            rows = database.execute(partial(figures.latest_runs, database=database, names=some, most=count))
+            rows = database.execute(partial(sql.latest_runs, database=database, names=some, most=count))
             for name, id, state, due_us in sorted(rows, key=lambda row: (row.due_us, row.id)):
                 found[name].append(Outcome(id, state, to_datetime(due_us)))
         return found
 
     def upcoming(self, limit: int = 10) -> list[Upcoming]:
-        """The schedules and waiting runs that are next, any that are overdue first."""
+        """Return the schedules and waiting runs that are next, any that are overdue first."""
 
         def read(connection: Connection, database: Database) -> Iterable[Upcoming]:
-            times = {name: at_us for at_us, name in due.soonest(connection, database, schedules_table, limit)}
-            for stored in schedules.load(connection, database, list(times)):
-                name, task = stored.definition[:2]
+            times = {name: at_us for at_us, name in due.soonest(connection, database, schedules, limit)}
+            for stored in schedules_sql.load(connection, database, list(times)):
+                name, task = stored.definition.name, stored.definition.task
+                _, next_check_us = stored.standing(0)
                 # A row that cannot fire is only being looked at again.
-                if times[name] == stored.standing(0)[1] or not stored.error:
+                if times[name] == next_check_us or not stored.error:
                     yield Upcoming(to_datetime(times[name]), task, name)
-            ids = [id for _, id in due.soonest(connection, database, runs_table, limit)]
+            ids = [id for _, id in due.soonest(connection, database, runs, limit)]
             for run in map(Run.from_row, history.by_id(connection, database, ids)):
                 if run.send_at is not None:
                     yield Upcoming(run.send_at, run.task, run.schedule, run.id)
@@ -181,7 +191,7 @@ class Overview:
         return sorted(found, key=lambda one: (one.at, one.schedule or ""))[:limit]
 
     def _count(self, count: Callable[..., Sequence[int]], **where: object) -> list[int]:
-        """Each of the counts, summed over the databases."""
+        """Take the counts in every database, and sum each."""
         counts = self._context.store.gather(
             lambda connection, database: [count(connection, database, limit=MOST_COUNTED, **where)]
         )

@@ -15,7 +15,7 @@ _NAMES_AT_ONCE = 50
 
 
 def count_due(connection: Connection, database: Database, until_us: int, limit: int) -> Sequence[int]:
-    """The schedules, and the runs, that their owner must look at by then."""
+    """Count the schedules, and the runs, that their owner must look at by `until_us`."""
     values = {"namespace": database.namespace, "until_us": until_us, "limit": limit}
     return connection.execute(_due(), values).one()
 
@@ -28,13 +28,13 @@ def count_states(
     limit: int,
     since_us: int | None = None,
 ) -> Sequence[int]:
-    """The schedules or runs in each state. `since_us` leaves out the runs that were due before it."""
+    """Count the schedules or runs in each state. `since_us` leaves out the runs that were due before it."""
     values = {"namespace": database.namespace, "since_us": since_us, "limit": limit}
     return connection.execute(_in_states(table, states, since_us is not None), values).one()
 
 
 def latest_runs(connection: Connection, database: Database, names: Sequence[str], most: int) -> list[Any]:
-    """Of each of these schedules, in no order."""
+    """Return up to `most` of the latest runs of each of these schedules, in no order."""
     found: list[Any] = []
     for some in chunks(names, _NAMES_AT_ONCE):
         values = {f"name_{number}": name for number, name in enumerate(some)}
@@ -45,7 +45,7 @@ def latest_runs(connection: Connection, database: Database, names: Sequence[str]
 
 
 def sum_samples(connection: Connection, database: Database, since_us: int, step_us: int) -> Sequence[Any]:
-    """One row for each step in which any node sent or missed something."""
+    """Sum the nodes' samples, with one row for each step in which any node sent or missed something."""
     column = samples.c
     query = select(
         (column.at_us - column.at_us % step_us).label("start_us"),
@@ -73,7 +73,7 @@ def _in_states(table: Table, states: tuple[str, ...], only_recent: bool) -> Quer
 
 
 def _count(table: Table, index: str, *conditions: Any) -> Query:
-    """Stops at the limit, so that the cost does not follow what is stored."""
+    """Build a count that stops at the limit, so that its cost does not follow what is stored."""
     some = select(table.c.namespace).where(table.c.namespace == bindparam("namespace"), *conditions)
     some = using(some, table, index).limit(bindparam("limit"))
     return select(func.count()).select_from(some.subquery()).scalar_subquery()

@@ -1,4 +1,4 @@
-"""How everything stands, as plain values for a command, a page or a REST answer."""
+"""Reports the state of the cluster as plain values, for a command, a page or a REST answer."""
 
 from dataclasses import asdict
 from typing import Any
@@ -17,6 +17,7 @@ WATCHED_STATES: tuple[RunState, ...] = ("waiting", "sent", "running", "failed", 
 
 
 def read_status(context: Context, upcoming: int = 10) -> dict[str, Any]:
+    """Return the summary that `celery wheel status` shows."""
     overview = Overview(context)
     nodes = [_node(node) for node in overview.nodes()]
     workers = live_workers(context)
@@ -34,7 +35,7 @@ def read_status(context: Context, upcoming: int = 10) -> dict[str, Any]:
 
 
 def read_cluster(context: Context) -> dict[str, Any]:
-    """A partition's `owner` is None unless that node is alive."""
+    """Return every node, partition, pool and worker. A partition's `owner` is None unless that node is alive."""
     overview = Overview(context)
     nodes, owners, workers = overview.nodes(), overview.owners(), live_workers(context)
     loads = {node.id: node.status.loads for node in nodes}

@@ -19,7 +19,7 @@ _PREFIXES = ("celery_wheel_", "wheel_")
 
 
 class Settings(Model):
-    """Each field is the setting of that name with `wheel_` before it."""
+    """All settings, checked. Each field is the setting of that name with `wheel_` before it."""
 
     url: tuple[SecretStr, ...] = ()
     engine_options: dict[str, Any] = Field(default={}, repr=False)
@@ -62,7 +62,7 @@ class Settings(Model):
 
 
 def read_settings(app: "Celery") -> Settings:
-    """Raises `ConfigError` for an unknown or wrong setting."""
+    """Read an app's settings. Raises `ConfigError` for one that is unknown or wrong."""
     namespace = f"{app.namespace.lower().rstrip('_')}_wheel_" if app.namespace else "wheel_"
     app.conf.get("wheel_url")  # Celery loads its configuration at the first look-up.
     values = {}
@@ -101,7 +101,7 @@ def _from_django(alias: object, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def django_database(alias: object, setting: str) -> tuple[str, dict[str, Any]]:
-    """The URL and the driver's arguments for an alias in Django's `DATABASES`."""
+    """Return the URL and the driver's arguments for an alias in Django's `DATABASES`."""
     from celery_wheel.settings.django_databases import translate
 
     if not uses_django():
@@ -116,5 +116,6 @@ def django_database(alias: object, setting: str) -> tuple[str, dict[str, Any]]:
 
 
 def uses_django() -> bool:
+    """Whether this process has Django and settings for it. It imports nothing."""
     conf = sys.modules.get("django.conf")
     return bool(conf and (conf.settings.configured or os.environ.get(conf.ENVIRONMENT_VARIABLE)))

@@ -73,6 +73,8 @@ class Secret(Model):
 
 
 class Bearer(Model):
+    """A token that is sent in the Authorization header."""
+
     type: Literal["bearer"]
     token: Secret
 
@@ -86,7 +88,7 @@ def _username(value: Any) -> object:
 
 
 class Basic(Model):
-    """Some services take their API key as the user name, with no password."""
+    """A user name and password. Some services take their API key as the user name, with no password."""
 
     type: Literal["basic"]
     username: Annotated[str | Secret, BeforeValidator(_username)]
@@ -100,6 +102,8 @@ class Basic(Model):
 
 
 class ApiKey(Model):
+    """A key that is sent in a header of the service's choosing."""
+
     type: Literal["api_key"]
     key: Secret
     header: HeaderName = "X-API-Key"
@@ -107,7 +111,7 @@ class ApiKey(Model):
 
 
 class OAuth2(Model):
-    """The client credentials grant."""
+    """A client that gets its tokens by OAuth 2's client credentials grant."""
 
     type: Literal["oauth2"]
     token_url: Annotated[str, AfterValidator(_url)]
@@ -132,6 +136,8 @@ def _auth(value: object) -> object:
 
 
 class Connection(Model):
+    """One outside service: its address, how to log in, and the limits and retries of calls to it."""
+
     base_url: Annotated[str, AfterValidator(_base_url)]
     auth: Annotated[Bearer | Basic | ApiKey | OAuth2 | None, BeforeValidator(_auth)] = None
     headers: Headers = Field(default_factory=dict)
@@ -153,6 +159,7 @@ class Connection(Model):
         return self
 
     def refuse_secret_headers(self, names: Iterable[str]) -> None:
+        """Raise `InvalidError` if any of these lower-case headers would carry a secret."""
         for name in names:
             if name in _SECRET_HEADERS or (
                 isinstance(self.auth, ApiKey) and name == self.auth.header.lower()

@@ -1,4 +1,4 @@
-"""An entry of Django's `DATABASES`, in the terms of our own drivers: PyMySQL, psycopg and sqlite3."""
+"""Translates an entry of Django's `DATABASES` for our own drivers: PyMySQL, psycopg and sqlite3."""
 
 from collections.abc import Mapping
 from inspect import signature
@@ -23,7 +23,7 @@ _TLS_CHECKS = {"REQUIRED": (False, False), "VERIFY_CA": (True, False), "VERIFY_I
 
 
 def translate(alias: str, vendor: str, database: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A URL, and arguments for the driver that override it as `OPTIONS` do in Django."""
+    """Return a URL for an alias, and arguments for the driver that override it as `OPTIONS` do in Django."""
     name, options = str(database["NAME"] or ""), database["OPTIONS"]
     if vendor == "sqlite":
         return _sqlite_url(alias, name).render_as_string(), {}
@@ -63,7 +63,7 @@ def _sqlite_url(alias: str, name: str) -> URL:
 
 
 def _for_pymysql(alias: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Django's options are written for mysqlclient, which PyMySQL follows in most things."""
+    """Adapt Django's options, which are written for mysqlclient, to PyMySQL."""
     from pymysql import Connection
 
     arguments = {_MYSQL_SYNONYMS.get(key, key): value for key, value in options.items()}

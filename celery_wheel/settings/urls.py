@@ -1,4 +1,4 @@
-"""Which URLs lie under a base URL. No message here repeats a URL, since one may hold a password."""
+"""Decides which URLs lie under a base URL. No message repeats a URL, since one may hold a password."""
 
 import re
 from unicodedata import normalize
@@ -32,6 +32,7 @@ def split_url(url: str) -> SplitResult:
 
 
 def check_under(base_url: str, url: str) -> None:
+    """Raise `InvalidError` unless `url` lies under the base URL."""
     base, parts = split_url(base_url), split_url(url)
     if _origin(parts) != _origin(base) or not f"{parts.path}/".startswith(f"{base.path.rstrip('/')}/"):
         raise InvalidError(f"it leaves the connection's base URL, {base_url}.")
@@ -56,6 +57,7 @@ def _origin(parts: SplitResult) -> tuple[str, str | None, int]:
 
 
 def _may_climb(path: str) -> bool:
+    """Whether any server might read a '.' or '..' segment in this path."""
     # Proxies and servers each decode once more, fold Unicode, trim, or cut a segment at ';' or NUL.
     for _ in range(_MOST_DECODINGS):
         if re.search("%c[01]|%e0%[89]|%u[0-9a-f]{4}", path, re.IGNORECASE):  # '.' and '/' in bad UTF-8

@@ -15,6 +15,8 @@ _CHROOT_PART = re.compile(r"(?!\.\.?$)[!-~]+")
 
 
 class ZooKeeperOptions(Model):
+    """How nodes log in to ZooKeeper, and their TLS files."""
+
     auth: Literal["digest", "sasl"] | None = None
     username: str | None = None
     password: SecretStr | None = None
@@ -41,7 +43,7 @@ class ZooKeeperOptions(Model):
 
 
 def split_ensemble(setting: str) -> tuple[str, str]:
-    """The hosts and the chroot of "zk1:2181,zk2:2181/myapp". Without one, the chroot is empty."""
+    """Split "zk1:2181,zk2:2181/myapp" into its hosts and its chroot, which may be empty."""
     listed, _, chroot = setting.strip().partition("/")
     hosts = [host.strip() for host in listed.split(",")]
     parts = chroot.rstrip("/").split("/") if chroot else []

@@ -1,4 +1,4 @@
-"""Counting, copying and deleting the rows of some partitions, in any table and a chunk at a time."""
+"""Counts, copies and deletes the rows of some partitions, in any table and a chunk at a time."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -11,27 +11,28 @@ from celery_wheel.db.database import Database, transaction
 from celery_wheel.db.queries import Query, using
 from celery_wheel.store import schema
 
-SPREAD = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
+PARTITIONED = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
 # Every database has all the rows of these, which count as partition 0 here.
-WHOLE = [schema.workflows, schema.blackouts]
+REPLICATED = [schema.workflows, schema.blackouts]
 # The rest hold only locks, heartbeats and the place of their database, which are all written afresh.
-TABLES = [*WHOLE, *SPREAD]
-# A row may hold some megabytes.
-ROWS_AT_ONCE = 250
+TABLES = [*REPLICATED, *PARTITIONED]
 
 Chunk = Sequence[Row[Any]]
 
 
 def counts(database: Database, table: Table) -> dict[int, int]:
-    """How many rows each partition has."""
+    """Count the rows of each partition."""
     query: Query = select(_partition(table), func.count()).where(database.holds(table))
     query = query.group_by(table.c.get("partition"))
     return database.execute(lambda connection: dict(connection.execute(query).all()))
 
 
-def scan(database: Database, table: Table, some: Collection[int], keys_only: bool = False) -> Iterator[Chunk]:
+def scan(
+    database: Database, table: Table, some: Collection[int], chunk_rows: int, keys_only: bool = False
+) -> Iterator[Chunk]:
+    """Yield the rows of some partitions in the order of their keys, a chunk at a time."""
     key = _key(table)
-    query = using(select(*(key if keys_only else table.c)), table).order_by(*key).limit(ROWS_AT_ONCE)
+    query = using(select(*(key if keys_only else table.c)), table).order_by(*key).limit(chunk_rows)
     query = rest = query.where(_within(database, table, some))
     while some:
         with database.connect() as connection:
@@ -57,7 +58,7 @@ def remove(
 
 
 def wait_for_writers(connection: Connection, timeout_s: int) -> None:
-    """Returns when every transaction that has written to our tables so far has ended."""
+    """Wait until every transaction that has written to our tables so far has ended."""
     run = connection.exec_driver_sql
     if connection.dialect.name == "sqlite":
         run(f"PRAGMA busy_timeout = {timeout_s * 1000}").close()
@@ -78,7 +79,7 @@ def _key(table: Table) -> list[Column[Any]]:
 
 
 def _partition(table: Table) -> ColumnElement[int]:
-    return table.c.partition if table in SPREAD else literal(0)
+    return table.c.partition if table in PARTITIONED else literal(0)
 
 
 def _within(database: Database, table: Table, some: Collection[int]) -> ColumnElement[bool]:

@@ -1,4 +1,4 @@
-"""The Django app."""
+"""The Django app, which switches celery_wheel on in each process and makes its tables."""
 
 import re
 from typing import Any
@@ -10,7 +10,8 @@ from django.views.debug import SafeExceptionReporterFilter
 
 from celery_wheel.api import Wheel
 from celery_wheel.base.clock import Clock
-from celery_wheel.contrib.django import celery_apps
+from celery_wheel.compat import celery_apps
+from celery_wheel.compat.django_tests import is_under_test
 from celery_wheel.contrib.django.checks import check_settings
 from celery_wheel.settings import Settings, read_settings
 
@@ -18,6 +19,8 @@ _SECRET = "WHEEL_(URL|ENGINE_OPTIONS|ZOOKEEPER_OPTIONS|CONNECTIONS)"
 
 
 class WheelConfig(AppConfig):  # type: ignore[misc]
+    """The configuration that Django loads for "celery_wheel" in `INSTALLED_APPS`."""
+
     name = "celery_wheel"
     verbose_name = "Celery wheel"
 
@@ -31,7 +34,7 @@ class WheelConfig(AppConfig):  # type: ignore[misc]
 
 
 def _prepare_tables(app_config: Any, using: str, **details: object) -> None:
-    """After `migrate`, and after the flush that ends a `TransactionTestCase`."""
+    """Make the tables after `migrate`, and empty them after the flush that ends a `TransactionTestCase`."""
     from django.apps import apps
 
     # The signal comes once for each app that has models, and this one has none.
@@ -45,7 +48,6 @@ def _prepare_tables(app_config: Any, using: str, **details: object) -> None:
 
 
 def _prepare(settings: Settings, was_flushed: bool) -> None:
-    from celery_wheel.db.django_database import is_under_test
     from celery_wheel.db.store import Store
     from celery_wheel.store import schema
 

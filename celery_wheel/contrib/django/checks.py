@@ -1,4 +1,4 @@
-"""System checks. They connect to nothing and load no task, since Celery runs them before it imports tasks."""
+"""Django system checks. They connect to nothing and load no task, since Celery runs them before importing any."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +7,13 @@ from django.conf import settings as django_settings
 from django.core.checks import Error, Warning
 
 from celery_wheel.base.errors import ConfigError
-from celery_wheel.contrib.django import celery_apps
+from celery_wheel.compat import celery_apps
 from celery_wheel.settings import read_settings
 from celery_wheel.settings.zookeeper import split_ensemble
 
 
 def check_settings(**_: object) -> list[Any]:
+    """Return the errors and warnings about the settings of every Celery app."""
     apps = celery_apps.existing()
     problems = [problem for app in apps for problem in _problems_of(app)]
     ours = [name for name in dir(django_settings) if name.startswith("CELERY_WHEEL_")]

@@ -1,20 +1,15 @@
 """Clients and commands on lists of databases."""
 
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 from celery import Celery
 from click.testing import CliRunner
 
-from celery_wheel import Wheel, every
+from celery_wheel import ConfigError, Wheel, every
 from celery_wheel.cli import wheel as wheel_command
-from celery_wheel.db import database
 from tests.support import PASSWORD
-
-
-@pytest.fixture(autouse=True)
-def short_lease(monkeypatch):
-    monkeypatch.setattr(database, "LEASE_S", 0.05)
 
 
 @pytest.fixture
@@ -28,11 +23,14 @@ def client():
     """Makes a `Wheel` that knows nothing yet, as in a new process."""
     made = []
 
-    def make(*urls, name="shop", **settings):
+    def make(*urls, name="shop", lease_s=0.05, **settings):
         app = Celery(name, set_as_current=False)
         app.conf.update(wheel_url=urls, broker_url="memory://", **settings)
         app.task(name="tick", shared=False)(_tick)
         made.append(Wheel(app))
+        with suppress(ConfigError):  # A list that is refused is so again at its first use.
+            for database in made[-1].context.store.databases:
+                database.lease_s = lease_s
         return made[-1]
 
     yield make

@@ -5,16 +5,15 @@ import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
+from functools import partial
 from itertools import count
-from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 
 from celery_wheel import ConfigError, ConflictError, StoreError
-from celery_wheel.cluster.moving import move as moving
 from celery_wheel.cluster.moving import rows as moving_rows
-from celery_wheel.cluster.moving.move import Move
+from celery_wheel.cluster.moving.move import StoreMove
 from celery_wheel.cluster.rules.nodes import NodeStatus, StoredNode
 from celery_wheel.cluster.sql import nodes
 from celery_wheel.db.engine import parse_url
@@ -37,7 +36,7 @@ def contents(wheel):
         with database.connect() as connection:
             for table in moving_rows.TABLES:
                 found = connection.execute(sa.select(table).where(database.holds(table))).all()
-                if table in moving_rows.SPREAD:
+                if table in moving_rows.PARTITIONED:
                     assert {row.partition for row in found} <= set(store.partitions_of(database))
                     rows += [repr((table.name, *row)) for row in found]
                 else:
@@ -46,14 +45,14 @@ def contents(wheel):
     return store.id, sorted(rows), whole
 
 
-def start(wheel, *urls, watch=lambda description: None):
+def start(wheel, *urls, watch=lambda description: None, **options):
     """`watch` hears of each stage as it begins."""
 
     def progress(description, total):
         watch(description)
         return nullcontext(lambda done: None)
 
-    with closing(Move(wheel.context.urls(""), urls, wheel.context.settings, progress)) as move:
+    with closing(StoreMove(wheel.context.store, urls, wheel.context.settings, progress, **options)) as move:
         return move.run()
 
 
@@ -84,18 +83,25 @@ def test_adopt_gives_every_database_to_a_renamed_app(client, command, files):
 def test_a_table_either_moves_or_is_known_to_stay():
     staying = set(schema.metadata.sorted_tables) - set(moving_rows.TABLES)
 
-    assert staying == {schema.namespaces, schema.nodes, schema.workers, schema.samples, schema.groups}
+    assert staying == {
+        schema.namespaces,
+        schema.nodes,
+        schema.workers,
+        schema.samples,
+        schema.groups,
+        schema.key_locks,
+    }
 
 
 def test_the_data_goes_whole_through_every_kind_of_database(
-    client, fill, command, files, mariadb_server, postgresql_url, monkeypatch
+    client, fill, command, files, mariadb_server, postgresql_url
 ):
-    monkeypatch.setattr(moving_rows, "ROWS_AT_ONCE", 50)
     one, two = (mariadb_server.create_database() for _ in range(2))
     old = [files[0]]
     before, neighbour = contents(fill(client(*old))), contents(fill(client(one, wheel_namespace="other")))
 
     for new in ([one], [two, one, postgresql_url], [postgresql_url, one], [files[0]]):
+        start(client(*old), *new, chunk_rows=50)
         result = command(client(*old), "migrate", "--to-env=NEW", "--json", env={"NEW": " ".join(new)})
         assert json.loads(result.stdout)["rows"]["celery_wheel_runs"] == 12
         assert contents(client(*new)) == before
@@ -107,7 +113,7 @@ def test_the_data_goes_whole_through_every_kind_of_database(
 
 @pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.soak)])
 def test_a_move_that_is_killed_at_any_write_resumes(client, fill, files, monkeypatch, stride):
-    monkeypatch.setattr(moving.leasing, "LEASE_S", 0)
+    client = partial(client, lease_s=0)
     old, new = files[:2], [files[2], files[0]]
     before = contents(fill(client(*old)))
     client(files[2], wheel_namespace="other").context.store.now_us()
@@ -116,7 +122,7 @@ def test_a_move_that_is_killed_at_any_write_resumes(client, fill, files, monkeyp
     saved = [sqlite3.connect(":memory:") for _ in live]
     for source, copy in zip(live, saved, strict=True):
         source.backup(copy)
-    write = Move._write
+    write = StoreMove._write
 
     for fatal in count(step=stride):
         writes = count()
@@ -127,7 +133,7 @@ def test_a_move_that_is_killed_at_any_write_resumes(client, fill, files, monkeyp
             write(*arguments)
 
         with monkeypatch.context() as patch, suppress(KilledError):
-            patch.setattr(Move, "_write", write_or_die)
+            patch.setattr(StoreMove, "_write", write_or_die)
             start(client(*old), *new)
             break
         for urls in (old, new):
@@ -199,15 +205,14 @@ def test_a_write_that_lands_after_the_move_is_not_reported_as_done(client, fill,
 
 
 @pytest.mark.parametrize("kind", ["mariadb", "postgresql"])
-def test_a_move_waits_for_a_callers_open_transaction(client, files, request, kind, monkeypatch):
+def test_a_move_waits_for_a_callers_open_transaction(client, files, request, kind):
     url = request.getfixturevalue(f"{kind}_url")
     wheel, engine = client(url), sa.create_engine(url, poolclass=sa.NullPool)
 
-    with engine.begin() as connection, monkeypatch.context() as patch:
-        patch.setattr(moving, "WRITERS_WAIT_S", 1)
+    with engine.begin() as connection:
         run = wheel.delay(wheel.app.tasks["tick"], after=3600, connection=connection)
         with pytest.raises(StoreError, match="Open transactions must end"):
-            start(wheel, files[0])
+            start(wheel, files[0], writers_wait_s=1)
     with engine.begin() as connection, pytest.raises(StoreError, match="being moved"):
         wheel.delay(wheel.app.tasks["tick"], after=3600, connection=connection)
     start(wheel, files[0])
@@ -215,23 +220,21 @@ def test_a_move_waits_for_a_callers_open_transaction(client, files, request, kin
     assert [one.id for one in client(files[0]).runs.list()] == [run.id]
 
 
-def test_a_move_waits_for_a_transaction_that_began_just_after_sqlite_was_closed(client, files, monkeypatch):
-    monkeypatch.setattr(moving, "WRITERS_WAIT_S", 0)
-    wheel, accepted = client(files[0]), []
-    monkeypatch.setattr(wheel.context.store.databases[0], "_has_lease", lambda: True)
+def test_a_move_waits_for_a_transaction_that_began_just_after_sqlite_was_closed(client, files):
+    wheel, accepted = client(files[0], lease_s=3600), []
     wheel.schedules.list()
 
     with sa.create_engine(files[0], poolclass=sa.NullPool).begin() as connection:
 
-        def write(_):
-            accepted.append(wheel.delay(wheel.app.tasks["tick"], after=3600, connection=connection).id)
+        def write(stage):
+            if stage == "Waiting for writers":
+                accepted.append(wheel.delay(wheel.app.tasks["tick"], after=3600, connection=connection).id)
 
-        with monkeypatch.context() as patch:
-            patch.setattr(moving, "time", SimpleNamespace(sleep=write))
-            with pytest.raises(StoreError, match="Open transactions must end"):
-                start(wheel, files[1])
-    start(wheel, files[1])
+        with pytest.raises(StoreError, match="Open transactions must end"):
+            start(client(files[0]), files[1], watch=write, writers_wait_s=0)
+    start(client(files[0]), files[1])
 
+    assert accepted
     assert [one.id for one in client(files[1]).runs.list()] == accepted
 
 

@@ -1,4 +1,4 @@
-"""The process's Celery apps, found as `shared_task` finds them.
+"""Finds the process's Celery apps as `shared_task` does, in a private module of Celery's.
 
 Asking for `current_app` instead would make a default app, which other threads would then use for the real one.
 """
@@ -10,11 +10,12 @@ from celery import _state
 
 
 def existing() -> list[Any]:
+    """Return the apps that exist now."""
     return list(_state._get_active_apps())
 
 
 def for_each(function: Callable[[Any], object]) -> None:
-    """Call it with each app there is, and with each later one when that is finalized."""
+    """Call `function` with each app there is, and with each later one when that is finalized."""
     _state.connect_on_app_finalize(function)
     for app in existing():
         function(app)
