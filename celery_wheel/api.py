@@ -14,10 +14,10 @@ from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import to_datetime, to_us
 from celery_wheel.calendars import Custom, Excluding, upcoming
 from celery_wheel.context import Context
+from celery_wheel.runs.rules.keywords import check_workflow_name
 from celery_wheel.runs.rules.policy import RunKeywords
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.keywords import CalendarKeywords, PeriodicKeywords, check_periodic
-from celery_wheel.workflows.rules.graphs import check_workflow_name
 from celery_wheel.workflows.rules.keywords import Steps
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ import click
 
 from celery_wheel.base.wording import show_count
 from celery_wheel.calendars import surprises
+from celery_wheel.calendars.zones import load_zone
 from celery_wheel.cli.apply import apply_file, file_options
 from celery_wheel.cli.given import Time, current_wheel, json_option, keyword_option, options
 from celery_wheel.cli.output import print_answer, print_fields, print_json, print_line, print_table, show_time
@@ -200,8 +201,9 @@ def _keywords(given: dict[str, Any]) -> dict[str, Any]:
     entry = {key: value for key, value in given.items() if value is not None and value is not False}
     for key in entry.keys() & keys_of_kind("time"):
         entry[key] = Time(given["tz"], ahead=True).convert(entry[key], None, None)
-    if "once" in entry:
-        entry.pop("tz", None)
+    if "once" in entry and "tz" in entry:
+        # Beside a zone, a time must have that zone's offset.
+        entry["once"] = entry["once"].astimezone(load_zone(entry["tz"]))
     return keywords_of(entry)
 
 

@@ -9,40 +9,43 @@ from tornado.template import DictLoader
 from tornado.web import StaticFileHandler, url
 
 from celery_wheel.api import Wheel
-from celery_wheel.flower.calling import Caller
-from celery_wheel.flower.handlers import MetricsHandler, PageHandler, RestHandler
-from celery_wheel.flower.routes import ROUTES, Route
-from celery_wheel.flower.view import STATIC
+from celery_wheel.compat.flower import templates_with_tab
+from celery_wheel.flower.site import ROUTES, TABS
+from celery_wheel.flower.web.calling import PATIENCE_S, Caller
+from celery_wheel.flower.web.handlers import JsonHandler, MetricsHandler, PageHandler
+from celery_wheel.flower.web.routing import API, HOME, Route
+from celery_wheel.flower.web.view import STATIC
 from celery_wheel.monitor.metrics import Metrics
 
-_TEMPLATES = Path(__file__).with_name("templates")
+_FOLDER = Path(__file__).parent
 
 
 def mount(flower: Any) -> None:
+    """Extend a Flower application that is not listening yet."""
     wheel = Wheel(flower.capp)
-    caller, metrics = Caller(wheel), Metrics(wheel.context)
+    caller = Caller(wheel, flower.settings.get("wheel_patience_s", PATIENCE_S))
     prefix = f"/{(flower.options.url_prefix or '').strip('/')}".rstrip("/")
+    start, shared = re.escape(prefix), {"caller": caller, "prefix": prefix}
     by_path: dict[str, dict[str, Route]] = defaultdict(dict)
     for route in ROUTES:
         by_path[route.path][route.method] = route
     rules = [
-        url(re.escape(prefix) + "/metrics", MetricsHandler, {"metrics": metrics}),
-        url(re.escape(prefix) + "/wheel/static/(.*)", StaticFileHandler, {"path": str(STATIC)}),
+        url(f"{start}/metrics", MetricsHandler, {"metrics": Metrics(wheel.context)}),
+        url(f"{start}{HOME}/static/(.*)", StaticFileHandler, {"path": str(STATIC)}),
     ]
     for path, routes in by_path.items():
-        pattern = re.escape(prefix) + re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", path) + "/?"
-        handler = RestHandler if path.startswith("/api/") else PageHandler
-        rules.append(url(pattern, handler, {"routes": routes, "caller": caller, "prefix": prefix}))
-    no_route = {"routes": {}, "caller": caller, "prefix": prefix}
-    rules.append(url(re.escape(prefix) + "/api/wheel/.*", RestHandler, no_route))
+        pattern = start + re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", path) + "/?"
+        is_page = any(route.kind == "page" for route in routes.values())
+        rules.append(url(pattern, PageHandler if is_page else JsonHandler, {"routes": routes, **shared}))
+    rules.append(url(f"{start}{API}/.*", JsonHandler, {"routes": {}, **shared}))
     # These are tried before Flower's own, whose last takes every path.
     flower.add_handlers(".*", rules)
-    flower.settings["template_loader"] = _loader(Path(flower.settings["template_path"]), prefix)
+    flower.settings["template_loader"] = _loader(flower, prefix)
 
 
-def _loader(flowers_templates: Path, prefix: str) -> DictLoader:
-    sources = {path.name: path.read_text("utf-8") for path in flowers_templates.glob("*.html")}
-    sources |= {f"wheel/{path.name}": path.read_text("utf-8") for path in _TEMPLATES.glob("*.html")}
-    # The navigation bar has no block to extend. Its first list holds the tabs.
-    sources["navbar.html"] = sources["navbar.html"].replace("</ul>", '{% include "wheel/tab.html" %}</ul>', 1)
-    return DictLoader(sources, namespace={"wheel_home": f"{prefix}/wheel"})
+def _loader(flower: Any, prefix: str) -> DictLoader:
+    """Load Flower's templates and ours, each of which is named `wheel/FOLDER/FILE`."""
+    sources = templates_with_tab(flower, '{% include "wheel/templates/tab.html" %}')
+    for path in _FOLDER.rglob("*.html"):
+        sources[f"wheel/{path.parent.name}/{path.name}"] = path.read_text("utf-8")
+    return DictLoader(sources, namespace={"wheel_home": prefix + HOME, "wheel_tabs": TABS})

@@ -17,10 +17,11 @@ from celery_wheel.broker.routing import named_priority
 from celery_wheel.calendars import Calendar, Custom, Every, excluding, to_calendar, zone_name
 from celery_wheel.calendars.zones import checked_zone
 from celery_wheel.context import Context
-from celery_wheel.schedules.rules.definition import CODE_GROUP, Call, Definition, calendar_text
+from celery_wheel.runs.rules.call import Call
+from celery_wheel.runs.rules.keywords import PLAIN_TYPES, call_of
+from celery_wheel.runs.rules.record import workflow_of
+from celery_wheel.schedules.rules.definition import CODE_GROUP, Definition, calendar_text
 from celery_wheel.schedules.rules.keywords import (
-    PLAIN_TYPES,
-    call_of,
     check_group,
     check_keywords,
     policy_of,
@@ -29,7 +30,6 @@ from celery_wheel.schedules.rules.keywords import (
 from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.stored import Draft
 from celery_wheel.settings.connections import HTTP_TASK, check_call
-from celery_wheel.workflows.rules.graphs import workflow_of
 
 # These differ from one schedule of a batch to the next. The rest make its rule.
 _OWN_KEYWORDS = frozenset(("name", "task", "workflow", "args", "kwargs", "options"))
@@ -120,7 +120,9 @@ class Drafter:
                 bind = inspect.signature(known.run).bind_partial if is_partial else known.__header__
                 bind(*call.args, **call.kwargs)
             except TypeError as error:
-                raise InvalidError(f"the arguments do not fit the task: {error}.", "args") from None
+                raise InvalidError(
+                    f"the arguments do not fit the task: {error}.", _misfit(known, call)
+                ) from None
 
     def rank(self, task: str, call: Call, policy: Policy) -> int:
         """Find where a call stands in the order in which due runs are sent."""
@@ -145,10 +147,12 @@ class Drafter:
                 "workflow depends on workers reporting how steps end. Set wheel_url.", "workflow"
             )
         if not from_code and workflow not in self.workflows:
-            from celery_wheel.workflows.sql import definitions as workflows
+            # Defining an app imports this module, and must not wait for SQLAlchemy.
+            from celery_wheel.store.schema import workflows
 
             database = self._context.store.of_name(workflow)
-            self.workflows.update(database.execute(lambda connection: workflows.load(connection, database)))
+            names = workflows.select().with_only_columns(workflows.c.name).where(database.holds(workflows))
+            self.workflows.update(database.execute(lambda connection: connection.scalars(names).all()))
             if workflow not in self.workflows:
                 mend = suggest(workflow, self.workflows) or " Define it first."
                 raise InvalidError(f"there is no workflow {workflow!r}.{mend}", "workflow")
@@ -203,6 +207,16 @@ class Drafter:
                 f"{keyword} depends on workers reporting how runs end, and they do so only with wheel_url set.",
                 keyword,
             )
+
+
+def _misfit(task: Any, call: Call) -> str:
+    """Name the keyword at fault, for a call that does not fit its task. For a missing argument it is `args`."""
+    for keyword, kwargs in (("args", {}), ("kwargs", call.kwargs)):
+        try:
+            inspect.signature(task.run).bind_partial(*call.args, **kwargs)
+        except TypeError:
+            return keyword
+    return "args"
 
 
 def _rule_key(fields: Mapping[str, Any]) -> Hashable:

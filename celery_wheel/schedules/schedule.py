@@ -11,10 +11,10 @@ from typing_extensions import TypedDict
 
 from celery_wheel.base.instants import optional_datetime, to_datetime
 from celery_wheel.calendars import Calendar
-from celery_wheel.schedules.rules.definition import CODE_GROUP, Call
+from celery_wheel.runs.rules.call import Call
+from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.stored import CORRUPT_ROW_ERRORS, ScheduleState, StoredSchedule
-from celery_wheel.workflows.rules.graphs import workflow_of
 
 
 class ScheduleJson(TypedDict):
@@ -170,7 +170,7 @@ class Schedule:
         optional = {**call._asdict(), "group": self.group, "paused": self.paused}
         return {
             "name": self.name,
-            **({"workflow": name} if (name := workflow_of(self.task)) else {"task": self.task}),
+            **({"workflow": name} if (name := self.stored.definition.workflow) else {"task": self.task}),
             "schedule": self.calendar.to_spec(),
             **{keyword: value for keyword, value in optional.items() if value},
             **json.loads(self.stored.definition.policy),

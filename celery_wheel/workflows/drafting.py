@@ -8,16 +8,16 @@ from celery_wheel.base.errors import ConfigError, InvalidError, suggest
 from celery_wheel.base.text import check_name
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.context import Context
+from celery_wheel.runs.rules.keywords import call_of, check_workflow_name
+from celery_wheel.runs.rules.record import workflow_of
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import CODE_GROUP
-from celery_wheel.schedules.rules.keywords import call_of, policy_of
+from celery_wheel.schedules.rules.keywords import policy_of
 from celery_wheel.workflows.rules.graphs import (
     MOST_STEPS,
     Step,
     WorkflowDraft,
-    check_workflow_name,
     graph_text,
-    workflow_of,
 )
 from celery_wheel.workflows.rules.keywords import StepKeywords
 

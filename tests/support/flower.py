@@ -1,17 +1,20 @@
-"""Talking to Flower. Every REST answer is held to the OpenAPI file."""
+"""Talking to Flower. Every REST answer is held to the OpenAPI document."""
 
+import html
 import json
 import re
-from importlib.resources import files
 
 import httpx
 import jsonschema
 
-OPENAPI = json.loads(files("celery_wheel.flower").joinpath("openapi.json").read_bytes())
+from celery_wheel.flower.site import ROUTES
+from celery_wheel.flower.web.openapi import describe
+
+OPENAPI = describe(ROUTES)
 # For an app's module. A loaded machine must not be taken for a silent database.
 PATIENT = """
-import celery_wheel.monitor.metrics, celery_wheel.flower.calling
-celery_wheel.monitor.metrics.PATIENCE_S = celery_wheel.flower.calling.PATIENCE_S = 600
+import celery_wheel.monitor.metrics, flower.urls
+celery_wheel.monitor.metrics.PATIENCE_S = flower.urls.settings["wheel_patience_s"] = 600
 """
 
 
@@ -26,11 +29,22 @@ class Visitor(httpx.Client):
         operation = _operation(method.lower(), f"/api/wheel{path}")
         expected = status or int(min(operation["responses"]))
         assert reply.status_code == expected, reply.text
-        described = operation["responses"].get(str(expected), OPENAPI["components"]["responses"]["Refusal"])
-        _hold_to(described, reply.json())
+        _hold_to(operation["responses"].get(str(expected), operation["responses"]["default"]), reply.json())
         if body and not status:
             _hold_to(operation["requestBody"], body)
         return reply.json()
+
+    def press(self, page, label):
+        """Do what the script does for a page's first button with this label, and agree. Returns the message."""
+        __tracebackhide__ = True
+        markup = self.get(f"/wheel/{page}").raise_for_status().text
+        action, values = re.search(
+            f'data-action="([^"]*)" data-values="([^"]*)"[^>]*>{label}<', markup
+        ).groups()
+        url = self.base_url.copy_with(path=action)
+        question = self.post(url, json=json.loads(html.unescape(values))).raise_for_status().json()["markup"]
+        values = re.search('data-values="([^"]*)"', question)[1]
+        return self.post(url, json=json.loads(html.unescape(values))).raise_for_status().json()["message"]
 
 
 def _operation(method, path):

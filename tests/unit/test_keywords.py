@@ -103,9 +103,10 @@ def test_the_schema_takes_the_manuals_files_and_refuses_mistakes():
 
 
 @pytest.mark.timeout(600)
-def test_mypy_rejects_wrong_keywords_and_keeps_a_tasks_signature():
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", PROGRAM]
+def test_mypy_rejects_wrong_keywords_and_keeps_a_tasks_signature(tmp_path):
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", program]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout
-    rejected = {int(line) for line in re.findall(r"<string>:(\d+): error", output)}
+    rejected = {int(line) for line in re.findall(r"program\.py:(\d+): error", output)}
     wrong = {number for number, line in enumerate(PROGRAM.split("\n"), 1) if line.endswith("# no")}
     assert rejected == wrong, output

@@ -8,8 +8,15 @@ from typing import Any
 from celery_wheel.base.errors import InvalidError, suggest
 from celery_wheel.base.instants import read_local_instant
 from celery_wheel.calendars.zones import checked_zone, load_zone
-from celery_wheel.contrib.files.models import CalendarEntry, ScheduleEntry, WorkflowEntry, keys_of_kind
+from celery_wheel.contrib.files.models import (
+    CalendarEntry,
+    CalendarKinds,
+    ScheduleEntry,
+    WorkflowEntry,
+    keys_of_kind,
+)
 
+CALENDAR_KINDS = tuple(CalendarKinds.model_fields)
 _CALENDAR_KEYS = frozenset(CalendarEntry.model_fields)
 _KEYS = frozenset(ScheduleEntry.model_fields)
 _WHOLE = re.compile(r"([0-9]{1,18})(\.0)?")
@@ -35,6 +42,22 @@ def keywords_of(entry: Mapping[str, Any]) -> dict[str, Any]:
         # The zone has served for those, and means nothing to the interval itself.
         spec.pop("tz", None)
     return _with_whole_counts(keywords) | {"schedule": spec}
+
+
+def changes_of(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn some keys of an entry into the keywords of `update`. `old` is the whole entry as it stands."""
+    calendar = {key: value for key, value in old.items() if key in _CALENDAR_KEYS}
+    if "schedule" in changes:
+        calendar = {}
+    elif any(kind in changes and kind not in old for kind in CALENDAR_KINDS):
+        # Another kind of calendar keeps the excluded days, and the zone if it has a use for one.
+        has_zone = changes.keys() & {"cron", "crontab", "rrule", "any_of"} or changes.get(
+            "exclude", old.get("exclude")
+        )
+        calendar = {key: old.get(key) for key in ("exclude", "if_excluded", *(["tz"] if has_zone else []))}
+    keywords = keywords_of({**calendar, **changes})
+    named = {"schedule" if key in _CALENDAR_KEYS else key for key in changes}
+    return {key: keywords.get(key) for key in named}
 
 
 def steps_of(entry: Mapping[str, Any]) -> object:

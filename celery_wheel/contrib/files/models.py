@@ -24,8 +24,8 @@ Names = Annotated[
 _KINDS_OF_TYPES: dict[str, Kind] = {"integer": "count", "boolean": "flag", "string": "text"}
 
 
-class CalendarEntry(Model):
-    """When a schedule fires. It has exactly one of cron, crontab, every, once, rrule, any_of and solar."""
+class CalendarKinds(Model):
+    """The kinds of calendar."""
 
     every: Seconds | None = Field(None, description="An interval, such as 1h30m.", examples=["15m"])
     cron: str | None = Field(None, description="A Unix cron line.", examples=["0 9 * * mon-fri"])
@@ -48,6 +48,11 @@ class CalendarEntry(Model):
         description="An object with event, lat and lon.",
         examples=[{"event": "sunset", "lat": 48.9, "lon": 2.4}],
     )
+
+
+class CalendarEntry(CalendarKinds):
+    """When a schedule fires. It has exactly one of cron, crontab, every, once, rrule, any_of and solar."""
+
     tz: str | None = Field(None, description="The zone of lines and times. The default is the app's.")
     start: LocalTime | None = Field(None, description="When an rrule begins. It also gives the time of day.")
     exclude: Names | None = Field(
@@ -58,8 +63,8 @@ class CalendarEntry(Model):
     if_excluded: IfExcluded | None = Field(
         None, description="Skip an excluded occurrence, which is the default, or move it to a free day."
     )
-    relative: bool = Field(False, description="Round an interval down, as Celery does.")
-    after_finish: bool = Field(False, description="Count an interval from the end of each run.")
+    relative: bool | None = Field(False, description="Round an interval down, as Celery does.")
+    after_finish: bool | None = Field(False, description="Count an interval from the end of each run.")
 
 
 class CallEntry(Model):
@@ -72,9 +77,12 @@ class CallEntry(Model):
 
 
 def policy_fields(*names: str) -> dict[str, Any]:
-    """Pick fields of the schedule's policy, in the form that `create_model` takes."""
-    fields = Policy.model_fields.items()
-    return {name: (field.annotation, field) for name, field in fields if name in names}
+    """Pick fields of the schedule's policy, in the form that `create_model` takes. Null stands for a default."""
+    return {
+        name: (field.rebuild_annotation() | None, Field(field.default, description=field.description))
+        for name, field in Policy.model_fields.items()
+        if name in names
+    }
 
 
 _PolicyEntry = create_model("PolicyEntry", __base__=Model, **policy_fields(*Policy.model_fields))

@@ -11,11 +11,12 @@ from celery_wheel.contrib.files.document import TWICE, Format, parse
 from celery_wheel.contrib.files.entries import keywords_of, steps_of
 from celery_wheel.contrib.files.models import ScheduleFile
 from celery_wheel.contrib.files.problems import MOST_PROBLEMS, FileError, Place, Problem, UnreadableError, at
+from celery_wheel.runs.rules.keywords import check_workflow_name
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.keywords import check_group
 from celery_wheel.schedules.rules.stored import Draft
 from celery_wheel.workflows.drafting import graph_of
-from celery_wheel.workflows.rules.graphs import WorkflowDraft, check_workflow_name
+from celery_wheel.workflows.rules.graphs import WorkflowDraft
 
 T = TypeVar("T")
 

@@ -1,6 +1,8 @@
 """YAML, built straight from libyaml's events.
 
-PyYAML's own loader is several times slower, lets a repeated key win silently, and has no limits.
+PyYAML's own loader is several times slower, lets a repeated key win silently, and has no limits. ruamel.yaml has
+YAML 1.2 and lines, but is slower still, and would give tasks other arguments: it reads 2030-01-31 as a date and 0755
+as 755.
 """
 
 from dataclasses import dataclass

@@ -81,12 +81,3 @@ class StoredRunPolicy(RunPolicy):
 def read_run_policy(text: str) -> StoredRunPolicy:
     """Read a run's stored policy. Raises `ValueError` if the text is corrupt."""
     return StoredRunPolicy.model_validate_json(text)
-
-
-def __getattr__(name: str) -> Any:
-    # Until the callers have moved.
-    if name not in ("Policy", "read_policy"):
-        raise AttributeError(name)
-    from celery_wheel.schedules.rules import policy
-
-    return getattr(policy, name)

@@ -1,29 +1,20 @@
 """The keywords of a schedule, and those checks of them that need no app."""
 
 from collections.abc import Mapping, Sequence
-from datetime import timedelta, tzinfo
-from functools import lru_cache
+from datetime import tzinfo
 from typing import Any
 
-from celery.canvas import Signature
 from celery.local import Proxy
 from typing_extensions import TypedDict
 
 from celery_wheel.base.errors import InvalidError, suggest
 from celery_wheel.base.text import check_name
-from celery_wheel.base.validation import validate
 from celery_wheel.calendars import IfExcluded
-from celery_wheel.schedules.rules.definition import CODE_GROUP, Call
+from celery_wheel.runs.rules.keywords import CallKeywords, check_policy, check_workflow_name
+from celery_wheel.runs.rules.keywords import call_of as call_of
+from celery_wheel.runs.rules.record import task_of_workflow
+from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.rules.policy import Policy, PolicyKeywords
-from celery_wheel.workflows.rules.graphs import WORKFLOW_PREFIX, check_workflow_name
-
-
-class CallKeywords(TypedDict, total=False):
-    """What a task is called with."""
-
-    args: Sequence[Any] | None
-    kwargs: Mapping[str, Any] | None
-    options: Mapping[str, Any] | None
 
 
 class CalendarKeywords(TypedDict, total=False):
@@ -60,9 +51,6 @@ class UpdateKeywords(ScheduleKeywords, total=False):
 
 
 KEYWORDS = frozenset(("name", *UpdateKeywords.__annotations__))
-_POLICY_KEYWORDS = frozenset(Policy.model_fields)
-# Only values of these types are sure to mean the same when they are equal. Two datetimes in a repeated hour are not.
-PLAIN_TYPES = frozenset((str, int, float, bool, timedelta, type(None)))
 
 
 def check_keywords(fields: Mapping[str, Any]) -> None:
@@ -82,6 +70,7 @@ def check_periodic(schedule: object, keywords: Mapping[str, Any]) -> None:
 
 
 def refuse_group_in_code(fields: Mapping[str, Any]) -> None:
+    """Refuse the keyword `group` in an entry that is defined in code."""
     if "group" in fields:
         raise InvalidError(
             f"an entry in code is always in the group {CODE_GROUP!r}. Remove group, or use schedules.sync.",
@@ -95,35 +84,17 @@ def with_workflow_as_task(fields: Mapping[str, Any]) -> Mapping[str, Any]:
         return fields
     if fields.get("task") is not None:
         raise InvalidError("give either task or workflow, not both.", "workflow")
-    task = WORKFLOW_PREFIX + check_workflow_name(fields["workflow"], "workflow")
+    task = task_of_workflow(check_workflow_name(fields["workflow"], "workflow"))
     return {**fields, "task": task, "workflow": None}
 
 
 def check_group(group: object) -> str:
+    """Check the name of a group that a user chose."""
     if group == CODE_GROUP:
         raise InvalidError(f"group is {CODE_GROUP!r}, which is kept for entries defined in code.", "group")
     return check_name(group, "group")
 
 
-def call_of(task: Any, args: object, kwargs: object, options: object) -> tuple[str, Call]:
-    """Return the task's name and its checked call. `task` is a name, a task or a signature."""
-    call = Call.of(args, kwargs, options)
-    if isinstance(task, str):
-        return check_name(task, "task"), call
-    if isinstance(task, Signature):
-        task = task.clone(call.args, call.kwargs, **call.options)
-        call = Call.of(task.args, task.kwargs, task.options)
-    return check_name(getattr(task, "name", task), "task"), call
-
-
 def policy_of(fields: Mapping[str, Any]) -> tuple[Policy, str]:
     """Check the policy keywords among the fields, and return the policy with its stored text."""
-    given = {key: value for key, value in fields.items() if key in _POLICY_KEYWORDS and value is not None}
-    is_plain = PLAIN_TYPES.issuperset(map(type, given.values()))
-    return _read_policy(**given) if is_plain else _read_policy.__wrapped__(**given)
-
-
-@lru_cache(maxsize=1024, typed=True)
-def _read_policy(**given: object) -> tuple[Policy, str]:
-    policy = validate(Policy, given)
-    return policy, policy.to_text()
+    return check_policy(Policy, fields)

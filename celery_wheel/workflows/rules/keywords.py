@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from celery_wheel.base.durations import Duration
-from celery_wheel.schedules.rules.keywords import CallKeywords
+from celery_wheel.runs.rules.keywords import CallKeywords
 from celery_wheel.schedules.rules.policy import StepPolicyKeywords
 
 

@@ -5,10 +5,13 @@ from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support import Project, Redis, free_port, wait_for
 from tests.support.flower import PATIENT, Visitor
+from tests.support.servers.base import program
 
+NOTE = {"task": "proj.note", "every": "1h"}
 APP = """
 @app.task
 def note(*args, **kwargs):
@@ -21,6 +24,19 @@ def fail_once(text):
     if not os.path.exists(current_task.request.id):
         open(current_task.request.id, "w").close()
         raise ValueError(text)
+
+
+@app.task
+def fail_shard():
+    from celery_wheel import current_run
+
+    assert current_run().shard != 2
+
+
+@app.task
+def hold(until_file):
+    while not os.path.exists(until_file):
+        time.sleep(0.05)
 
 
 app.conf.beat_schedule = {"nightly": {"task": "proj.note", "schedule": 86_400}}
@@ -74,3 +90,54 @@ def await_run(api):
         return api("GET", f"{path}/{id}")
 
     return wait
+
+
+@pytest.fixture(scope="module")
+def browser(site):
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"))
+        yield browser.new_context(
+            base_url=f"{site.url}/", http_credentials={"username": "ann", "password": "secret"}
+        )
+        browser.close()
+
+
+@pytest.fixture
+def windows(browser, site):
+    """Opens windows, which must end with no script error, no alert and no request beyond the prefix."""
+    pages, faults = [], []
+
+    def open_window():
+        pages.append(page := browser.new_page())
+        page.set_default_timeout(60_000)
+        page.on("dialog", lambda dialog: faults.append(dialog))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda sent: sent.url.startswith((site.url, "data:")) or faults.append(sent.url))
+        return page
+
+    yield open_window
+    for page in pages:
+        page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def page(windows):
+    return windows()
+
+
+def press(within, label, role="button"):
+    within.get_by_role(role, name=label, exact=True).click()
+
+
+def agree(page, label, answer=None):
+    """Press a button, and then that of its question."""
+    press(page, label)
+    press(page.locator("dialog"), answer or label)
+    expect(page.locator("dialog")).to_be_hidden()
+
+
+def refresh(page):
+    """Have a page refresh now, as it does when its tab is shown again."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")

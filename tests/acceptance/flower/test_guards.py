@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tornado.web import create_signed_value
 
-from celery_wheel.flower.routes import ROUTES
+from celery_wheel.flower.site import ROUTES
 from tests.support import PASSWORD, wait_for
 from tests.support.flower import PATIENT, Visitor, path_of
 
-REST = [route for route in ROUTES if route.path.startswith("/api/")]
+REST = [route for route in ROUTES if not route.path.startswith("/wheel") or route.method != "GET"]
 PAGES = [route for route in ROUTES if route not in REST]
 # Worked out apart from `Route.changes`, which is under test.
-CHANGING = [route for route in REST if route.method != "GET" and route.path != "/api/wheel/preview"]
+CHANGING = [route for route in REST if route.method != "GET" and not route.path.endswith("/preview")]
 READING = [route for route in ROUTES if route not in CHANGING]
 LET_IN = {200, 201, 400, 404}
 REDACTING = """
@@ -70,6 +70,13 @@ def test_without_a_login_pages_only_show_what_flower_would_and_rest_is_closed(vi
     page = visitor.get("/wheel/schedules/a").text
     assert "PIN HIDDEN" in page
     assert not re.search("hunter2|x4711", page + visitor.get("/wheel/schedules/a/edit").text)
+
+
+def test_an_open_api_still_refuses_changes_from_another_site(visit):
+    visitor = visit(env={"FLOWER_UNAUTHENTICATED_API": "true"})
+    assert walk(visitor, CHANGING, headers={"Sec-Fetch-Site": "same-origin"}) <= LET_IN
+    for headers in ({"Sec-Fetch-Site": "same-site"}, {"Origin": "http://elsewhere.test"}, {"Origin": "null"}):
+        assert walk(visitor, CHANGING, headers=headers) == {403}
 
 
 def test_read_only_mode_refuses_every_change(visit):

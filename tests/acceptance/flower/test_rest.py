@@ -3,7 +3,7 @@ from urllib.parse import quote
 
 import pytest
 
-NOTE = {"task": "proj.note", "every": "1h"}
+from tests.acceptance.flower.conftest import NOTE
 
 
 def test_a_schedule_is_created_edited_paused_run_and_deleted(api, name, await_run):
@@ -24,8 +24,24 @@ def test_a_schedule_is_created_edited_paused_run_and_deleted(api, name, await_ru
     assert name in api("GET", path, status=404)["error"]
 
 
+def test_a_patch_changes_only_its_keys_and_can_depend_on_the_version(api, name):
+    path, entry = f"/schedules/{name}", {"task": "proj.note", "args": [1], "retries": 2}
+    first = api("PUT", path, {**entry, "cron": "0 9 * * *", "tz": "Asia/Tokyo", "jitter": 5})["version"]
+    api("POST", f"{path}/pause")
+    after = api("PATCH", path, {"crontab": "0 8 * * *", "if_version": first})
+    assert after["definition"]["schedule"] == {"crontab": "0 8 * * *", "tz": "Asia/Tokyo"}
+    api("PATCH", path, {"retries": 9, "if_version": first}, status=409)
+    api("DELETE", path, status=409, if_version=first)
+    last = api("PATCH", path, {"every": 60, "jitter": None})["definition"]
+    assert last == {"name": name, **entry, "schedule": {"every": "1m"}, "paused": True}
+
+
 def test_a_backfill_adds_past_occurrences(api, name):
-    api("PUT", f"/schedules/{name}", {"task": "proj.note", "cron": "0 0 * * *"})
+    api(
+        "PUT",
+        f"/schedules/{name}",
+        {"task": "proj.note", "cron": "0 0 * * *", "start_at": "2019-01-01T00:00Z"},
+    )
     span = {"start": "2020-01-01T12:00:00Z", "end": "2020-01-04T12:00:00Z"}
     assert api("POST", f"/schedules/{name}/backfill", span) == {"added": 3}
     assert len(api("GET", "/runs", schedule=name, until=span["end"])["items"]) == 3

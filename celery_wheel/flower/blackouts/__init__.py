@@ -1,0 +1,1 @@
+"""The page, actions and REST routes of blackouts."""

@@ -1,0 +1,1 @@
+"""The page and REST route of nodes, partitions, pools and workers."""

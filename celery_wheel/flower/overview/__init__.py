@@ -1,0 +1,1 @@
+"""The overview: what needs a person, and how firings have gone."""

@@ -1,0 +1,1 @@
+"""The pages, actions and REST routes of runs."""

@@ -1,0 +1,123 @@
+"""The REST routes of runs and delays."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, create_model
+
+from celery_wheel.api import Wheel
+from celery_wheel.base.errors import InvalidError, suggest
+from celery_wheel.base.instants import read_instant
+from celery_wheel.base.text import check_name
+from celery_wheel.base.validation import Instant, Seconds
+from celery_wheel.contrib.files.models import CallEntry, policy_fields
+from celery_wheel.flower.web.openapi import Batch, batch_of, page_of, paged
+from celery_wheel.flower.web.routing import Json, Limit, Routes
+from celery_wheel.runs.rules.call import Call
+from celery_wheel.runs.rules.policy import RunPolicy
+from celery_wheel.runs.run import Run
+from celery_wheel.schedules.drafting import Drafter
+
+routes = Routes()
+
+DelayEntry = create_model(
+    "DelayEntry",
+    __base__=CallEntry,
+    __doc__="A task to be sent later. By default it is sent now.",
+    after=(Seconds | None, Field(None, description="How long from now to send it.")),
+    at=(Instant | None, Field(None, description="When to send it, with an offset.")),
+    key=(str | None, Field(None, description="A name that only one waiting run can have.")),
+    **policy_fields(*RunPolicy.model_fields, "external"),
+)
+Delays = Annotated[Batch, batch_of(DelayEntry)]
+
+
+@routes.rest("GET", "/runs", answer=page_of(Run))
+def list_runs(
+    wheel: Wheel,
+    state: str | None = None,
+    schedule: str | None = None,
+    key: str | None = None,
+    since: Instant | None = None,
+    until: Instant | None = None,
+    oldest_first: bool = False,
+    after: str | None = None,
+    limit: Limit = 100,
+) -> Json:
+    """List runs by due time, the latest first. state may name several, with commas."""
+    where: Json = {"state": state and state.split(","), "schedule": schedule, "key": key}
+    page = wheel.runs.list(
+        **where, since=since, until=until, oldest_first=oldest_first, after=after, limit=limit
+    )
+    return paged(page)
+
+
+@routes.rest("POST", "/runs", answer=Run, takes=DelayEntry, status=201)
+def delay(wheel: Wheel, /, replace: bool = False, **item: Any) -> Json:
+    """Delay a task."""
+    return wheel.delay(**_delay_of(wheel, Drafter(wheel.context), item), replace=replace).to_json()
+
+
+@routes.rest("POST", "/runs/batch", answer={"added": int}, status=201)
+def delay_many(wheel: Wheel, items: Delays, replace: bool = False) -> Json:
+    """Delay many tasks, all or none."""
+    drafter, delays = Drafter(wheel.context), []
+    for index, item in enumerate(items):
+        try:
+            delays.append(_delay_of(wheel, drafter, item))
+        except InvalidError as error:
+            raise InvalidError(f"Item {index}: {error}", error.field) from None
+    return {"added": wheel.delay_many(delays, replace=replace)}
+
+
+@routes.rest("POST", "/runs/cancel", answer={"cancelled": bool})
+def cancel(wheel: Wheel, id: str | None = None, key: str | None = None, force: bool = False) -> Json:
+    """Cancel a run by its id, its task's id or its key."""
+    return {"cancelled": wheel.cancel(id, key=key, force=force)}
+
+
+@routes.rest("POST", "/runs/replay", answer={"replayed": int})
+def replay_runs(wheel: Wheel, ids: Annotated[list[str], Field(max_length=10_000)]) -> Json:
+    """Send these finished runs again."""
+    return {"replayed": wheel.runs.replay_many(ids)}
+
+
+@routes.rest("POST", "/runs/replay-all", answer={"replayed": int})
+def replay_all(
+    wheel: Wheel,
+    state: Annotated[str, Field(min_length=1)],
+    schedule: str | None = None,
+    since: Instant | None = None,
+    until: Instant | None = None,
+) -> Json:
+    """Send every matching run again."""
+    states: Any = state.split(",")
+    return {"replayed": wheel.runs.replay_all(state=states, schedule=schedule, since=since, until=until)}
+
+
+# After the fixed paths above, which its pattern would match too.
+@routes.rest("GET", "/runs/{id}", answer=Run)
+def get_run(wheel: Wheel, id: str) -> Json:
+    """Get one run, by its id or its task's."""
+    return wheel.runs.get(id).to_json()
+
+
+@routes.rest("POST", "/runs/{id}/replay", answer=Run)
+def replay_run(wheel: Wheel, id: str) -> Json:
+    """Send a finished run again."""
+    return wheel.runs.replay(id).to_json()
+
+
+def _delay_of(wheel: Wheel, drafter: Drafter, item: Mapping[str, Any]) -> Json:
+    """Turn an entry into the keywords of `wheel.delay`."""
+    for unknown in item.keys() - (known := DelayEntry.model_fields.keys()):
+        raise InvalidError(f"A delay has no keyword {unknown!r}.{suggest(unknown, known)}", unknown)
+    keywords = dict(item)
+    task = check_name(keywords.pop("task", None), "task")
+    call = Call.of(*(keywords.pop(name, None) for name in Call._fields))
+    drafter.check_task(task, call, keywords.pop("external", False) is True)
+    if keywords.get("at") is not None:
+        keywords["at"] = read_instant(keywords["at"], "at")
+    # Through text, which applies the limits of size and nesting and reads kombu's markers.
+    args, kwargs, options = Call.from_text(call.to_text())
+    return {"signature": wheel.app.signature(task, args, kwargs, options), **keywords}

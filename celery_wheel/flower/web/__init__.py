@@ -1,0 +1,1 @@
+"""What all pages and routes share: routing, guards, dialogs, templates and the script."""

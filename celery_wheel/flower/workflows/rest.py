@@ -1,0 +1,98 @@
+"""The REST routes of workflows and their runs."""
+
+import json
+from typing import Annotated, Any
+
+from kombu.utils import json as kombu_json
+
+from celery_wheel.api import Wheel
+from celery_wheel.base.validation import Instant
+from celery_wheel.contrib.files.models import StepEntries
+from celery_wheel.flower.web.openapi import described_as, page_of, paged, shape_of
+from celery_wheel.flower.web.routing import Json, Limit, Routes
+from celery_wheel.runs.run import Run
+from celery_wheel.workflows.workflow import Workflow, WorkflowRun
+
+routes = Routes()
+
+Steps = Annotated[Json, described_as(StepEntries)]
+
+_WORKFLOW = shape_of(Workflow, steps=StepEntries)
+_RUN = shape_of(WorkflowRun, kwargs=Json)
+
+
+@routes.rest("GET", "/workflows", answer={"items": list[_WORKFLOW]})  # type: ignore[valid-type]
+def list_workflows(wheel: Wheel) -> Json:
+    """List workflows by name."""
+    return {"items": [one.to_json() for one in wheel.workflows.list()]}
+
+
+@routes.rest("GET", "/workflows/{name}", answer=_WORKFLOW)
+def get_workflow(wheel: Wheel, name: str) -> Json:
+    """Get one workflow."""
+    return wheel.workflows.get(name).to_json()
+
+
+@routes.rest("PUT", "/workflows/{name}", answer=_WORKFLOW)
+def put_workflow(wheel: Wheel, name: str, steps: Steps, group: str | None = None) -> Json:
+    """Create a workflow, or give it a new version."""
+    return wheel.workflows.put(name, steps, group=group).to_json()
+
+
+@routes.rest("DELETE", "/workflows/{name}", answer={"deleted": str})
+def delete_workflow(wheel: Wheel, name: str) -> Json:
+    """Delete a workflow. Its runs go on."""
+    wheel.workflows.delete(name)
+    return {"deleted": name}
+
+
+@routes.rest("POST", "/workflows/{name}/start", answer=_RUN, status=201)
+def start_workflow(wheel: Wheel, name: str, kwargs: Json | None = None, key: str | None = None) -> Json:
+    """Start a run, unless one has the key. The answer's began tells which."""
+    return wheel.workflows.start(name, kwargs, key=key).to_json()
+
+
+@routes.rest("GET", "/workflow-runs", answer=page_of(_RUN))
+def list_workflow_runs(
+    wheel: Wheel,
+    workflow: str | None = None,
+    state: str | None = None,
+    since: Instant | None = None,
+    until: Instant | None = None,
+    after: str | None = None,
+    limit: Limit = 100,
+) -> Json:
+    """List workflow runs, the latest first. state may name several, with commas."""
+    where: Json = {"state": state and state.split(","), "since": since, "until": until}
+    return paged(wheel.workflows.list_runs(workflow, **where, after=after, limit=limit))
+
+
+@routes.rest("GET", "/workflow-runs/{id}", answer=_RUN)
+def get_workflow_run(wheel: Wheel, id: str) -> Json:
+    """Get one workflow run."""
+    return wheel.workflows.get_run(id).to_json()
+
+
+@routes.rest("POST", "/workflow-runs/{id}/cancel", answer=_RUN)
+def cancel_workflow_run(wheel: Wheel, id: str) -> Json:
+    """Cancel a workflow run."""
+    return wheel.workflows.cancel(id).to_json()
+
+
+@routes.rest("POST", "/workflow-runs/{id}/resume", answer=_RUN)
+def resume_workflow_run(wheel: Wheel, id: str) -> Json:
+    """Send failed and cancelled steps again."""
+    return wheel.workflows.resume(id).to_json()
+
+
+@routes.rest("GET", "/workflow-runs/{id}/steps/{step}/runs", answer=page_of(Run))
+def list_step_runs(wheel: Wheel, id: str, step: str, after: str | None = None, limit: Limit = 100) -> Json:
+    """List the run of a step, or those of its shards."""
+    return paged(wheel.workflows.step_runs(id, step, after=after, limit=limit))
+
+
+@routes.rest("GET", "/workflow-runs/{id}/steps/{step}/result", answer={"result": Any})
+def get_step_result(wheel: Wheel, id: str, step: str) -> Json:
+    """Get what a step returned."""
+    # In kombu's JSON, as arguments are. NaN becomes text, since a browser would refuse the whole answer.
+    return {"result": json.loads(kombu_json.dumps(wheel.workflows.result(id, step)), parse_constant=str)}
