@@ -2,6 +2,9 @@
 
 SQLAlchemy's handling of each row, and a driver's of each value, would cost more than all the rest of a burst's
 commit. So the statement is put together here, a column at a time. `benchmarks/statements.py` times both ways.
+
+In a transaction of ours, a small write that is not `strict` travels with the next statement or the COMMIT. It
+takes its locks then, and its failure is raised there.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +16,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Column, Connection, Dialect, String, Table
 from sqlalchemy.exc import DBAPIError
 
+from celery_wheel.db.drivers.base import RESULT_UNUSED
 from celery_wheel.db.queries import CHUNK
 
 # All the rows of one call have the same fields or keys, which are the Python names of columns.
@@ -160,8 +164,9 @@ def _on_conflict(dialect: Dialect, table: Table, updated: tuple[str, ...]) -> st
     names = _stored_names(dialect, table, updated)
     if dialect.name in ("mysql", "mariadb"):
         changes = ", ".join(f"{name} = VALUES({name})" for name in names)
-        return f"ON DUPLICATE KEY UPDATE {changes or 'namespace = namespace'}"
+        return f"ON DUPLICATE KEY UPDATE {changes or 'namespace = namespace'} {RESULT_UNUSED}"
     if not names:
-        return "ON CONFLICT DO NOTHING"
+        return f"ON CONFLICT DO NOTHING {RESULT_UNUSED}"
     key = ", ".join(_stored_names(dialect, table, table.primary_key.columns.keys()))
-    return f"ON CONFLICT ({key}) DO UPDATE SET {', '.join(f'{n} = excluded.{n}' for n in names)}"
+    changes = ", ".join(f"{name} = excluded.{name}" for name in names)
+    return f"ON CONFLICT ({key}) DO UPDATE SET {changes} {RESULT_UNUSED}"

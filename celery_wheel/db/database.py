@@ -292,7 +292,7 @@ class Database:
 
 @contextmanager
 def transaction(connection: Connection) -> Iterator[None]:
-    """Make the block one transaction. It costs one round trip more than its statements, for the COMMIT."""
+    """Make the block one transaction. BEGIN costs no round trip of its own."""
     try:
         # SQLite has no row locks, so a transaction takes its one write lock at the start.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.dialect.name == "sqlite" else "BEGIN")

@@ -97,7 +97,15 @@ class Store:
                         connection.exec_driver_sql("SELECT 1").close()
                 return []
             first, *rest = databases
-            return first.transact(lambda sql: [work(sql, first), *from_here(rest, {**begun, first: sql})])
+
+            def in_first(connection: Connection) -> list[T]:
+                result = work(connection, first)
+                if rest:
+                    # This sends any write that is held back, so that locks are taken in the order of the list.
+                    connection.exec_driver_sql("SELECT 1").close()
+                return [result, *from_here(rest, {**begun, first: connection})]
+
+            return first.transact(in_first)
 
         return from_here(sorted(some, key=lambda database: database.position), {})
 

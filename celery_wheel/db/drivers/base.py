@@ -11,6 +11,9 @@ from sqlalchemy import Connection
 CONNECT_TIMEOUT_S = 5
 ANSWER_TIMEOUT_S = 30
 LOCK_TIMEOUT_S = 25
+# Ends a write whose count of rows nobody reads, and whose failure nobody handles before rolling back.
+RESULT_UNUSED = "/* result unused */"
+_MOST_HELD_CHARACTERS = 20_000
 
 # Called after each tick in which the server did nothing, with the count of them. It may raise `TimeoutError`.
 OnSilence = Callable[[int], None]
@@ -18,24 +21,43 @@ OnSilence = Callable[[int], None]
 
 @dataclass
 class Session:
-    """Our state for one connection."""
+    """Our state for one connection.
+
+    To save round trips, a transaction's BEGIN and its small writes with no result are held back, and sent in one
+    message with the next statement. The server sees the same statements in the same order.
+    """
 
     # The server ends a transaction whose client is silent for this long, which frees a frozen process's locks.
     patience_s: int = ANSWER_TIMEOUT_S
     # Stands in a comment in each statement, by which a second connection finds it among those that are running.
     tag: str = field(default_factory=lambda: f"celery_wheel {token_hex(6)}")
-    # BEGIN was asked for. To save a round trip it is sent with the next statement.
+    in_transaction: bool = False
     owes_begin: bool = False
+    held: list[str] = field(default_factory=list)
+    # The error of a message that had held writes. A caller may take it for that of its own statement and go on,
+    # so it is raised again until the transaction is rolled back.
+    failure: BaseException | None = None
 
-    def absorbs(self, statement: object) -> bool:
-        """Whether a statement need not be sent: a BEGIN, or the end of a transaction that never began."""
+    def statements_for(self, statement: str) -> list[str]:
+        """Take a statement with its values filled in, and return those to send now, apart from a BEGIN."""
         if statement == "BEGIN":
-            self.owes_begin = True
-            return True
-        if self.owes_begin and statement in ("COMMIT", "ROLLBACK"):
-            self.owes_begin = False
-            return True
-        return False
+            self.in_transaction = self.owes_begin = True
+            return []
+        if statement == "ROLLBACK":
+            self.held, self.failure = [], None
+        elif self.failure:
+            raise self.failure
+        if statement in ("COMMIT", "ROLLBACK"):
+            self.in_transaction = False
+            if self.owes_begin and not self.held:
+                self.owes_begin = False
+                return []
+        self.held.append(f"/* {self.tag} */ {statement}")
+        may_wait = self.in_transaction and statement.endswith(RESULT_UNUSED)
+        if may_wait and sum(map(len, self.held)) < _MOST_HELD_CHARACTERS:
+            return []
+        statements, self.held = self.held, []
+        return statements
 
 
 class Driver(ABC):

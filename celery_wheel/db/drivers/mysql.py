@@ -20,7 +20,7 @@ _OLDEST = {"MariaDB": (10, 6), "MySQL": (8, 0, 17)}
 
 
 class _Cursor(Cursor):
-    """Tags each statement, and sends a transaction's BEGIN with its first one."""
+    """Sends statements as the connection's `Session` says, several to a message."""
 
     def __init__(self, connection: Any, session: Session) -> None:
         super().__init__(connection)
@@ -28,15 +28,21 @@ class _Cursor(Cursor):
 
     def execute(self, query: Any, args: Any = None) -> int:
         session = self._session
-        if session.absorbs(query):
-            return 0
         # `executemany` passes bytes.
         text = query if isinstance(query, str) else query.decode(errors="surrogateescape")
-        if not session.owes_begin:
-            return super().execute(f"/* {session.tag} */ {text}", args)
-        super().execute(f"BEGIN; /* {session.tag} */ {text}", args)
+        if not (statements := session.statements_for(self.mogrify(text, args))):
+            return 0
+        begin = ["BEGIN"] if session.owes_begin else []
         session.owes_begin = False
-        self.nextset()
+        done = 0
+        try:
+            super().execute("; ".join([*begin, *statements]))
+            while (done := done + 1) < len(begin) + len(statements):
+                self.nextset()
+        except BaseException as error:
+            if done < len(begin) + len(statements) - 1:
+                session.failure = error
+            raise
         return self.rowcount
 
 

@@ -34,24 +34,26 @@ _READS_OR_WRITES = re.compile(r"[\s(]*(SELECT|INSERT|UPDATE|DELETE|WITH)\b", re.
 
 
 class _Cursor(ClientCursor[Any]):
-    """Tags each statement, and puts our settings before the first one of each transaction."""
+    """Sends statements as the connection's `Session` says, with our settings at the start of each transaction."""
 
     def __init__(self, connection: Any, *, session: Session, **options: Any) -> None:
         super().__init__(connection, **options)
         self._session = session
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Any:
-        session = self._session
-        if session.absorbs(query):
+        session, text = self._session, self.mogrify(query, params)
+        if not (statements := session.statements_for(text)):
             return self
-        text = query if isinstance(query, str) else query.as_string(self)
-        opening = self._opening(text)
+        message = [*self._opening(text), *statements]
+        session.owes_begin = False
         try:
-            super().execute("; ".join([*opening, f"/* {session.tag} */ {text}"]), params, **options)
-        finally:
-            # A message with a syntax error is refused whole, and begins nothing.
-            session.owes_begin = session.owes_begin and self._is_idle()
-        for _ in opening:
+            super().execute("; ".join(message), **options)
+        except BaseException as error:
+            # The server itself refuses to go on, unless a syntax error kept the transaction from beginning.
+            if len(statements) > 1 or (session.in_transaction and self._is_idle()):
+                session.failure = error
+            raise
+        for _ in range(len(message) - 1):
             self.nextset()
         return self
 
@@ -75,19 +77,20 @@ class _Cursor(ClientCursor[Any]):
 
     @contextmanager
     def _in_transaction(self) -> Iterator[None]:
-        """Really begin the caller's transaction, or one of its own, for work that cannot share a message."""
-        is_own = self._is_idle() and not self._session.owes_begin
-        if is_own or self._session.owes_begin:
-            self._session.owes_begin = True
+        """Send what is held back, or begin a transaction if there is none, for work that cannot share a message."""
+        session = self._session
+        if is_own := self._is_idle() and not session.in_transaction:
+            self.connection.execute("BEGIN")
+        if session.owes_begin or session.held:
             self.connection.execute("")
         try:
             yield
+            if is_own:
+                self.connection.execute("COMMIT")
         except BaseException:
             if is_own and not self.connection.closed:
-                self.connection.rollback()
+                self.connection.execute("ROLLBACK")
             raise
-        if is_own:
-            self.connection.commit()
 
     def _is_idle(self) -> bool:
         return self.connection.pgconn.transaction_status == TransactionStatus.IDLE

@@ -1,20 +1,24 @@
 """Accounts, URLs and server settings as operators have them, and the round trips that our own work costs."""
 
+from contextlib import suppress
 from urllib.parse import quote
 
 import psycopg
 import pymysql
 import pytest
-from sqlalchemy import NullPool, create_engine, make_url, text
+from sqlalchemy import NullPool, create_engine, make_url, select, text
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from celery_wheel import StoreError
 from celery_wheel.base.clock import Clock
 from celery_wheel.cluster.sql import partitions
 from celery_wheel.db.borrowing import after_commit
+from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.engine import parse_url
 from celery_wheel.db.store import Store
 from celery_wheel.settings import Settings
+from celery_wheel.store.schema import groups
 from tests.support import PASSWORD, USER, mysql_family, wait_for
 from tests.support.checking import app_with, problems, run
 
@@ -113,6 +117,45 @@ def test_connections_from_the_users_own_creator_have_transactions(server_url):
     assert database.execute(lambda connection: partitions.owners(connection, database)) == {}
 
 
+def add_group(connection, name):
+    insert_rows(connection, groups, [{"name": name}], namespace="default")
+
+
+def group_names(database):
+    return database.execute(lambda connection: set(connection.scalars(select(groups.c.name))))
+
+
+@pytest.mark.parametrize("bad", ["write", "read"])
+def test_a_write_that_was_held_back_is_never_lost_silently(server_url, bad):
+    database = database_at(server_url)
+
+    def work(connection):
+        add_group(connection, "before")
+        add_group(connection, "too long" * 100 if bad == "write" else "fine")
+        with suppress(DBAPIError):
+            connection.exec_driver_sql("SELECT 1" if bad == "write" else "NOT SQL")
+
+    if bad == "read" and "mysql" in server_url:
+        database.transact(work)
+        assert group_names(database) == {"before", "fine"}
+    else:
+        with pytest.raises(StoreError, match=r"too long|syntax"):
+            database.transact(work)
+        assert not group_names(database)
+
+
+def test_writes_that_were_held_back_come_before_a_copy_and_roll_back_with_it(server_url):
+    database, rows = database_at(server_url), [{"name": "a"}, {"name": "b"}]
+
+    def work(connection):
+        add_group(connection, "b")
+        insert_rows(connection, groups, rows, strict=True, namespace="default")
+
+    with pytest.raises(StoreError, match=r"(?i)duplicate"):
+        database.transact(work)
+    assert not group_names(database)
+
+
 class SteppedClock(Clock):
     at_us = 10**9
 
@@ -134,6 +177,9 @@ def test_only_a_commit_and_one_check_after_a_rest_add_round_trips(server_url, pr
     assert trips(database.execute, 1) == 1
     assert trips(database.transact, 2) == 3
     assert trips(database.transact, 0) == 0
+    assert trips(lambda work: database.transact(lambda sql: (add_group(sql, "a"), work(sql))), 0) == 1
+    assert trips(lambda work: database.transact(lambda sql: (add_group(sql, "50%"), work(sql))), 1) == 2
+    assert group_names(database) == {"a", "50%"}
     clock.at_us += 100 * 10**6
     assert trips(database.execute, 1) == 2
 
