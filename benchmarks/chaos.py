@@ -1,7 +1,8 @@
-"""200 random faults over two databases, half with each broker: what is lost, early or started twice."""
+"""What is lost, early or run twice: over 200 random faults, and over 200 warm restarts beside plain Celery."""
 
 from collections import Counter, defaultdict
 
+from tests.chaos.deploys import deploys
 from tests.chaos.trial import KILLABLE_BROKERS, trial
 from tests.chaos.workloads import HARMLESS
 from tests.support import Ensemble, MariaDB
@@ -17,7 +18,27 @@ LABELS = {
 
 
 def run(bench):
-    brokers = bench.cases(KILLABLE_BROKERS)
+    if brokers := bench.cases({f"faults on {name}": broker for name, broker in KILLABLE_BROKERS.items()}):
+        random_faults(bench, brokers)
+    for label, broker in bench.cases(
+        {"deploys on Redis": "redis", "deploys on RabbitMQ": "rabbitmq"}
+    ).items():
+        warm_restarts(bench, label, broker)
+
+
+def warm_restarts(bench, label, broker):
+    size = {"restarts": bench.size(200, quick=8), "tasks": bench.size(100_000, quick=2000)}
+    with bench.trial():
+        plain = deploys(bench.project(), bench.broker(broker), None, **size)
+    with bench.trial():
+        ours = deploys(bench.project(), bench.broker(broker), bench.database(), **size)
+    note = f"of {ours.pop('expected'):,}"
+    for what, count in ours.items():
+        peers = {"plain Celery": plain[what]} if what in plain and "succeeded" not in what else {}
+        bench.record(f"{size['restarts']} {label}: {what}", count, "", peers=peers, target="0", note=note)
+
+
+def random_faults(bench, brokers):
     faults, totals = bench.size(100, quick=3), defaultdict(Counter)
     for seed, broker in enumerate(brokers.values()):
         with bench.trial():

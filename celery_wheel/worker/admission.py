@@ -1,171 +1,346 @@
-"""Lets a tracked task into the pool once a slot is free for it and its run is claimed.
+"""Lets a tracked task into the pool once its run is claimed and a slot is free.
 
-A claim waits for a free slot, so a run that was only prefetched is never counted as started.
+Runs are claimed for the free slots and for as many tasks as will begin in the next few tens of milliseconds, so
+that no slot waits for SQL. If a long task gets in the way those claims are released, and the messages wait as
+Celery's prefetch always does.
 """
 
 import logging
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import inf
 from typing import Any
-
-from celery import bootsteps
-from celery.concurrency import solo
-from celery.worker import state
 
 from celery_wheel.base.process.service import Service
 from celery_wheel.compat.slots import on_slot_freed, slots
-from celery_wheel.runs.sql.claims import CANCELLED
-from celery_wheel.worker import requests
-from celery_wheel.worker.requests import Tracked
+from celery_wheel.compat.worker import consumer as seams
+from celery_wheel.compat.worker import requests
+from celery_wheel.compat.worker.loop import Waker, settle_soon
+from celery_wheel.compat.worker.pool import is_solo, keep_written_jobs
+from celery_wheel.runs.rules.tickets import Answer
+from celery_wheel.worker.delivery import Delivery
 from celery_wheel.worker.tracker import Tracker
 
 logger = logging.getLogger(__name__)
 
-_TICK_S = 0.25
+_TICK_S = 0.05
+# A claim is released if its task has not begun this long after it was won.
+_LONGEST_AHEAD_S = 0.25
+# A delivery that was told to ask again waits half as long as it has been put off, up to this.
+_LONGEST_PAUSE_S = 1.0
 _SOLO_WAIT_S = 1.0
 
 
-class _Usher(Service):
-    """Stands in for the event loop that Celery lacks under gevent, and on brokers that it polls."""
+class _Ticker(Service):
+    """Calls a function whenever it is woken, and again at every tick for as long as there is work."""
 
-    def __init__(self, advance: Callable[[], None]) -> None:
-        super().__init__("usher")
-        self._advance = advance
+    def __init__(self, tick: Callable[[], object], has_work: Callable[[], bool]) -> None:
+        super().__init__("admission of tasks")
+        self._tick, self._has_work = tick, has_work
+        self.is_ticking = False
 
-    def step(self) -> None:
-        self._advance()
+    def step(self) -> float | None:
+        self.is_ticking = True
+        self._tick()
+        # In this order, so that work which arrives meanwhile is either seen here or wakes the thread.
+        self.is_ticking = False
+        self.is_ticking = self._has_work()
+        return _TICK_S if self.is_ticking else None
 
 
-class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
-    """A step of Celery's consumer. Ordinary tasks pass straight through, unless tracked ones came first."""
+class Admission:
+    """Keeps requests in their order. An ordinary task passes straight through, unless tracked ones came first."""
 
-    requires = ("celery.worker.consumer.tasks:Tasks",)
-
-    def create(self, consumer: Any) -> None:
-        self._consumer = consumer
-        self._tracker: Tracker = consumer.controller.wheel_tracker
+    def __init__(self, consumer: Any, tracker: Tracker) -> None:
+        self._consumer, self._worker, self._tracker = consumer, consumer.controller, tracker
         self._lock = threading.RLock()
-        self._line: deque[Any] = deque()
-        self._asking: set[Tracked] = set()
-        # While SQL is down they wait here, outside the slots and the prefetch count, like tasks with an ETA.
-        self._parked: dict[Tracked, None] = {}
-        self._timer: Any = None
+        # The line of requests, in two parts: those that will begin in a moment, and the rest.
+        self._next: deque[Any] = deque()
+        self._later: deque[Any] = deque()
+        # Deliveries that are being claimed before Celery's handler sees them.
+        self._at_once: deque[Delivery] = deque()
+        # Deliveries that have left the line, each with the time to look at it again, and their requests.
+        self._aside: dict[Delivery, float] = {}
+        self._requests_aside: set[Any] = set()
+        self._is_open = self._is_starting = self._is_called = False
+        self._next_tidying_s = 0.0
+
+        self._is_solo = is_solo(consumer.pool)
+        self._waker = Waker(consumer.hub, self._advance) if consumer.hub else None
         self._answered = threading.Event()
-        self._is_solo = isinstance(consumer.pool, solo.TaskPool)
-        self._usher = None if consumer.hub or self._is_solo else _Usher(self._advance)
-        self._tracker.on_verdicts = self._on_verdicts
-        self._process, consumer.on_task_request = consumer.on_task_request, self._admit
+        self._ticker = _Ticker(self._tick, self._has_work)
+        self._worker.wheel_services.append(self._ticker)
+        self._hand_to_pool = seams.intercept_requests(consumer, self._admit)
+        seams.before_closing(consumer, self._close)
         on_slot_freed(consumer.pool, self._on_slot_freed)
+        tracker.on_answers = self._advance_soon
 
-    def start(self, consumer: Any) -> None:
-        if self._usher and self._timer is None:
-            self._usher.start()
-        self._timer = consumer.timer.call_repeatedly(_TICK_S, self._advance_soon)
+    def open(self) -> None:
+        """Begin, on a new connection to the broker."""
+        keep_written_jobs(self._consumer.pool)
+        self._is_open = True
 
-    def stop(self, consumer: Any) -> None:
-        """The broker takes back the messages that have not been acknowledged."""
-        if self._timer:
-            self._timer.cancel()
+    def register_with_event_loop(self) -> None:
+        if self._waker:
+            self._waker.register()
+
+    def claim_ahead(self, deliveries: Sequence[Delivery]) -> None:
+        """Claim the runs of messages that have yet to reach Celery's handler."""
+        self._ask(deliveries)
+
+    def claim_at_once(self, delivery: Delivery) -> None:
+        """Claim a run whether or not a slot is free, and then pass its message to Celery's handler."""
         with self._lock:
-            for waiting in (self._line, self._asking, self._parked, self._tracker.received):
-                waiting.clear()
+            self._at_once.append(delivery)
+            self._ask([delivery])
+            self._advance()
+        self._wait_for_answers()
 
-    shutdown = stop
+    def release_what_was_dropped(self) -> None:
+        """Release the claims of tasks that Celery took from the pool's queue as it closed."""
+        for delivery in self._tracker.handed_on():
+            if delivery.handle:
+                # At a shutdown, a task's own strategy may still be running it.
+                is_dropped = not seams.is_shutting_down()
+            else:
+                request, pool = delivery.request, self._consumer.pool
+                is_dropped = not requests.has_begun(request) and requests.is_forgotten(request, pool)
+            if is_dropped:
+                delivery.end("returned")
+
+    def _close(self) -> None:
+        """Forget what has not begun. It is unacknowledged, so the broker takes it back."""
+        with self._lock:
+            self._is_open = False
+            for waiting in (self._next, self._later, self._at_once, self._aside, self._requests_aside):
+                waiting.clear()
+            self._tracker.release_unstarted()
+            # At a shutdown they stay here until the last task has ended.
+            if not seams.is_shutting_down():
+                self._tracker.received.clear()
 
     def _admit(self, request: Any) -> None:
-        if not self._line and getattr(request, "wheel", None) is None:
-            self._process(request)
+        delivery = requests.observer_of(request)
+        if delivery is None and not (self._next or self._later):
+            self._hand_to_pool(request)
             return
+        if delivery and delivery.handle:
+            # The task's own strategy has passed it on as Celery's does, so that its end can be seen after all.
+            delivery.handle, delivery.is_handed_on = None, False
+            requests.detach(delivery.message)
         with self._lock:
-            self._line.append(request)
-            self._advance()
+            self._later.append(request)
+            self._start_what_is_ready()
+        self._wait_for_answers()
+
+    def _start_what_is_ready(self) -> None:
+        # A solo pool runs the task inside this call, and then tells of a free slot.
+        if self._is_starting:
+            return
+        self._is_starting = True
+        try:
+            while self._is_open and (self._next or self._later) and not seams.is_shutting_down():
+                waiting = len(self._next) + len(self._later) + len(self._requests_aside)
+                free = max(slots(self._worker) - seams.busy_slots(waiting), 0)
+                if self._later:
+                    self._move_up(free)
+                if not self._next or not self._settle_first(free):
+                    return
+        finally:
+            self._is_starting = False
+
+    def _move_up(self, free: int) -> None:
+        """Claim for the requests that will begin in a moment. A batch waits until half of the last is used."""
+        ahead = 0 if self._is_solo else self._worker.wheel_intake.expected_starts()
+        soon, later = self._next, self._later
+        if len(soon) < free or len(soon) <= min(free + ahead // 2, len(later)):
+            moved = [later.popleft() for _ in range(min(free + ahead - len(soon), len(later)))]
+            soon += moved
+            self._ask([one for one in map(requests.observer_of, moved) if one and not one.verdict])
+
+    def _settle_first(self, free: int) -> bool:
+        """Start or refuse the request at the head of the line. Returns False if it must wait."""
+        delivery: Delivery | None = requests.observer_of(self._next[0])
+        if delivery and not delivery.verdict:
+            if self._tracker.is_stalled(delivery):
+                self._next.popleft()
+                self._set_aside(delivery, self._tracker.returner.time_to_return_s(delivery))
+                return True
+            self._ask([delivery])
+            return delivery.verdict is not None
+        if delivery and delivery.verdict and delivery.verdict.answer is not Answer.START:
+            self._next.popleft()
+            self._refuse(delivery)
+            return True
+        if free:
+            if delivery:
+                self._tracker.received.discard(delivery.ticket.id)
+                delivery.prepare_to_start()
+            self._hand_to_pool(self._next.popleft())
+        return bool(free)
+
+    def _ask(self, deliveries: Sequence[Delivery]) -> None:
+        if deliveries:
+            self._tracker.ask(deliveries)
+            self._keep_ticking()
+
+    def _pass_to_handler(self, delivery: Delivery) -> None:
+        handle, task = delivery.handle, delivery.task
+        assert handle is not None
+        if task is not None and requests.has_own_strategy(task):
+            delivery.is_handed_on = True
+            requests.observe_settling(delivery.message, delivery.end)
+        else:
+            delivery.handle = None
+        handle(delivery.message)
+        if task is None:
+            name = delivery.message.headers.get("task")
+            delivery.end("failed", f"The worker {self._consumer.hostname} has no task {name!r}.")
+        elif delivery.request is None and not delivery.is_handed_on:
+            delivery.end("failed", "Celery could not read its message.")
+
+    def _refuse(self, delivery: Delivery) -> None:
+        verdict, now_s = delivery.verdict, time.monotonic()
+        assert verdict is not None
+        if verdict.answer is Answer.ASK_AGAIN:
+            delivery.put_off_s = delivery.put_off_s or now_s
+            self._set_aside(delivery, now_s + min((now_s - delivery.put_off_s) / 2, _LONGEST_PAUSE_S))
+            return
+        self._tracker.received.discard(delivery.ticket.id)
+        if verdict.answer in (Answer.REVOKE, Answer.EXPIRE):
+            delivery.withdrawal = "revoked" if verdict.answer is Answer.REVOKE else "expired"
+            if delivery.request is not None:
+                delivery.send_received_event()
+                delivery.request.revoked()
+                return
+            if delivery.task is not None and not requests.has_own_strategy(delivery.task):
+                self._pass_to_handler(delivery)
+                return
+        level = logging.INFO if verdict.answer is Answer.WAIT_IN_STORE else logging.WARNING
+        logger.log(level, "%s is not run, because its run %s.", delivery, verdict.reason)
+        self._drop(delivery, requeue=False)
+
+    def _drop(self, delivery: Delivery, requeue: bool) -> None:
+        """Let go of a message with no event and no result."""
+        consumer, message = self._consumer, delivery.message
+        if delivery.request is not None:
+            requests.forget(delivery.request, self._tracker.request_named(delivery.task_id))
+        self._tracker.let_go(delivery)
+        settle = partial(message.reject_log_error, requeue=True) if requeue else message.ack_log_error
+        settle_soon(consumer, partial(settle, logger, consumer.connection_errors))
+
+    def _set_aside(self, delivery: Delivery, until_s: float) -> None:
+        self._tracker.release(delivery)
+        self._aside[delivery] = until_s
+        if delivery.request is not None:
+            self._requests_aside.add(delivery.request)
+        if self._tracker.is_stalled(delivery) and until_s <= time.monotonic():
+            self._return(delivery)
+        self._keep_ticking()
+
+    def _return(self, delivery: Delivery) -> None:
+        self._aside[delivery] = inf
+        self._tracker.returner.add(delivery)
+
+    def _take_from_aside(self, delivery: Delivery) -> bool:
+        self._requests_aside.discard(delivery.request)
+        return self._aside.pop(delivery, None) is not None
 
     def _advance(self) -> None:
+        """Act on what other threads have found out."""
         with self._lock:
-            while True:
-                self._answered.clear()
-                self._act_on_verdicts()
-                self._park_or_resume()
-                asked = self._fill_slots()
-                # A solo pool could begin a long task on this very thread between the claim and the start.
-                if not (asked and self._is_solo and self._answered.wait(_SOLO_WAIT_S)):
-                    return
+            self._is_called = False
+            if not self._is_open:
+                return
+            for delivery, is_copied in self._tracker.returner.take_done():
+                if self._take_from_aside(delivery):
+                    self._drop(delivery, requeue=not is_copied)
+            if (now_s := time.monotonic()) >= self._next_tidying_s:
+                self._next_tidying_s = now_s + _TICK_S / 2
+                self._tidy(now_s)
+            for _ in range(len(self._at_once)):
+                self._settle_at_once(self._at_once.popleft())
+            self._start_what_is_ready()
 
-    def _fill_slots(self) -> bool:
-        line, claimers, limit = self._line, set(), slots(self._consumer.controller)
-        while line and len(state.reserved_requests) - len(line) < limit:
-            request = line.popleft()
-            if (tracked := getattr(request, "wheel", None)) is None:
-                self._process(request)
-            else:
-                self._asking.add(tracked)
-                self._tracker.ask(tracked)
-                claimers.add(self._tracker.clerk_of(tracked.ticket).claimer)
-        for claimer in claimers:
-            claimer.submit()
-        return bool(claimers)
+    def _settle_at_once(self, delivery: Delivery) -> None:
+        if delivery.verdict and delivery.verdict.answer is Answer.START:
+            self._pass_to_handler(delivery)
+        elif delivery.verdict:
+            self._refuse(delivery)
+        elif self._tracker.is_stalled(delivery):
+            self._set_aside(delivery, self._tracker.returner.time_to_return_s(delivery))
+        else:
+            self._at_once.append(delivery)
+            self._ask([delivery])
 
-    def _act_on_verdicts(self) -> None:
+    def _tidy(self, now_s: float) -> None:
+        """Release claims that have waited too long, and look again at what was set aside."""
         tracker = self._tracker
-        while tracker.verdicts:
-            tracked, refusal = tracker.verdicts.popleft()
-            request = tracked.request
-            if tracked not in self._asking:
-                if not refusal:
-                    tracker.report(tracked, "returned", "Its worker lost the broker before it began.")
+        if tracker.release_unstarted(won_before_s=now_s - _LONGEST_AHEAD_S):
+            self._later.extendleft(reversed(self._next))
+            self._next.clear()
+        if tracker.is_any_stalled:
+            for request in list(self._later):
+                if (one := requests.observer_of(request)) and not one.verdict and tracker.is_stalled(one):
+                    self._later.remove(request)
+                    self._set_aside(one, tracker.returner.time_to_return_s(one))
+        for delivery in reversed([one for one, until_s in self._aside.items() if until_s <= now_s]):
+            if tracker.is_stalled(delivery):
+                self._return(delivery)
                 continue
-            self._asking.remove(tracked)
-            tracker.received.discard(tracked.ticket.id)
-            if tracked in self._parked:
-                self._unpark(tracked)
-            if refusal == CANCELLED and (request.id in state.revoked or request.chord):
-                requests.announce_revoked(request)
-            elif refusal:
-                logger.warning("%s is not run, because its run %s.", request.humaninfo(), refusal)
-                held = tracker.claimed.copy().values()
-                requests.discard(request, next((t.request for t in held if t.request.id == request.id), None))
+            self._take_from_aside(delivery)
+            if delivery.request is None:
+                self._at_once.append(delivery)
             else:
-                tracked.begin(tracker.report)
-                self._process(request)
+                self._later.appendleft(delivery.request)
 
-    def _park_or_resume(self) -> None:
-        clerk_of = self._tracker.clerk_of
-        stalled = [clerk for clerk in self._tracker.clerks if clerk.claimer.is_stalled]
-        if self._parked and len(stalled) < len(self._tracker.clerks):
-            for tracked in [one for one in self._parked if one not in self._asking]:
-                if clerk_of(tracked.ticket) not in stalled:
-                    self._unpark(tracked)
-                    self._line.append(tracked.request)
-        if not stalled:
+    def _on_slot_freed(self, outcome: object) -> None:
+        if not (self._next or self._later):
+            for writer in self._tracker.ending_writers:
+                writer.hurry_if_idle()
             return
-        in_line = [request.wheel for request in self._line if getattr(request, "wheel", None)]
-        for tracked in (*self._asking, *in_line):
-            if tracked not in self._parked and clerk_of(tracked.ticket) in stalled:
-                self._parked[tracked] = None
-                state.reserved_requests.discard(tracked.request)
-                self._consumer.qos.increment_eventually()
-                if tracked not in self._asking:
-                    self._line.remove(tracked.request)
-
-    def _unpark(self, tracked: Tracked) -> None:
-        del self._parked[tracked]
-        state.task_reserved(tracked.request)
-        self._consumer.qos.decrement_eventually()
-
-    def _on_verdicts(self) -> None:
-        self._answered.set()
-        self._advance_soon()
+        # A green pool would wait here for the very slot that is calling.
+        if self._waker and self._lock.acquire(blocking=False):
+            try:
+                self._start_what_is_ready()
+            finally:
+                self._lock.release()
+        else:
+            self._advance_soon()
 
     def _advance_soon(self) -> None:
         """Safe on any thread."""
-        if not (self._line or self._asking or self._parked or self._tracker.verdicts):
-            return
-        if self._usher:
-            self._usher.wake()
-        else:
+        self._answered.set()
+        if self._waker:
+            self._waker.wake()
+        elif not self._is_solo:
+            self._ticker.wake()
+        elif not self._is_called:
+            self._is_called = True
             self._consumer.call_soon(self._advance)
 
-    def _on_slot_freed(self, outcome: object) -> None:
-        if self._line:
+    def _keep_ticking(self) -> None:
+        if not self._ticker.is_ticking:
+            self._ticker.wake()
+
+    def _tick(self) -> None:
+        """Celery has no event loop under gevent, or on a broker that it polls. There the ticker does the work."""
+        if self._waker or self._is_solo:
             self._advance_soon()
+        else:
+            self._advance()
+
+    def _has_work(self) -> bool:
+        return self._is_open and bool(self._tracker.received or self._next or self._later or self._aside)
+
+    def _wait_for_answers(self) -> None:
+        """With neither an event loop nor another thread for tasks, an answer would lie unread for seconds."""
+        if self._is_solo and not self._waker and not self._is_starting:
+            until_s = time.monotonic() + _SOLO_WAIT_S
+            while self._is_open and (self._next or self._at_once) and time.monotonic() < until_s:
+                self._answered.wait(_TICK_S)
+                self._answered.clear()
+                self._advance()

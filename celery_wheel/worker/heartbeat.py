@@ -1,26 +1,49 @@
-"""Tells one database that this worker is alive, and how it fares."""
+"""Shows that this worker is alive, in each database and in the broker."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from celery import bootsteps
-from celery.worker import state
 from sqlalchemy import Connection
 
+from celery_wheel.base.errors import BrokerError
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.process.service import Service
 from celery_wheel.base.process.usage import ResourceMonitor
-from celery_wheel.cluster.rules.workers import MISSES, StoredWorker, WorkerStatus
+from celery_wheel.broker.data_loss import StandingConnection
+from celery_wheel.cluster.rules.workers import MISSES, MOST_LISTED, StoredWorker, WorkerStatus
 from celery_wheel.cluster.sql import workers
 from celery_wheel.compat.slots import can_stop_tasks, slots
+from celery_wheel.compat.worker.consumer import is_shutting_down, running_tasks
 from celery_wheel.db.database import Database
 from celery_wheel.pools.worker.member import member_of
 from celery_wheel.worker.tracker import Tracker
 
-_MOST_LISTED = 2000
+
+class BrokerPresence(Service):
+    """Keeps a connection to Redis open under this worker's id.
+
+    The kernel keeps it open while a task holds the GIL or blocks gevent's hub, which stops every heartbeat.
+    """
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__("presence in the broker")
+        self._connection = StandingConnection(tracker.context.app, tracker.id)
+        self._interval_s = tracker.context.settings.heartbeat_interval
+
+    def step(self) -> float | None:
+        if not self._connection.is_redis:
+            return None
+        # Celery's consumer tells of the broker's failures.
+        with suppress(BrokerError):
+            self._connection.renew()
+        return self._interval_s
 
 
 class Heartbeat(Service):
+    """Writes this worker's status to one database at every interval."""
+
     def __init__(self, worker: Any, tracker: Tracker, database: Database) -> None:
         super().__init__("worker's heartbeat")
         self._worker, self._tracker, self._database = worker, tracker, database
@@ -48,19 +71,20 @@ class Heartbeat(Service):
         workers.heartbeat(connection, self._database, row)
 
     def _status(self) -> WorkerStatus:
-        worker, member, busy = self._worker, member_of(self._worker), len(state.active_requests)
-        is_draining = worker.blueprint.state != bootsteps.RUN or state.should_stop is not None
+        worker, member, busy = self._worker, member_of(self._worker), running_tasks()
+        is_draining = worker.blueprint.state != bootsteps.RUN or is_shutting_down()
         return WorkerStatus(
             hostname=worker.hostname,
             pid=os.getpid(),
             state="draining" if is_draining else "busy" if busy else "idle",
             pool=member.name if member else None,
             queues=tuple(worker.app.amqp.queues.consume_from),
-            slots=worker.concurrency if is_draining else slots(worker),
+            slots=slots(worker),
             busy=busy,
             overloaded=bool(member and member.load.reason),
             recent_wait_s=member.recent_wait_s() if member else None,
             resources=self._monitor.sample(),
-            holding=tuple(list(self._tracker.received)[-_MOST_LISTED:]),
+            holding=tuple(list(self._tracker.received)[-MOST_LISTED:]),
+            delivered=dict(self._tracker.delivered),
             can_stop=can_stop_tasks(worker.pool),
         )

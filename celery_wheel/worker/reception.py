@@ -1,71 +1,162 @@
 """Picks out the messages that belong to runs, as they arrive."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
-from celery import bootsteps, signals
+from celery import bootsteps
+from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from celery_wheel.base.instants import to_us
 from celery_wheel.broker.delivery import reaches_many
-from celery_wheel.runs.rules.tickets import Ticket, diverted_id, ticket_of
-from celery_wheel.worker.requests import Tracked, report_requests
-from celery_wheel.worker.returns import trace_step, use_of_result
+from celery_wheel.compat.worker import consumer as seams
+from celery_wheel.compat.worker import requests
+from celery_wheel.compat.worker.consumer import Handler
+from celery_wheel.compat.worker.pool import choose_tracer, is_solo
+from celery_wheel.runs.rules.tickets import TICKET_HEADERS, Ticket, mark_of, ticket_of
+from celery_wheel.worker.admission import Admission
+from celery_wheel.worker.countdowns import CountdownDiverter, id_if_stored
+from celery_wheel.worker.delivery import Delivery
+from celery_wheel.worker.results import tracer_for
 from celery_wheel.worker.tracker import Tracker
 
 
-class Reception(bootsteps.Step):  # type: ignore[misc]
-    """A step of Celery's consumer. It sets `wheel` on each request that `Admission` must hold back."""
+class Reception(bootsteps.StartStopStep):  # type: ignore[misc]
+    """The step of Celery's consumer through which every task message passes. Ordinary ones are only counted."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        super().__init__(consumer, **options)
+        # Before any step's `create`, so that a pool's task is first passed on to its own queue.
+        seams.intercept_messages(consumer, self._receive)
 
     def create(self, consumer: Any) -> None:
-        self._consumer = consumer
-        self._tracker: Tracker = consumer.controller.wheel_tracker
-        self._latest: Tracked | None = None
+        worker, self._consumer, self._tasks = consumer.controller, consumer, consumer.app.tasks
+        self._tracker: Tracker = worker.wheel_tracker
+        self._diverter: CountdownDiverter = worker.wheel_diverter
+        self._admission = Admission(consumer, self._tracker)
+        self._arriving: Delivery | None = None
         self._reaches_many = lru_cache(maxsize=256)(partial(reaches_many, queues=consumer.app.amqp.queues))
-        consumer.pool.apply_async = partial(_apply_async, consumer.pool.apply_async)
-        consumer.update_strategies = partial(self._update_strategies, consumer.update_strategies)
-        signals.task_unknown.connect(self._on_unknown_task, sender=consumer, weak=False)
+        self._has_own_strategy = lru_cache(maxsize=None)(requests.has_own_strategy)
+        self._marks_redeliveries = consumer.conninfo.transport.driver_type in ("amqp", "redis")
+        choose_tracer(consumer.pool, tracer_for)
+        seams.before_strategies(consumer, self._prepare_strategies)
+        if not is_solo(consumer.pool):
+            worker.wheel_intake.on_held = self._claim_ahead
+            worker.wheel_intake.on_giving_back = self._let_go
 
-    def _update_strategies(self, update: Callable[[], None]) -> None:
-        report_requests(self._consumer.app, self._on_arrival, self._consumer.controller.wheel_keeper.revoke)
-        events = self._consumer.event_dispatcher
-        if events and "send" not in vars(events):
-            events.send = partial(self._send_event, events.send)
-        update()
+    def start(self, consumer: Any) -> None:
+        self._admission.open()
 
-    def _on_arrival(self, request: Any) -> None:
-        self._latest = None
-        if ticket := _ticket_of(request):
-            source = request.delivery_info
-            if self._reaches_many(source["exchange"], source["routing_key"]):
-                self._tracker.report_unclaimed(ticket, "untracked", None)
-            else:
-                request.wheel = self._latest = Tracked(request, ticket)
-                self._tracker.received.add(ticket.id)
+    def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
+        self._admission.register_with_event_loop()
 
-    def _on_unknown_task(self, message: Any, name: str, id: str, **_: object) -> None:
+    def stop(self, consumer: Any) -> None:
+        self._admission.release_what_was_dropped()
+
+    def _prepare_strategies(self) -> None:
+        requests.observe_requests(self._consumer.app, self._diverter.revoke)
+        seams.intercept_received_events(self._consumer, self._withhold)
+
+    def _receive(self, handle: Handler, message: Any) -> None:
+        self._tracker.count_message((message.delivery_info or {}).get("routing_key"))
         headers = message.headers or {}
-        if ticket := ticket_of(headers, id, headers.get("retries")):
-            error = f"The worker {self._consumer.hostname} has no task {name!r}."
-            self._tracker.report_unclaimed(ticket, "failed", error)
+        if not headers.get("eta") and TICKET_HEADERS.isdisjoint(headers):
+            handle(message)
+        elif not self._diverter.divert(self._consumer, message, partial(self._track, handle)):
+            self._track(handle, message)
 
-    def _send_event(self, send: Callable[..., Any], type: str, *args: Any, **fields: Any) -> Any:
-        latest = self._latest
-        if type == "task-received" and latest and not latest.withheld and latest.request.id == fields["uuid"]:
-            latest.withheld = fields
+    def _track(self, handle: Handler, message: Any) -> None:
+        delivery: Delivery | None = requests.observer_of(message) or self._delivery_of(message)
+        if delivery is None:
+            handle(message)
+        elif self._is_settled_on_arrival(delivery):
+            delivery.handle = handle
+            self._admission.claim_at_once(delivery)
+        else:
+            self._arriving = delivery
+            try:
+                handle(message)
+            finally:
+                self._arriving = None
+            if delivery.request is None:
+                delivery.end("failed", "Celery could not read its message.")
+
+    def _is_settled_on_arrival(self, delivery: Delivery) -> bool:
+        """Whether Celery's handler may do more than queue the task, which a refused copy must not bring about.
+
+        It stores a result for a task that is unknown, revoked or expired, and a task's own strategy may do anything.
+        """
+        return (
+            delivery.task is None
+            or self._has_own_strategy(delivery.task)
+            or requests.is_revoked(delivery.task_id)
+            or _has_expired(delivery.message.headers.get("expires"))
+        )
+
+    def _delivery_of(self, message: Any) -> Delivery | None:
+        headers, source, fields = message.headers, message.delivery_info or {}, _task_fields(message)
+        task_id, mark = str(fields.get("id")), mark_of(headers, bool(source.get("redelivered")))
+        ticket = ticket_of(headers, task_id, fields.get("retries"))
+        if ticket is None and mark == "redelivered" and (id := id_if_stored(message)):
+            # A worker may have stored this countdown, and died before it could acknowledge.
+            ticket = Ticket(id, 0, "part")
+        if ticket is None:
             return None
-        return send(type, *args, **fields)
+        if self._reaches_many(source.get("exchange"), source.get("routing_key")):
+            self._tracker.report_unclaimed(ticket, "untracked", None)
+            return None
+        if mark is None and not self._marks_redeliveries:
+            mark = "redelivered"
+        task = self._tasks.get(fields.get("task"))
+        delivery = Delivery(ticket, message, task, task_id, mark, self._tracker.report)
+        requests.attach(message, delivery)
+        self._tracker.received.add(ticket.id)
+        return delivery
+
+    def _claim_ahead(self, messages: Sequence[Any]) -> None:
+        """Claim the runs of messages that were fetched because they will begin in a moment."""
+        buckets, deliveries = self._consumer.task_buckets, []
+        for message in messages:
+            headers = message.headers or {}
+            if TICKET_HEADERS.isdisjoint(headers) or buckets.get(headers.get("task")):
+                continue
+            if not _is_ahead(headers.get("eta")) and (delivery := self._delivery_of(message)):
+                deliveries.append(delivery)
+        self._admission.claim_ahead(deliveries)
+
+    def _let_go(self, messages: Sequence[Any]) -> None:
+        for delivery in filter(None, map(requests.observer_of, messages)):
+            self._tracker.let_go(delivery)
+
+    def _withhold(self, fields: dict[str, Any]) -> bool:
+        delivery = self._arriving
+        if delivery is None or delivery.is_handed_on or delivery.task_id != fields["uuid"]:
+            return False
+        delivery.received_event = fields
+        return True
 
 
-def _apply_async(apply_async: Callable[..., Any], target: Any, args: Any = (), **options: Any) -> Any:
-    is_step = len(args) > 2 and isinstance(args[2], dict) and use_of_result(args[2])
-    return apply_async(trace_step if is_step else target, args=args, **options)
+def _task_fields(message: Any) -> Mapping[str, Any]:
+    """Return the task's name, id and retries, which protocol 1 keeps in the body."""
+    fields = message.headers
+    if "task" not in fields:
+        with suppress(Exception):  # Celery says what is wrong with it.
+            fields = dict(message.payload)
+    return fields  # type: ignore[no-any-return]
 
 
-def _ticket_of(request: Any) -> Ticket | None:
-    headers, retries = request.message.headers or {}, request.request_dict.get("retries")
-    ticket = ticket_of(headers, request.id, retries)
-    if ticket is None and request.eta and request.delivery_info["redelivered"] and "eta" in headers:
-        # A worker may have stored it, and died before it could acknowledge.
-        return Ticket(diverted_id(str(request.id), retries, to_us(request.eta)), 0, "part")
-    return ticket
+def _seconds_until(instant: Any) -> float:
+    with suppress(TypeError, ValueError, AttributeError, OverflowError):
+        return float(maybe_make_aware(maybe_iso8601(instant)).timestamp() - time.time())
+    return 0.0
+
+
+def _has_expired(expires: Any) -> bool:
+    return bool(expires) and _seconds_until(expires) < 0
+
+
+def _is_ahead(eta: Any) -> bool:
+    return bool(eta) and _seconds_until(eta) > 0

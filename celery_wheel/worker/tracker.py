@@ -1,126 +1,196 @@
 """The runs that one worker has claimed, or is about to."""
 
 import os
+import threading
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from math import inf
+from typing import Any
 
-from celery.worker import state as worker_state
-
-from celery_wheel.base.errors import InvalidError
-from celery_wheel.base.ids import due_of_run
 from celery_wheel.base.instants import SECOND_US
-from celery_wheel.base.text import fit_name
-from celery_wheel.broker.message import Message
+from celery_wheel.compat.worker import requests
+from celery_wheel.compat.worker.requests import End
 from celery_wheel.context import Context
-from celery_wheel.db.database import Database
-from celery_wheel.runs.building import run_of
-from celery_wheel.runs.rules.endings import Ending, Outcome
-from celery_wheel.runs.rules.states import SCHEDULE_HEADER, RunState
-from celery_wheel.runs.rules.tickets import Ticket
-from celery_wheel.runs.sql import claims
-from celery_wheel.runs.sql.claims import Claim
-from celery_wheel.runs.sql.delays import NewRun
-from celery_wheel.worker.clerk import Claimer, Clerk, Reporter
-from celery_wheel.worker.courier import Courier
-from celery_wheel.worker.requests import Tracked
+from celery_wheel.runs.rules.endings import Ending
+from celery_wheel.runs.rules.states import RunState
+from celery_wheel.runs.rules.tickets import Answer, Ticket, Verdict
+from celery_wheel.worker.claim_writer import ClaimWriter
+from celery_wheel.worker.delivery import Delivery
+from celery_wheel.worker.ending_writer import EndingWriter
+from celery_wheel.worker.returner import MessageReturner
 
 _LAST_WRITES_S = 10.0
+_ASK_AGAIN = Verdict(Answer.ASK_AGAIN)
 
-Attempt = tuple[str | None, int | None]
+Attempt = tuple[str, int]
 
 
 class Tracker:
-    """It lasts as long as the process, through each new connection to the broker."""
+    """Keeps this worker's claims in step with the store. It outlasts each connection to the broker."""
 
     def __init__(self, context: Context, hostname: str) -> None:
         self.id = f"{hostname[:200]}:{os.urandom(4).hex()}"
         self.context = context
-        # The ids of runs whose messages wait here, unclaimed.
+        # The ids of runs whose messages wait here, and how many messages of any kind each queue has delivered.
         self.received: set[str] = set()
-        # From the moment of asking until SQL knows the end, so that a second copy here never asks.
-        self.claimed: dict[Attempt, Tracked] = {}
-        # Each with the reason why it was refused, or None.
-        self.verdicts: deque[tuple[Tracked, str | None]] = deque()
-        self.on_verdicts: Callable[[], object] = lambda: None
-        self.clerks = [self._clerk(database) for database in context.store.databases]
+        self.delivered: Counter[str] = Counter()
+        # Called on any thread when there are new verdicts, or messages have gone back.
+        self.on_answers: Callable[[], object] = lambda: None
 
-    def clerk_of(self, ticket: Ticket) -> Clerk:
-        return self.clerks[self.context.store.of_partition(ticket.partition).position]
+        self._lock = threading.RLock()
+        # From the moment of asking until the end. A second copy that arrives meanwhile is not among these.
+        self._held: dict[Attempt, Delivery] = {}
+        # Those that have ended or been released, until SQL knows.
+        self._unrecorded: set[Attempt] = set()
+        databases = context.store.databases
+        self.claim_writers = [ClaimWriter(one, context, self.id, self._on_verdicts) for one in databases]
+        self.ending_writers = [EndingWriter(one, context, self._on_recorded) for one in databases]
+        self.returner = MessageReturner(context.app, lambda: self.on_answers())
 
-    def ask(self, tracked: Tracked) -> None:
-        request, ticket = tracked.request, tracked.ticket
-        if self.claimed.setdefault(ticket[:2], tracked) is not tracked:
-            self.verdicts.append((tracked, "is here already"))
-            self.on_verdicts()
-            return
-        queue = fit_name(request.delivery_info["routing_key"])
-        part = self._row_of(tracked) if ticket.kind == "part" else None
-        self.clerk_of(ticket).claimer.waiting.append(Claim(ticket, bool(request.task.acks_late), queue, part))
+    def count_message(self, routing_key: str | None) -> None:
+        """Count a message under its queue, or under "" if its routing key does not tell which that is."""
+        key = routing_key or ""
+        self.delivered[key if key in self.delivered or key in self.context.app.amqp.queues else ""] += 1
 
-    def report(self, tracked: Tracked, outcome: Outcome, error: str | None) -> None:
-        ticket, now_us = tracked.ticket, self.context.clock.now_us()
-        retry_us = now_us + round(tracked.retry_in_s * SECOND_US)
-        clerk = self.clerk_of(ticket)
-        clerk.claimer.last_runtime_s = tracked.runtime_s
-        clerk.reporter.report(
-            Ending(ticket.id, outcome, now_us, error, ticket.attempt, self.id, None, tracked.result, retry_us)
-        )
+    def is_stalled(self, delivery: Delivery) -> bool:
+        """Whether claims cannot be made for now in this run's database."""
+        return self.claim_writers[self._position(delivery.ticket)].is_stalled
+
+    @property
+    def is_any_stalled(self) -> bool:
+        return any(writer.is_stalled for writer in self.claim_writers)
+
+    def ask(self, deliveries: Sequence[Delivery]) -> None:
+        """Claim these runs, unless that is under way. Each delivery gets a verdict, at once or from a thread."""
+        asked = set()
+        with self._lock:
+            for delivery in deliveries:
+                delivery.is_wanted = True
+                if delivery.is_asking or delivery.verdict or self.is_stalled(delivery):
+                    continue
+                position = self._position(delivery.ticket)
+                if self._must_wait(delivery):
+                    delivery.verdict = _ASK_AGAIN
+                    self.ending_writers[position].wake()
+                    continue
+                delivery.is_copy = self._held.setdefault(delivery.attempt, delivery) is not delivery
+                delivery.is_asking = True
+                self.claim_writers[position].waiting.append(delivery)
+                asked.add(position)
+        for position in asked:
+            self.claim_writers[position].wake()
+
+    def release(self, delivery: Delivery) -> None:
+        """Undo the claim of a task that has not begun, or the asking for it. It may ask again later."""
+        with self._lock:
+            delivery.is_wanted, delivery.verdict = False, None
+            if not delivery.is_asking and self._held.get(delivery.attempt) is delivery:
+                self._record(delivery, "returned", None)
+
+    def release_unstarted(self, won_before_s: float = inf) -> bool:
+        """Release every claim that the pool has not been given, or only the old ones. Returns whether any was."""
+        with self._lock:
+            found = [
+                one
+                for one in self._held.values()
+                if not one.is_handed_on
+                and (one.answered_s < won_before_s if one.verdict else won_before_s == inf)
+            ]
+            for delivery in found:
+                self.release(delivery)
+        return bool(found)
+
+    def let_go(self, delivery: Delivery) -> None:
+        """Forget a message that leaves this worker without having run."""
+        self.release(delivery)
+        self.received.discard(delivery.ticket.id)
+        requests.detach(delivery.message)
+        if delivery.request is not None:
+            requests.detach(delivery.request)
+
+    def report(self, delivery: Delivery, outcome: End, error: str | None) -> None:
+        """Record how a task ended. Celery may end one that has no claim, as when it cannot read its message."""
+        self.received.discard(delivery.ticket.id)
+        with self._lock:
+            if delivery.verdict and self._held.get(delivery.attempt) is delivery:
+                self._record(delivery, outcome, error)
+            elif not delivery.withdrawal:
+                self.release(delivery)
+                if outcome == "failed" or outcome == "missed" or outcome == "cancelled":
+                    self.report_unclaimed(delivery.ticket, outcome, error)
 
     def report_unclaimed(self, ticket: Ticket, state: RunState, error: str | None) -> None:
         now_us = self.context.clock.now_us()
         ending = Ending(ticket.id, state, now_us, error, ticket.attempt, only_from=("sending", "sent"))
-        self.clerk_of(ticket).reporter.report(ending)
+        self.ending_writers[self._position(ticket)].add(ending)
+
+    def handed_on(self) -> list[Delivery]:
+        """Return the deliveries that the pool, or a task's own strategy, has been given and has not ended."""
+        with self._lock:
+            return [one for one in self._held.values() if one.is_handed_on]
+
+    def request_named(self, task_id: str) -> Any:
+        """Return the request of the claimed task that has this id, or None."""
+        with self._lock:
+            return next((one.request for one in self._held.values() if one.task_id == task_id), None)
 
     def finish(self) -> bool:
-        """Write what is left. Returns whether SQL then knows the end of every run."""
+        """Write what is left, once the pool has stopped. Returns whether SQL then knows the end of every run."""
+        self.release_unstarted()
+        for delivery in self.handed_on():
+            if delivery.handle or not requests.has_begun(delivery.request):
+                delivery.end("returned")
         until_s = time.monotonic() + _LAST_WRITES_S
-        while time.monotonic() < until_s:
-            is_done = all(clerk.is_done for clerk in self.clerks)
-            unstarted = [tracked for tracked in self.claimed.copy().values() if self._is_unstarted(tracked)]
-            if is_done and not unstarted:
-                break
-            for tracked in unstarted if is_done else ():
-                self.report(tracked, "returned", "Its worker shut down before it began.")
+        while time.monotonic() < until_s and not self._is_written():
             time.sleep(0.01)
-        return not self.claimed
+        return not self._held and not self._unrecorded
 
-    def _clerk(self, database: Database) -> Clerk:
-        courier = Courier(self.context, database)
-        claimer = Claimer(database, self.id, self._on_verdicts)
-        return Clerk(claimer, Reporter(database, courier, self._on_recorded), courier)
+    def _is_written(self) -> bool:
+        with self._lock:
+            is_asking = any(one.is_asking for one in self._held.values())
+            return not is_asking and all(writer.is_done for writer in self.ending_writers)
 
-    def _is_unstarted(self, tracked: Tracked) -> bool:
-        return not tracked.has_ended and not tracked.reached_pool
+    def _must_wait(self, delivery: Delivery) -> bool:
+        """Whether the store cannot answer yet, because it has not heard all that this worker knows of the run."""
+        attempt, ticket = delivery.attempt, delivery.ticket
+        if attempt in self._unrecorded or ((first := self._held.get(attempt)) and first.is_asking):
+            return True
+        # A node sent the run again while this worker was silent, and the earlier attempt may yet succeed.
+        earlier = ticket.id, ticket.attempt - 1
+        return ticket.kind == "run" and (earlier in self._held or earlier in self._unrecorded)
 
-    def _on_verdicts(self, database: Database, asked: Sequence[Claim], refusals: dict[Ticket, str]) -> None:
-        self._pardon_replays(database, [claim.ticket for claim in asked if claim.ticket not in refusals])
-        for claim in asked:
-            refusal, attempt = refusals.get(claim.ticket), claim.ticket[:2]
-            self.verdicts.append((self.claimed.pop(attempt) if refusal else self.claimed[attempt], refusal))
-        self.on_verdicts()
+    def _record(self, delivery: Delivery, outcome: End, error: str | None) -> None:
+        ticket, now_us = delivery.ticket, self.context.clock.now_us()
+        del self._held[delivery.attempt]
+        self._unrecorded.add(delivery.attempt)
+        retry_us = now_us + round(delivery.retry_in_s * SECOND_US)
+        self.ending_writers[self._position(ticket)].add(
+            Ending(
+                ticket.id, outcome, now_us, error, ticket.attempt, self.id, None, delivery.result, retry_us
+            )
+        )
 
-    def _pardon_replays(self, database: Database, won: Sequence[Ticket]) -> None:
-        """Celery refuses a revoked id for hours. Had the replay itself been revoked, its claim would have failed."""
-        for ticket in won:
-            if ticket.attempt and (task_id := self.claimed[ticket[:2]].request.id) in worker_state.revoked:
-                found = database.execute(partial(claims.holders, database=database, ids=[ticket.id]))
-                if any(holder.replayed_attempt for holder in found.values()):
-                    worker_state.revoked.discard(task_id)
+    def _on_verdicts(self, deliveries: Sequence[Delivery], verdicts: Sequence[Verdict | None]) -> None:
+        """A verdict is None if the write failed, after which the claim may or may not have been committed."""
+        now_s = time.monotonic()
+        with self._lock:
+            for delivery, verdict in zip(deliveries, verdicts, strict=True):
+                delivery.is_asking, delivery.answered_s = False, now_s
+                if not delivery.is_copy:
+                    if verdict and verdict.answer is not Answer.START:
+                        del self._held[delivery.attempt]
+                    elif verdict is None or not delivery.is_wanted:
+                        self._record(delivery, "returned", None)
+                if delivery.is_wanted:
+                    delivery.verdict = verdict or _ASK_AGAIN
+        self.on_answers()
 
     def _on_recorded(self, endings: Sequence[Ending]) -> None:
-        for ending in endings:
-            if ending.worker:
-                self.claimed.pop((ending.id, ending.attempt), None)
+        with self._lock:
+            self._unrecorded.difference_update((one.id, one.attempt) for one in endings if one.worker)
 
-    def _row_of(self, tracked: Tracked) -> NewRun:
-        """With its message if that can be kept, so that it can run again."""
-        request, (id, *_) = tracked.request, tracked.ticket
-        task, task_id = fit_name(request.type) or "", fit_name(request.id)
-        row = NewRun(id, tracked.ticket.partition, 2, due_of_run(id), task, task_id, None, None)
-        with suppress(InvalidError):
-            message = Message.from_delivery(request.message, self.context.app)
-            row = run_of(self.context, message, id, row.due_us)
-        return row._replace(schedule=fit_name(request.message.headers.get(SCHEDULE_HEADER)))
+    def _position(self, ticket: Ticket) -> int:
+        return (
+            self.context.store.of_partition(ticket.partition).position if len(self.claim_writers) > 1 else 0
+        )

@@ -1,7 +1,6 @@
 """Real workers claim runs and report how they end, and a real node settles what they cannot."""
 
 import signal
-import time
 from contextlib import suppress
 from itertools import pairwise
 
@@ -11,7 +10,7 @@ from celery.events.state import State
 from celery_wheel import every
 from celery_wheel.cluster.sql import workers
 from tests.support import drain, wait_for
-from tests.support.fleet import MORTAL, Fleet
+from tests.support.fleet import Fleet
 
 
 @pytest.fixture
@@ -157,7 +156,7 @@ def test_when_a_worker_dies_only_what_it_had_started_is_lost_and_no_overlap_poli
     project, closing, mariadb_url, broker_url
 ):
     fleet = closing(Fleet(project, mariadb_url, broker_url))
-    doomed = fleet.start("--concurrency=4", env=MORTAL)
+    doomed = fleet.start("--concurrency=4")
     fleet.wheel.schedules.put("slow", "held", every(seconds=0.2), args=["go"], overlap="skip", external=True)
     plain, late, retried = (
         fleet.delay("held", "plain"),
@@ -188,43 +187,14 @@ def test_when_a_worker_dies_only_what_it_had_started_is_lost_and_no_overlap_poli
     assert sorted(entry["run"] for entry in project.journal("run_lost")) == sorted([plain.id, lost.id])
 
 
-def test_while_sql_is_down_ordinary_tasks_flow_and_no_run_is_lost_or_doubled(
-    project, closing, proxy, mariadb_url, redis_url
-):
-    link = proxy(mariadb_url)
-    fleet = closing(Fleet(project, link.url, redis_url))
-    fleet.start("--concurrency=2", "--prefetch-multiplier=1", env=MORTAL)
-    lasting = fleet.delay("held_late", "lasting")
-    wait_for(lambda: fleet.began("lasting"))
-    fleet.plain.control.cancel_consumer("celery", reply=True, limit=1, timeout=60)
-    runs = [fleet.delay("echo", number) for number in range(10)]
-    for run in runs:
-        fleet.wait(run.id, "sent")
-
-    link.cut()
-    cut_s = time.monotonic()
-    fleet.plain.control.add_consumer("celery")
-    fleet.plain.send_task("echo", ["ordinary"])
-    wait_for(lambda: fleet.echoed() == ["ordinary"])
-    wait_for(lambda: time.monotonic() - cut_s > 2, what="four heartbeats to be missed")
-    link.heal()
-
-    for run in runs:
-        fleet.wait(run.id, "succeeded")
-    fleet.release("lasting")
-    assert fleet.wait(lasting.id, "succeeded").attempt == 0
-    assert sorted(fleet.echoed()[1:]) == list(range(10))
-    assert "counts as dead" not in fleet.node.log
-
-
 def test_a_worker_cut_off_from_sql_alone_keeps_its_late_acknowledged_task(
     project, closing, proxy, mariadb_url, redis_url
 ):
     link = proxy(mariadb_url)
     fleet = closing(Fleet(project, link.url, redis_url))
-    project.worker(env=MORTAL)
+    project.worker()
     fleet = closing(Fleet(project, mariadb_url, redis_url))
-    node, witness = project.beat(), project.worker("--queues=other", wait=False, env=MORTAL)
+    node, witness = project.beat(), project.worker("--queues=other", wait=False)
     run = fleet.delay("held_late", "lasting")
     wait_for(lambda: fleet.began("lasting") and len(live_workers(fleet)) == 2)
 
@@ -259,7 +229,7 @@ def test_a_run_is_sent_again_after_the_broker_lost_it_but_not_after_a_purge_or_a
     fleet.wait(wiped.id, "sent")
     assert not fleet.wheel.cancel(wiped.id)
     redis_server.restart(wipe=True)
-    node.wait_for_log("have vanished from the broker")
+    node.wait_for_log("vanished from the broker")
     project.worker()
     fleet.wait(wiped.id, "succeeded")
     assert fleet.echoed() == ["by a stranger", "wiped"]

@@ -1,30 +1,20 @@
 """A project with tasks that end in every way, and clients of it in the test's own process."""
 
-from types import SimpleNamespace
-
 from celery import Celery
 
 from celery_wheel import Wheel
 from celery_wheel.node.maintenance.history import HistoryPruner
+from celery_wheel.runs.rules.tickets import Answer, Claim
 from celery_wheel.runs.sql import claims
 from tests.support.waiting import wait_for
 
-# The environment of a worker that counts as dead after the usual three missed heartbeats.
-MORTAL = {"MORTAL": "1"}
-
 TASKS = """
-    from unittest import mock
     from celery import signals as celery_signals
     from celery_wheel import signals
 
     if os.environ.get("WITHOUT_PLUGIN"):
         app.conf.wheel_url = None
-
-    # Heartbeats are frequent here, and a busy machine must not make a worker seem dead.
-    @celery_signals.worker_init.connect
-    def outlast_stalls(**_):
-        if not os.environ.get("MORTAL"):
-            mock.patch("celery_wheel.worker.heartbeat.MISSES", 600).start()
+    app.conf.wheel_url = os.environ.get("OTHER_WHEEL_URL") or app.conf.wheel_url
 
     def hold(label):
         record("began", label=label)
@@ -128,13 +118,14 @@ class Fleet:
         return [entry["args"][0] for entry in self.project.journal("echo")]
 
 
-def claim(database, ticket, worker="w", part=None):
+def claim(database, ticket, worker="w", part=None, **details):
     """Claims a run as a worker would, and returns whether it may start."""
-    asked = [claims.Claim(ticket, False, "celery", part)]
-    rest = database.execute(lambda connection: claims.take_free(connection, database, asked, worker))
-    return not database.transact(lambda connection: claims.settle(connection, database, rest, worker))
+    asked = [Claim(ticket, False, "celery", part=part, **details)]
+    rest = database.execute(lambda connection: claims.take_plain(connection, database, asked, worker))
+    verdicts = database.transact(lambda connection: claims.settle(connection, database, rest, worker))
+    return all(verdict.answer is Answer.START for verdict in verdicts)
 
 
 def prune(database, settings):
     """Prunes the history once, as a node would."""
-    HistoryPruner(database, SimpleNamespace(is_caretaker=True), settings).step()
+    HistoryPruner(database, settings).run()

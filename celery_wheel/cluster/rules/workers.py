@@ -5,9 +5,12 @@ from typing import Literal
 
 from celery_wheel.base.resources import Resources
 
+# A worker that has missed this many heartbeats is dead, unless the broker has a sign of it.
 MISSES = 3
-# The key under which a worker gives its id in `celery inspect stats`.
-STATS_KEY = "wheel_worker"
+# One that only keeps its connection to the broker open, as a frozen process does, is dead after this many.
+MISSES_WHILE_CONNECTED = 60
+# A worker lists no more than this many of the runs that it holds.
+MOST_LISTED = 2000
 
 
 @dataclass(frozen=True)
@@ -24,15 +27,17 @@ class WorkerStatus:
     overloaded: bool = False
     recent_wait_s: float | None = None
     resources: Resources = field(default_factory=Resources)
-    # Runs that it has received and not yet claimed.
+    # Runs that it has received and not yet started.
     holding: tuple[str, ...] = ()
+    # How many messages it has had from each queue. Those whose queue it cannot tell are under "".
+    delivered: dict[str, int] = field(default_factory=dict)
     # Whether its pool can stop a task that has begun.
     can_stop: bool = True
 
 
 @dataclass(frozen=True)
 class StoredWorker:
-    """`id` is new for each process, and is what a run's `worker` names."""
+    """A worker's last heartbeat. `id` is new for each process, and is what a run's `worker` names."""
 
     id: str
     started_us: int

@@ -25,7 +25,10 @@ def heartbeat(connection: Connection, database: Database, worker: StoredWorker) 
 
 
 def live(connection: Connection, database: Database, now_us: int) -> list[StoredWorker]:
-    """A worker reports to every database, so any one of them has the whole list."""
+    """Return the workers whose heartbeats outlast this time.
+
+    A worker reports to every database, so any one of them has the whole list.
+    """
     query = select(workers).where(database.holds(workers), workers.c.expires_us > now_us)
     return [
         StoredWorker(
@@ -35,11 +38,16 @@ def live(connection: Connection, database: Database, now_us: int) -> list[Stored
     ]
 
 
+def is_alive(connection: Connection, database: Database, id: str | None, now_us: int) -> bool:
+    query = select(workers.c.expires_us).where(database.holds(workers), workers.c.id == id)
+    return (connection.scalar(query) or 0) > now_us
+
+
 def remove(connection: Connection, database: Database, ids: Collection[str]) -> None:
     connection.execute(delete(workers).where(database.holds(workers), workers.c.id.in_(ids)))
 
 
 def note_possible_loss(connection: Connection, database: Database, now_us: int) -> None:
-    """A message that was sent before now may have been lost."""
+    """Record that a message which was sent before now may have been lost."""
     later = update(namespaces).where(database.holds(namespaces), namespaces.c.possible_loss_us < now_us)
     connection.execute(later.values(possible_loss_us=now_us))

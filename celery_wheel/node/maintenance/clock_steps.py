@@ -4,10 +4,9 @@ import logging
 from functools import partial
 
 from celery_wheel.base.clock import CORRECTION_US
-from celery_wheel.base.process.service import Service
 from celery_wheel.cluster.sql import nodes
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import CHUNK
+from celery_wheel.db.queries import CHUNK
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.sql import ScheduleFilter
 
@@ -16,16 +15,15 @@ logger = logging.getLogger(__name__)
 EVERY_S = 10.0
 
 
-class ClockStepCorrector(Service):
-    """Any node that notices does this, since doing it twice changes nothing more."""
+class ClockStepCorrector:
+    """Rewinds the schedules. Any node that notices does so, since doing it twice changes nothing more."""
 
     def __init__(self, database: Database) -> None:
-        super().__init__()
         self._database = database
         self._corrections = 0
         self._has_looked_back = False
 
-    def step(self) -> float:
+    def run(self) -> float:
         database, corrections = self._database, self._database.clock.corrections
         if corrections != self._corrections or (not self._has_looked_back and self._was_ahead()):
             logger.warning("The database's clock was set back by hours. Schedules go on from the new time.")

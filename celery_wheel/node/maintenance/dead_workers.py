@@ -1,86 +1,143 @@
 """Settles the runs of workers that have died."""
 
 import logging
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
+from kombu import Connection as Broker
 from sqlalchemy import Connection
 
 from celery_wheel.base.errors import BrokerError
 from celery_wheel.base.instants import SECOND_US
-from celery_wheel.base.process.service import Service
-from celery_wheel.broker.data_loss import roll_call
-from celery_wheel.broker.queues import asking
-from celery_wheel.cluster.rules.workers import MISSES
+from celery_wheel.broker.data_loss import is_connected, roll_call
+from celery_wheel.broker.queues import asking, queue_depth
+from celery_wheel.cluster.rules.workers import MISSES, MISSES_WHILE_CONNECTED, StoredWorker
 from celery_wheel.cluster.sql import workers
+from celery_wheel.compat.worker import unacked
 from celery_wheel.db.database import Database
-from celery_wheel.node.maintenance.lost_messages import LostMessageFinder
-from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.runs.announcing import announce
-from celery_wheel.runs.rules.endings import Ending
-from celery_wheel.runs.sql import endings, sweeping
+from celery_wheel.runs.rules.endings import MOST_DEATHS, Ending
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.tickets import ticket_of
+from celery_wheel.runs.sql import sweeping
+from celery_wheel.runs.sql.endings import Ended
+from celery_wheel.runs.sql.sweeping import Survey
+from celery_wheel.workflows.sql import lifecycle
 
 logger = logging.getLogger(__name__)
 
+# For how many intervals after a worker's death its messages may still be on their way to another worker.
+_REDELIVERY_INTERVALS = 12
 
-class DeadWorkerReaper(Service):
+
+class DeadWorkerReaper:
+    """A run whose message the broker still has goes on. Only one whose message was acknowledged is lost.
+
+    `search` is then given the same survey, so that an idle node asks one statement for both.
+    """
+
     def __init__(
-        self,
-        app: Any,
-        database: Database,
-        ownership: Ownership,
-        searcher: LostMessageFinder,
-        interval_s: float,
+        self, app: Any, database: Database, interval_s: float, search: Callable[[Survey], None]
     ) -> None:
-        super().__init__()
-        self._app, self._database, self._ownership, self._searcher = app, database, ownership, searcher
-        self._interval_s, self._patience_us = interval_s, round(MISSES * interval_s * SECOND_US)
+        self._app, self._database, self._search = app, database, search
+        self._interval_s, self._interval_us = interval_s, round(interval_s * SECOND_US)
         self._steady_since_us = 0
         self._expected_by_us: int | None = None
+        # When each worker that still has runs was found dead.
+        self._died_us: dict[str | None, int] = {}
 
-    def step(self) -> float:
-        database, clock = self._database, self._database.clock
+    def run(self) -> float:
+        database, clock, patience_us = self._database, self._database.clock, MISSES * self._interval_us
         expected_by_us, self._expected_by_us = self._expected_by_us, None
-        if not self._ownership.is_caretaker:
-            return min(self._interval_s, 1)
-        now_us = clock.now_us()
-        survey = database.execute(
-            lambda connection: sweeping.survey(connection, database, now_us, self._patience_us)
-        )
+        survey = database.execute(lambda sql: sweeping.survey(sql, database, clock.now_us(), patience_us))
         # Silence means death only if the database was there to be told.
         if expected_by_us is None or clock.local_us() > expected_by_us:
             self._steady_since_us = clock.local_us()
-        is_steady = clock.local_us() - self._steady_since_us >= self._patience_us
-        if (survey.has_silent_workers or survey.has_orphans) and is_steady:
-            self._bury()
+        is_steady = clock.local_us() - self._steady_since_us >= patience_us
         # The dispatcher tells of the broker's failures.
         with suppress(BrokerError):
-            self._searcher.search(survey)
-        self._expected_by_us = clock.local_us() + round(
-            (self._interval_s + max(self._interval_s, 1)) * SECOND_US
-        )
+            if (survey.has_silent_workers or survey.has_orphans) and is_steady:
+                with asking(self._app) as broker:
+                    self._reap(broker)
+            self._search(survey)
+        self._expected_by_us = clock.local_us() + self._interval_us + max(self._interval_us, 2 * SECOND_US)
         return self._interval_s
 
-    def _bury(self) -> None:
+    def _reap(self, broker: Broker) -> None:
         database, now_us = self._database, self._database.clock.now_us()
-        answering: set[str | None] = set()
         # One that is cut off only from the database still runs its tasks.
-        with suppress(BrokerError), asking(self._app) as broker:
-            answering.update(roll_call(self._app, broker).values())
+        answering = set(roll_call(self._app, broker).values())
+        with database.connect() as connection:
+            known = workers.live(connection, database, 0)
+            orphans = sweeping.orphans(connection, database, now_us, MISSES * self._interval_us)
+        silent_us = {run.worker: run.started_us or 0 for run in orphans}
+        silent_us |= {one.id: one.seen_us for one in known if one.expires_us <= now_us}
+        self._died_us = {
+            id: self._died_us.get(id, now_us)
+            for id, since_us in silent_us.items()
+            if id and id not in answering and not self._is_blocked(broker, id, known, now_us - since_us)
+        }
+        orphans = [run for run in orphans if run.worker in self._died_us]
+        tags = _unacknowledged(broker, orphans)
+        held = {id for one in known if one.id not in self._died_us for id in one.status.holding}
+        returned = {run.id for run in orphans if run.redelivered or run.id in tags or run.id in held}
+        awaited = self._awaiting_redelivery(
+            broker, [run for run in orphans if run.id not in returned], now_us
+        )
+        endings = [_ending(run, run.id in returned, now_us) for run in orphans if run.id not in awaited]
+        dead = [one.id for one in known if one.id in self._died_us]
 
-        def bury(connection: Connection) -> tuple[set[str], list[endings.Ended]]:
-            lost = [
-                Ending(id, "abandoned", now_us, f"Its worker {worker} died.", attempt, worker, ["running"])
-                for id, attempt, worker in sweeping.orphans(connection, database, now_us, self._patience_us)
-                if worker not in answering
-            ]
-            dead = {id for id in sweeping.silent_workers(connection, database, now_us) if id not in answering}
+        def bury(connection: Connection) -> list[Ended]:
             if dead:
                 workers.remove(connection, database, dead)
                 workers.note_possible_loss(connection, database, now_us)
-            return dead, endings.end(connection, database, lost, now_us)
+            return lifecycle.end(connection, database, endings, now_us)
 
-        dead, ended = database.transact(bury)
-        for worker in sorted(dead):
+        ended = database.transact(bury)
+        for worker in dead:
             logger.warning("The worker %s has missed %d heartbeats, and counts as dead.", worker, MISSES)
         announce(ended)
+        for run in orphans:
+            if run.id in tags and run.deaths < MOST_DEATHS and not run.redelivered:
+                unacked.restore(broker.default_channel, tags[run.id])
+
+    def _is_blocked(self, broker: Broker, id: str, known: Sequence[StoredWorker], silent_us: int) -> bool:
+        """Whether a silent worker's process seems to exist still, as when its task holds the GIL."""
+        if silent_us > MISSES_WHILE_CONNECTED * self._interval_us:
+            return False
+        # Of the workers that have had a name, the broker knows only the latest.
+        names = {one.status.hostname: one.id for one in sorted(known, key=lambda one: one.started_us)}
+        return is_connected(self._app, broker, id, next((name for name in names if names[name] == id), None))
+
+    def _awaiting_redelivery(self, broker: Broker, orphans: Sequence[RunRecord], now_us: int) -> set[str]:
+        """Return the runs whose messages RabbitMQ may have put back in a queue that no worker has got to yet."""
+        if broker.transport.driver_type != "amqp":
+            return set()
+        waited = {run.id: (now_us - self._died_us[run.worker]) / self._interval_us for run in orphans}
+        queues = {queue for queue in {run.queue for run in orphans} if queue and queue_depth(broker, queue)}
+        # A worker that has just had one needs an interval to say so.
+        return {
+            run.id
+            for run in orphans
+            if waited[run.id] < (_REDELIVERY_INTERVALS if run.queue in queues else 1)
+        }
+
+
+def _ending(run: RunRecord, is_returned: bool, now_us: int) -> Ending:
+    why = f"Its worker {run.worker} died."
+    ending = Ending(run.id, "abandoned", now_us, why, run.attempt, run.worker, ["running"], by_death=True)
+    return ending._replace(outcome="returned") if is_returned else ending
+
+
+def _unacknowledged(broker: Broker, orphans: Collection[RunRecord]) -> dict[str, str]:
+    """Return the delivery tag of each of these runs whose message Redis still holds for a worker."""
+    if not orphans or broker.transport.driver_type != "redis":
+        return {}
+    attempts = {(run.id, run.attempt) for run in orphans}
+    return {
+        ticket.id: tag
+        for tag, headers in unacked.unacknowledged(broker.default_channel)
+        if (ticket := ticket_of(headers, headers.get("id"), headers.get("retries")))
+        and (ticket.id, ticket.attempt) in attempts
+    }

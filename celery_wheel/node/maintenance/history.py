@@ -3,9 +3,7 @@
 from functools import partial
 
 from celery_wheel.base.instants import SECOND_US
-from celery_wheel.base.process.service import Service
 from celery_wheel.db.database import Database
-from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.runs.rules.states import RunState
 from celery_wheel.runs.sql import sweeping
 from celery_wheel.settings import Settings
@@ -17,23 +15,23 @@ _EVERY_S = 120.0
 _SAFE_S = 30 * 86_400
 
 
-class HistoryPruner(Service):
-    def __init__(self, database: Database, ownership: Ownership, settings: Settings) -> None:
-        super().__init__()
-        self._database, self._ownership = database, ownership
+class HistoryPruner:
+    """Keeps each finished run for as long as the settings say for its state."""
+
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
         self._has_workflows = bool(settings.url)
         self._every_s = min(_EVERY_S, max(settings.history, 1))
         self._kept_s: dict[tuple[RunState, ...], float] = {
-            ("succeeded", "cancelled"): settings.history,
+            ("succeeded",): settings.history,
+            ("cancelled",): settings.history,
             ("failed", "lost", "missed"): settings.failure_history,
             # Without wheel_url nothing is claimed, and this is how every run ends.
             ("untracked",): max(settings.history, _SAFE_S if settings.url else 0),
         }
 
-    def step(self) -> float:
+    def run(self) -> float:
         database, began_us = self._database, self._database.clock.local_us()
-        if not self._ownership.is_caretaker:
-            return min(self._every_s, 5)
         now_us = database.clock.now_us()
         has_more = False
         for states, kept_s in self._kept_s.items():

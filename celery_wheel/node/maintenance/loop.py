@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from celery_wheel.base.instants import SECOND_US
@@ -11,7 +10,7 @@ from celery_wheel.db.database import Database
 from celery_wheel.node.maintenance.clock_steps import ClockStepCorrector
 from celery_wheel.node.maintenance.dead_workers import DeadWorkerReaper
 from celery_wheel.node.maintenance.history import HistoryPruner
-from celery_wheel.node.maintenance.lost_messages import LostMessageFinder
+from celery_wheel.node.maintenance.lost_messages import BrokerWatcher, LostMessageFinder
 from celery_wheel.node.maintenance.retired_entries import RetiredEntryPruner
 from celery_wheel.settings import Settings
 
@@ -36,17 +35,20 @@ class Maintenance(Service):
     ) -> None:
         super().__init__("maintenance")
         self._clock, self._is_caretaker = database.clock, is_caretaker
-        caretaker: Any = SimpleNamespace(is_caretaker=True)
         self._jobs = [
-            _Job(ClockStepCorrector(database).step, is_caretakers=False),
-            _Job(RetiredEntryPruner(database, caretaker).step),
-            _Job(HistoryPruner(database, caretaker, settings).step),
+            _Job(ClockStepCorrector(database).run, is_caretakers=False),
+            _Job(RetiredEntryPruner(database).run),
+            _Job(HistoryPruner(database, settings).run),
         ]
+        self._watcher: BrokerWatcher | None = None
+        # Without wheel_url no worker claims or reports.
         if settings.url:
-            finder = LostMessageFinder(app, database, lambda: database.namespace)
-            self._jobs.append(
-                _Job(DeadWorkerReaper(app, database, caretaker, finder, settings.heartbeat_interval).step)
+            interval_s = settings.heartbeat_interval
+            self._watcher = BrokerWatcher(app, database, interval_s)
+            reaper = DeadWorkerReaper(
+                app, database, interval_s, LostMessageFinder(app, database, interval_s).search
             )
+            self._jobs[:0] = _Job(self._watcher.run, is_caretakers=False), _Job(reaper.run)
 
     def step(self) -> float:
         failure, waits_s = None, []
@@ -64,3 +66,8 @@ class Maintenance(Service):
         if failure:
             raise failure
         return max(min(waits_s), 0)
+
+    def stop(self, timeout_s: float = 5.0) -> None:
+        super().stop(timeout_s)
+        if self._watcher and not self.busy_s:
+            self._watcher.close()

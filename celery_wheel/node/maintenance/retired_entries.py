@@ -1,12 +1,10 @@
-"""Removes what has outlived its use, a little at a time."""
+"""Deletes schedules that were retired long ago, and the rows of nodes that have left."""
 
 from sqlalchemy import Connection
 
 from celery_wheel.base.instants import SECOND_US
-from celery_wheel.base.process.service import Service
 from celery_wheel.cluster.sql import nodes
 from celery_wheel.db.database import Database
-from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.sql import ScheduleFilter
 
@@ -15,14 +13,13 @@ RETIRED_KEPT_US = 30 * DAY_US
 _EVERY_S = 600.0
 
 
-class RetiredEntryPruner(Service):
-    def __init__(self, database: Database, ownership: Ownership) -> None:
-        super().__init__()
-        self._database, self._ownership = database, ownership
+class RetiredEntryPruner:
+    """Gives an entry that has left the code a month in which to come back."""
 
-    def step(self) -> float:
-        if not self._ownership.is_caretaker:
-            return 30.0
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def run(self) -> float:
         self._database.transact(self._tidy)
         return _EVERY_S
 

@@ -1,132 +1,171 @@
 """A worker takes a run, so that no other copy of its message can."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from sqlalchemy import Connection, bindparam, func, select, update
+from sqlalchemy import Connection, bindparam, func, or_, select
 
+from celery_wheel.base.instants import SECOND_US
+from celery_wheel.cluster.sql import nodes, workers
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import chunks, insert_many, using
-from celery_wheel.db.statements.expanded import IS_LISTED, on_ids
-from celery_wheel.runs.rules.states import RunState
-from celery_wheel.runs.rules.tickets import CLAIMABLE, Ticket
-from celery_wheel.runs.sql.delays import NEW_COLUMNS, NewRun
-from celery_wheel.store.schema import pruned_parts, runs
+from celery_wheel.db.queries import using
+from celery_wheel.runs.rules.moves import Move
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.tickets import Answer, Circumstances, Claim, Ticket, Verdict, judge
+from celery_wheel.runs.sql import rows
+from celery_wheel.runs.sql.moves import MoveStatement, save
+from celery_wheel.store.schema import CAN_BE_SENT, pruned_parts, runs, schedules
 
-CANCELLED = "is cancelled"
+# A node that has been seen this lately can be relied on to send a run again.
+_LATELY_US = 60 * SECOND_US
+_TURN_CHECK_US = SECOND_US
 
-_BY_ID = (runs.c.id.in_(bindparam("ids")), runs.c.namespace == bindparam("space"))
-_READ = using(select(*runs.c["id", "state", "attempt", "worker", "replayed_attempt"]), runs).where(*_BY_ID)
-_TAKE = (
-    using(update(runs), runs)
-    .where(IS_LISTED, runs.c.namespace == bindparam("space"))
-    .values(state="running", next_check_us=None, pending=None, finished_us=None)
-    .values(attempt=bindparam("of_attempt"), worker=bindparam("by"), acks_late=bindparam("late"))
+_TAKEN: dict[str, Any] = {
+    **dict.fromkeys(("next_check_us", "pending", "finished_us", "redelivered", "held_by")),
+    "worker": bindparam("by"),
+    "acks_late": bindparam("late"),
+    "started_us": bindparam("now_us"),
     # The node records these only a moment after it has sent the run, and leaves a claimed one alone.
-    .values(
-        started_us=bindparam("now_us"),
-        sent_us=func.coalesce(runs.c.sent_us, bindparam("now_us")),
-        queue=func.coalesce(runs.c.queue, bindparam("from_queue")),
-    )
+    "sent_us": func.coalesce(runs.c.sent_us, bindparam("now_us")),
+    "queue": func.coalesce(runs.c.queue, bindparam("from_queue")),
+}
+# Runs about which `judge` would have nothing to say.
+_TAKE_PLAIN = MoveStatement(
+    Move.CLAIM,
+    runs.c.attempt == 0,
+    runs.c.deaths == 0,
+    runs.c.exclusive.is_not(True),
+    or_(runs.c.start_by_us.is_(None), runs.c.start_by_us >= bindparam("now_us")),
+    **_TAKEN,
 )
-_TAKE_IF_FREE = _TAKE.where(runs.c.attempt == bindparam("of_attempt"), runs.c.state.in_(CLAIMABLE))
+_LOCK_FREE = using(rows.SELECT_SMALL, runs).where(rows.IS_LISTED).with_for_update(skip_locked=True)
+_SENDABLE = using(select(runs.c.id), runs).where(rows.IS_LISTED, CAN_BE_SENT)
 
 
-class Claim(NamedTuple):
-    ticket: Ticket
-    acks_late: bool
-    queue: str | None
-    # The row to make, for a part.
-    part: NewRun | None = None
-
-
-class Holder(NamedTuple):
-    state: RunState
-    attempt: int
-    worker: str | None
-    replayed_attempt: int | None = None
-
-
-def take_free(
+def take_plain(
     connection: Connection, database: Database, claims: Sequence[Claim], worker: str
 ) -> list[Claim]:
-    """The usual case, in one statement. Returns the claims that `settle` must decide, won or not."""
-    rest, alike = list[Claim](), defaultdict[object, list[Claim]](list)
+    """Win the usual claims with one statement. Returns those that `settle` must judge, whether won or not."""
+    rest, alike = list[Claim](), defaultdict[tuple[bool, str | None], list[Claim]](list)
     for claim in claims:
-        if claim.part is None:
-            alike[claim.ticket.attempt, claim.acks_late, claim.queue].append(claim)
-        else:
-            rest.append(claim)
-    for some in alike.values():
-        ids = [claim.ticket.id for claim in some]
-        if on_ids(connection, _TAKE_IF_FREE, ids, _values(database, some[0], worker)).rowcount < len(ids):
+        is_plain = claim.ticket.attempt == 0 and claim.part is None and not claim.is_copy
+        (alike[claim.acks_late, claim.queue] if is_plain else rest).append(claim)
+    for (acks_late, queue), some in alike.items():
+        values = {"by": worker, "late": acks_late, "from_queue": queue, "now_us": database.clock.now_us()}
+        if _TAKE_PLAIN.apply(connection, database, [one.ticket.id for one in some], **values) < len(some):
             rest += some
     return rest
 
 
-def settle(
-    connection: Connection, database: Database, claims: Sequence[Claim], worker: str
-) -> dict[Ticket, str]:
-    """Why each refused claim was refused. It can be repeated after a failure whose outcome is unknown."""
+def settle(connection: Connection, database: Database, claims: Sequence[Claim], worker: str) -> list[Verdict]:
+    """Judge claims and make their moves, in a transaction. A run that another transaction has locked must wait.
+
+    What follows from a move is left to the caller: ending the run for `MISS`, and reopening it for `RECLAIM`.
+    """
+    now_us, ids = database.clock.now_us(), {claim.ticket.id for claim in claims}
     add_parts(connection, database, [claim.part for claim in claims if claim.part], None)
-    found = holders(connection, database, [claim.ticket.id for claim in claims], lock=True)
-    refusals = {}
+    before = {run.id: run for run in rows.by_ids(connection, database, _LOCK_FREE, ids)}
+    locked = rows.read(connection, database, ids - before.keys())
+    found, verdicts = dict(before), []
+    turns = _Turns(connection, database, before.values(), now_us)
     for claim in claims:
-        ticket = claim.ticket
-        if (holder := found.get(ticket.id)) is None:
-            refusals[ticket] = "has been pruned, or belongs to another wheel_url or wheel_namespace"
-        elif ticket.admits(holder.state, holder.attempt):
-            on_ids(connection, _TAKE, [ticket.id], _values(database, claim, worker))
-            found[ticket.id] = Holder("running", ticket.attempt, worker)
-        elif holder[:3] != ("running", ticket.attempt, worker):
-            refusals[ticket] = f"is {holder.state}" if holder.attempt == ticket.attempt else "has moved on"
-    return refusals
+        run, around = found.get(claim.ticket.id), Circumstances(now_us, worker)
+        if run and run.state == "running" and (run.worker != worker or claim.is_copy):
+            around = around._replace(
+                holder_is_alive=workers.is_alive(connection, database, run.worker, now_us)
+            )
+            around = around._replace(can_be_resent=_can_be_resent(connection, database, run, now_us))
+        elif run and (obstacle := turns.obstacle(run)):
+            can_be_resent = _can_be_resent(connection, database, run, now_us)
+            around = around._replace(obstacle=obstacle, can_be_resent=can_be_resent)
+        verdict = Verdict(Answer.ASK_AGAIN) if claim.ticket.id in locked else judge(claim, run, around)
+        if run:
+            found[run.id] = _after(run, claim, verdict, around)
+            turns.note(found[run.id])
+            if run.state == "running" and verdict.answer is Answer.DROP and not claim.mark:
+                # Should that have been the holder's own message after all, a node finds the run missing.
+                workers.note_possible_loss(connection, database, now_us)
+        verdicts.append(verdict)
+    save(connection, [(before[id], run) for id, run in found.items() if run is not before[id]])
+    return verdicts
+
+
+def _after(run: RunRecord, claim: Claim, verdict: Verdict, around: Circumstances) -> RunRecord:
+    """Return the run as a verdict leaves it."""
+    move, now_us, attempt = verdict.move, around.now_us, claim.ticket.attempt
+    if move is Move.DEFER:
+        return run._replace(state=move.target, next_check_us=now_us + _TURN_CHECK_US)
+    if move and verdict.answer is Answer.START:
+        taken: dict[str, Any] = dict.fromkeys(_TAKEN) | {
+            "worker": around.worker,
+            "acks_late": claim.acks_late,
+        }
+        taken |= {"started_us": now_us, "sent_us": run.sent_us or now_us, "queue": run.queue or claim.queue}
+        if move is Move.CLAIM_RETRY:
+            taken |= {"attempt": attempt, "own_retry_attempt": attempt, "start_by_us": None}
+        return run._replace(state=move.target, **taken)
+    if verdict.answer is Answer.DROP and claim.mark and (run.state, run.attempt) == ("running", attempt):
+        return run._replace(redelivered=True)
+    return run
+
+
+class _Turns:
+    """Tells which runs may not start yet. This is where any limit on starts belongs.
+
+    A node holds back the runs of a schedule that forbids overlap, but cannot know what the broker will bring back.
+    """
+
+    def __init__(
+        self, connection: Connection, database: Database, asked: Iterable[RunRecord], now_us: int
+    ) -> None:
+        # For each such schedule, the due time of each of its runs that is executing. Shards share theirs.
+        self._running: dict[str | None, dict[str, int]] = defaultdict(dict)
+        if names := sorted({run.schedule for run in asked if run.exclusive and run.schedule}):
+            # The schedule's row makes workers take turns at asking.
+            lock = using(select(schedules.c.name), schedules).order_by(schedules.c.name).with_for_update()
+            connection.execute(lock.where(database.holds(schedules), schedules.c.name.in_(names))).all()
+            query = using(select(*runs.c["id", "schedule", "due_us"]), runs, "state")
+            query = query.where(runs.c.state == "running", database.holds(runs), runs.c.schedule.in_(names))
+            for id, name, due_us in connection.execute(query):
+                self._running[name][id] = due_us
+
+    def obstacle(self, run: RunRecord) -> str | None:
+        if run.exclusive and any(due_us != run.due_us for due_us in self._running[run.schedule].values()):
+            return "must wait for another run of its schedule"
+        return None
+
+    def note(self, run: RunRecord) -> None:
+        if run.exclusive and run.state == "running":
+            self._running[run.schedule][run.id] = run.due_us
+
+
+def _can_be_resent(connection: Connection, database: Database, run: RunRecord, now_us: int) -> bool:
+    has_node = (nodes.last_seen_us(connection, database) or 0) > now_us - _LATELY_US
+    return has_node and bool(connection.scalar(_SENDABLE, {"ids": [run.id], "space": database.namespace}))
 
 
 def add_parts(
-    connection: Connection, database: Database, parts: Sequence[NewRun], next_check_us: int | None
+    connection: Connection, database: Database, parts: Sequence[RunRecord], next_check_us: int | None
 ) -> None:
     """Give rows to messages that came from the broker, unless they have had one."""
     if parts:
-        gone = set(
-            connection.scalars(
-                select(pruned_parts.c.id).where(pruned_parts.c.id.in_([one.id for one in parts]))
-            )
-        )
-        shared = (database.namespace, "waiting", database.clock.now_us(), None, next_check_us, True)
-        rows = [one + shared for one in parts if one.id not in gone]
-        insert_many(connection, runs, (*NEW_COLUMNS, "is_part"), rows)
+        query = select(pruned_parts.c.id).where(pruned_parts.c.id.in_([one.id for one in parts]))
+        pruned = set(connection.scalars(query))
+        new = [one for one in parts if one.id not in pruned]
+        shared = {"state": "waiting", "next_check_us": next_check_us, "is_part": True}
+        rows.insert(connection, database, new, database.clock.now_us(), strict=False, **shared)
 
 
-def holders(
-    connection: Connection, database: Database, ids: Sequence[str], lock: bool = False
-) -> dict[str, Holder]:
-    query = _READ.order_by(runs.c.id).with_for_update() if lock else _READ
-    return {
-        row.id: Holder(*row[1:])
-        for some in chunks(ids)
-        for row in connection.execute(query, {"ids": some, "space": database.namespace})
-    }
-
-
-def hold_retry(connection: Connection, database: Database, ticket: Ticket, retry: NewRun) -> None:
+def hold_retry(connection: Connection, database: Database, ticket: Ticket, retry: RunRecord) -> None:
     """Keep a task's own retry as its run's next attempt. A copy, or a cancelled run's retry, is dropped."""
-    holder = holders(connection, database, [ticket.id], lock=True).get(ticket.id)
-    if holder and ticket.admits(holder.state, holder.attempt):
-        cleared = dict.fromkeys(("worker", "sent_us", "started_us", "finished_us"))
-        statement = update(runs).where(runs.c.id == ticket.id).values(state="waiting", **cleared)
-        statement = statement.values(attempt=ticket.attempt, retry_attempt=ticket.attempt)
-        connection.execute(statement.values(next_check_us=retry.due_us, retry_message=retry.message))
-
-
-def _values(database: Database, claim: Claim, worker: str) -> dict[str, Any]:
-    ticket, acks_late, queue, _ = claim
-    return {
-        "space": database.namespace,
-        "of_attempt": ticket.attempt,
-        "by": worker,
-        "late": acks_late,
-        "from_queue": queue,
-        "now_us": database.clock.now_us(),
-    }
+    run = rows.read(connection, database, [ticket.id], lock=True).get(ticket.id)
+    if run and (ticket.overtakes(run) or (ticket.attempt == run.attempt and run.state in Move.DEFER.sources)):
+        attempts: dict[str, Any] = dict.fromkeys(
+            ("attempt", "retry_attempt", "own_retry_attempt"), ticket.attempt
+        )
+        cleared: dict[str, Any] = dict.fromkeys(
+            ("worker", "sent_us", "started_us", "finished_us", "start_by_us")
+        )
+        held = run._replace(state=Move.HOLD_RETRY.target, next_check_us=retry.due_us, **attempts, **cleared)
+        save(connection, [(run, held._replace(retry_message=retry.message))])

@@ -13,7 +13,7 @@ from celery_wheel.broker.message import Message
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
-from celery_wheel.runs.rules.states import Sendable
+from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sql import firing
 from celery_wheel.workflows.steps import StepBuilder
 
@@ -25,13 +25,13 @@ _RECORD_AFTER_S = 0.2
 _MOST_AT_ONCE = 50
 
 
-class Courier(Service):
+class StepPublisher(Service):
     """It tries each step once. What it drops is still in sending, so a node sends it or says why it cannot."""
 
     def __init__(self, context: Context, database: Database) -> None:
         super().__init__("sending of workflow steps")
         self._context, self._database = context, database
-        self._waiting: deque[Sendable] = deque()
+        self._waiting: deque[RunRecord] = deque()
         # The ids of those that were published, by queue and time. A node judges by the times what has vanished.
         self._unrecorded: dict[tuple[str | None, int], list[str]] = defaultdict(list)
         self._record_at_s = 0.0
@@ -44,7 +44,7 @@ class Courier(Service):
         """Without the task it could not tell which arguments to give it."""
         return task in self._context.app.tasks
 
-    def send(self, steps: Sequence[Sendable]) -> None:
+    def send(self, steps: Sequence[RunRecord]) -> None:
         if steps:
             self._waiting.extend(steps)
             self.wake()
@@ -67,7 +67,7 @@ class Courier(Service):
         self._context.app.set_current()
         return StepBuilder(self._context), Publisher(self._context.app)
 
-    def _publish(self, steps: list[Sendable]) -> None:
+    def _publish(self, steps: list[RunRecord]) -> None:
         (builder, publisher), built = self._tools, list[tuple[str, Message]]()
         for step in steps:
             try:

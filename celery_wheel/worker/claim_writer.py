@@ -1,0 +1,120 @@
+"""Writes a worker's claims to one database, in batches and off the thread that consumes."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from sqlalchemy import Connection
+
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.ids import due_of_run
+from celery_wheel.base.priority import rank_of
+from celery_wheel.base.process.service import Service
+from celery_wheel.base.text import fit_name
+from celery_wheel.broker.message import Message
+from celery_wheel.compat.worker.requests import forget_past
+from celery_wheel.context import Context
+from celery_wheel.db.database import Database
+from celery_wheel.runs.announcing import announce
+from celery_wheel.runs.building import run_of
+from celery_wheel.runs.rules.moves import Move
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.states import SCHEDULE_HEADER
+from celery_wheel.runs.rules.tickets import Answer, Claim, Verdict
+from celery_wheel.runs.sql import claims
+from celery_wheel.runs.sql.endings import Ended
+from celery_wheel.worker.delivery import Delivery
+from celery_wheel.workflows.sql import lifecycle
+
+OnVerdicts = Callable[[Sequence[Delivery], Sequence[Verdict | None]], object]
+
+# The database counts as down once it has failed for this long, or has not answered for twice as long.
+_STALLED_AFTER_S = 1.0
+# How long a copy waits to see whether the run's holder is giving it back.
+_COPY_WAITS_S = 1.0
+_MOST_AT_ONCE = 500
+_START = Verdict(Answer.START)
+
+
+class ClaimWriter(Service):
+    """Claims have a thread of their own, so that they never wait behind a workflow's transaction or a receiver."""
+
+    def __init__(self, database: Database, context: Context, worker_id: str, on_verdicts: OnVerdicts) -> None:
+        super().__init__("claiming of runs")
+        self.waiting: deque[Delivery] = deque()
+        self._database, self._context = database, context
+        self._worker_id, self._on_verdicts = worker_id, on_verdicts
+        self._patience_s = 2 * _STALLED_AFTER_S
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.failing_s > _STALLED_AFTER_S or self.busy_s > self._patience_s
+
+    def step(self) -> float | None:
+        if batch := [self.waiting.popleft() for _ in range(min(len(self.waiting), _MOST_AT_ONCE))]:
+            verdicts: Sequence[Verdict | None] = [None] * len(batch)
+            try:
+                verdicts = self._write(batch)
+            finally:
+                self._on_verdicts(batch, verdicts)
+            # A database that is always this slow must still get its claims through.
+            self._patience_s = 2 * max(_STALLED_AFTER_S, self.busy_s)
+        elif self.failure:
+            self._database.execute(self._database.read_clock)
+        return 0 if self.waiting else None
+
+    def _write(self, batch: list[Delivery]) -> list[Verdict]:
+        database, asked = self._database, [self._claim_of(one) for one in batch]
+        rest = database.execute(lambda sql: claims.take_plain(sql, database, asked, self._worker_id))
+        if not rest:
+            return [_START] * len(batch)
+        judged, ended = database.transact(lambda connection: self._settle(connection, rest))
+        announce(ended)
+        # By identity, since two copies make equal claims.
+        by_claim = dict(zip(map(id, rest), judged, strict=True))
+        verdicts = [by_claim.get(id(claim), _START) for claim in asked]
+        for delivery, verdict in zip(batch, verdicts, strict=True):
+            if verdict.is_replay and delivery.task is not None:
+                forget_past(delivery.task, delivery.task_id)
+        return verdicts
+
+    def _settle(self, connection: Connection, asked: list[Claim]) -> tuple[list[Verdict], list[Ended]]:
+        database = self._database
+        verdicts, now_us = (
+            claims.settle(connection, database, asked, self._worker_id),
+            database.clock.now_us(),
+        )
+
+        def moved(*moves: Move) -> list[str]:
+            return [
+                one.ticket.id for one, verdict in zip(asked, verdicts, strict=True) if verdict.move in moves
+            ]
+
+        if reopened := moved(Move.RECLAIM, Move.CLAIM_RETRY):
+            lifecycle.reopen(connection, database, reopened, now_us)
+        late, why = moved(Move.MISS), "Its deadline passed before a worker could start it."
+        return verdicts, lifecycle.end_runs(connection, database, late, "missed", now_us, why) if late else []
+
+    def _claim_of(self, delivery: Delivery) -> Claim:
+        put_off_s = delivery.put_off_s
+        return Claim(
+            delivery.ticket,
+            bool(delivery.task and delivery.task.acks_late),
+            fit_name(delivery.message.delivery_info.get("routing_key")),
+            delivery.mark,
+            delivery.is_copy,
+            put_off_s is not None and time.monotonic() - put_off_s >= _COPY_WAITS_S,
+            self._row_of(delivery) if delivery.ticket.kind == "part" else None,
+        )
+
+    def _row_of(self, delivery: Delivery) -> RunRecord:
+        """Make a part's row, with its message if that can be kept, so that it can be sent again."""
+        id, headers = delivery.ticket.id, delivery.message.headers
+        task = fit_name(delivery.task.name if delivery.task else headers.get("task")) or ""
+        row = RunRecord(id, delivery.ticket.partition, rank_of(None), 0, due_of_run(id), task=task)
+        row = row._replace(task_id=fit_name(delivery.task_id))
+        with suppress(InvalidError):
+            message = Message.from_delivery(delivery.message, self._context.app)
+            row = RunRecord(**run_of(self._context, message, id, row.due_us)._asdict())
+        return row._replace(schedule=fit_name(headers.get(SCHEDULE_HEADER)))

@@ -1,0 +1,92 @@
+"""One message of a run, from its arrival in this worker to its end."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from celery_wheel.compat.worker import requests
+from celery_wheel.compat.worker.consumer import Handler
+from celery_wheel.compat.worker.requests import End, Withdrawal
+from celery_wheel.runs.rules.states import PART_HEADER, RETRY_HEADER, RUN_HEADER
+from celery_wheel.runs.rules.tickets import RETURNED_HEADER, Mark, Ticket, Verdict
+from celery_wheel.worker.results import StepResult, use_of_result
+
+logger = logging.getLogger(__name__)
+
+_OWN_HEADERS = (RUN_HEADER, PART_HEADER, RETURNED_HEADER)
+
+
+@dataclass(eq=False, slots=True)
+class Delivery:
+    """A message that must claim its run before its task starts."""
+
+    ticket: Ticket
+    # Kombu's message, and the task that it names unless this worker lacks it.
+    message: Any
+    task: Any
+    task_id: str
+    mark: Mark | None
+    on_end: Callable[["Delivery", End, str | None], object]
+    # Celery's request, once the message has been through the task's strategy.
+    request: Any = None
+    # Celery's handler, for a message that must be claimed before it goes there.
+    handle: Handler | None = None
+
+    # The store's answer, and when it came. It is None before the claim, and again if the claim is released.
+    verdict: Verdict | None = None
+    answered_s: float = 0.0
+    # Whether a claim is being written, whether it is still wanted, and whether another copy is here too.
+    is_asking: bool = False
+    is_wanted: bool = True
+    is_copy: bool = False
+    # Since when the store has told it to ask again.
+    put_off_s: float | None = None
+    # Whether the pool, or the task's own strategy, has it.
+    is_handed_on: bool = False
+    has_ended: bool = False
+
+    withdrawal: Withdrawal | None = None
+    # The fields of Celery's `task-received` event, which a copy that is refused must not send.
+    received_event: dict[str, Any] | None = None
+    result: str | None = None
+    retry_in_s: float = 0.0
+
+    @property
+    def attempt(self) -> tuple[str, int]:
+        """The run's id and the attempt's number, which all copies of a message share."""
+        return self.ticket.id, self.ticket.attempt
+
+    def __str__(self) -> str:
+        return f"{getattr(self.task, 'name', 'A task')}[{self.task_id}]"
+
+    def prepare_to_start(self) -> None:
+        """Make the request ready for the pool."""
+        request, self.is_handed_on = self.request, True
+        retry = self.ticket.for_retry(request.id, request.request_dict.get("retries") or 0)
+        requests.replace_headers(request, _OWN_HEADERS, {RETRY_HEADER: retry})
+        requests.observe_success(request, self)
+        if self.verdict and self.verdict.was_redelivered:
+            request.delivery_info["redelivered"] = True
+        self.send_received_event()
+
+    def send_received_event(self) -> None:
+        if fields := self.received_event:
+            self.request.eventer.send("task-received", **fields)
+
+    def succeed(self, value: Any) -> Any:
+        problem = None
+        if isinstance(value, StepResult):
+            value, self.result, problem = value
+        is_missed = problem and use_of_result(self.request.request_dict) == "needed"
+        self.end("failed" if is_missed else "succeeded", problem)
+        return value
+
+    def end(self, outcome: End, error: str | None = None) -> None:
+        """Report how the task ended. Only the first call counts."""
+        if not self.has_ended:
+            self.has_ended = True
+            self.on_end(self, outcome, error)
+            requests.detach(self.message)
+            if self.request is not None:
+                requests.detach(self.request)

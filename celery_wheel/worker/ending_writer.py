@@ -1,0 +1,77 @@
+"""Writes how a worker's runs have ended to one database, with the workflow steps that follow."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from sqlalchemy import Connection
+
+from celery_wheel.base.process.service import Service
+from celery_wheel.compat.worker.consumer import is_idle
+from celery_wheel.context import Context
+from celery_wheel.db.database import Database
+from celery_wheel.runs.announcing import announce
+from celery_wheel.runs.rules.endings import Ending
+from celery_wheel.runs.sql import endings
+from celery_wheel.worker.step_publisher import StepPublisher
+from celery_wheel.workflows.sql import lifecycle
+from celery_wheel.workflows.sql.advancing import Outbox
+
+# A crowd of endings means a backlog, where few transactions matter more than prompt ones. So after a write, the
+# next waits this long for each further ending that was in it.
+_REST_PER_ENDING_S = 0.002
+_LONGEST_REST_S = 0.05
+_MOST_AT_ONCE = 500
+
+
+class EndingWriter(Service):
+    """While SQL is down it keeps what it has to write, so every write must be one that can be repeated."""
+
+    def __init__(
+        self, database: Database, context: Context, on_recorded: Callable[[Sequence[Ending]], object]
+    ) -> None:
+        super().__init__("reporting of runs")
+        self.step_publisher = StepPublisher(context, database)
+        self._database, self._on_recorded = database, on_recorded
+        self._waiting: deque[Ending] = deque()
+        self._is_resting = False
+
+    @property
+    def is_done(self) -> bool:
+        return not self._waiting and self.step_publisher.is_done
+
+    def add(self, ending: Ending) -> None:
+        self._waiting.append(ending)
+        if not self._is_resting:
+            self.wake()
+
+    def hurry_if_idle(self) -> None:
+        """Cut a rest short if the worker has nothing to do, since it may be waiting for these very next steps."""
+        if self._is_resting and self._waiting and not self.failure and is_idle():
+            self.wake()
+
+    def step(self) -> float | None:
+        self._is_resting = False
+        # By index, since another thread may append meanwhile.
+        if not (batch := [self._waiting[index] for index in range(min(len(self._waiting), _MOST_AT_ONCE))]):
+            return None
+        self._is_resting = True
+        ended = self._write(batch)
+        for _ in batch:
+            self._waiting.popleft()
+        self._on_recorded(batch)
+        announce(ended)
+        is_behind = len(batch) == _MOST_AT_ONCE or is_idle()
+        return 0 if is_behind else min((len(batch) - 1) * _REST_PER_ENDING_S, _LONGEST_REST_S)
+
+    def _write(self, batch: list[Ending]) -> list[endings.Ended]:
+        database, outbox = self._database, Outbox(self.step_publisher.has_task)
+        if not (rest := database.execute(lambda sql: endings.end_plain_successes(sql, database, batch))):
+            return []
+
+        def end_the_rest(connection: Connection) -> list[endings.Ended]:
+            outbox.runs.clear()
+            return lifecycle.end(connection, database, rest, database.clock.now_us(), outbox)
+
+        ended = database.transact(end_the_rest)
+        self.step_publisher.send(outbox.runs)
+        return ended
