@@ -58,7 +58,7 @@ def _before_the_pool_starts(sender: Any, **_: object) -> None:
 def _before_flower_listens(**_: object) -> None:
     # Celery loads Flower for every command if it is installed, so this is no sign yet that Flower will run.
     if "flower.app" in sys.modules:
-        from celery_wheel.flower.hook import before_listening
+        from celery_wheel.compat.flower import before_listening
 
         before_listening(_extend_flower)
 

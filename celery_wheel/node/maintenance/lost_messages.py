@@ -159,7 +159,8 @@ class LostMessageFinder:
         """Decide on some of the missing runs, beginning with those that are due to be sent again."""
         chosen = sorted(missing, key=lambda run: fate_of(run, evidence, False, None) is None)[:most]
         # A delay expires in the worker, but the broker drops an occurrence's message.
-        ids, expires_us = [run.id for run in chosen if run.kind is RunKind.OCCURRENCE], {}
+        ids = [run.id for run in chosen if run.kind is RunKind.OCCURRENCE]
+        expires_us: dict[str, int | None] = {}
         for some in chunks(ids, _READ_AT_ONCE):
             found = self._database.execute(partial(sweeping.with_calls, database=self._database, ids=some))
             expires_us.update((run.id, _expires_us(run)) for run in found)
