@@ -1,7 +1,7 @@
 """Our own encoding for each broker, against the quickest plain way of publishing the same messages.
 
-Both sides start from finished messages and end when the broker has confirmed them all. What we can encode
-before the due time is left out, as it is in a burst. The plain ways have nothing that can be done ahead.
+Both sides start from finished messages, and end when the broker has confirmed them all. Whatever a side can
+do before the due time is left out, as it is in a burst.
 """
 
 import json

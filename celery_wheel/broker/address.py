@@ -1,4 +1,4 @@
-"""Where a message goes, and what has to exist in the broker before it does."""
+"""Describes where a message goes, and what has to exist in the broker before it does."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,17 +13,18 @@ from celery_wheel.base.errors import InvalidError
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Address:
-    """Thousands of messages share one address, so each is parsed once, and they compare by identity."""
+    """A message's destination. Thousands of messages share one, so it is parsed once and compared by identity."""
 
     exchange: str
     routing_key: str
     queue: str | None
     """The queue that the sender had in mind. A named exchange may deliver to others as well."""
     declare: tuple[Any, ...]
-    """kombu's `Queue` and `Exchange` objects."""
+    """The `Queue` and `Exchange` objects that must be declared first."""
     declare_key: str
-    """Equal for addresses that declare the same things."""
+    """A text that is equal for addresses that declare the same things."""
     encoded: bytes
+    """The stored form, which `parse_address` reads."""
 
     def __str__(self) -> str:
         if not self.exchange:
@@ -32,6 +33,7 @@ class Address:
 
 
 def make_address(exchange: str | None, routing_key: str | None, declare: Iterable[Any] = ()) -> Address:
+    """Return the address for what kombu was asked to publish, or raise `InvalidError` if it cannot be stored."""
     try:
         encoded = json.dumps([exchange or "", routing_key or "", [_describe(entity) for entity in declare]])
     except (TypeError, ValueError) as error:
@@ -41,6 +43,7 @@ def make_address(exchange: str | None, routing_key: str | None, declare: Iterabl
 
 @lru_cache(maxsize=4096)
 def parse_address(encoded: bytes) -> Address:
+    """Read an address from its stored form."""
     exchange, routing_key, described = json.loads(encoded)
     declare = tuple(_rebuild(description) for description in described)
     queues = (entity.name for entity in declare if isinstance(entity, Queue))
@@ -52,7 +55,7 @@ _KINDS = {"queue": Queue, "exchange": Exchange, "binding": binding}
 
 
 def _describe(entity: Any) -> dict[str, Any]:
-    """The attributes that differ from kombu's defaults, since every stored message repeats them."""
+    """Return only the attributes that differ from kombu's defaults, since every stored message repeats them."""
     kind = next((name for name, cls in _KINDS.items() if isinstance(entity, cls)), None)
     if kind is None:
         raise TypeError(f"{type(entity).__name__} is neither a Queue nor an Exchange")

@@ -1,4 +1,4 @@
-"""Undo what the broker and kombu did to a message on its way to a worker."""
+"""Undoes what the broker and kombu did to a message on its way to a worker."""
 
 import re
 from collections.abc import Iterable
@@ -14,31 +14,27 @@ from celery_wheel.broker.address import Address, make_address
 
 # Native delayed delivery spells the delay in binary at the start of the routing key.
 _DELAY_PREFIX = re.compile(rf"^(?:[01]\.){{{MAX_NUMBER_OF_BITS_TO_USE}}}")
-_JOURNEY_HEADER = re.compile(r"redelivered|x-(?:death|delivery-count|acquired-count|(?:first|last)-death-.*)")
+_BROKERS_HEADER = re.compile(r"redelivered|x-(?:death|delivery-count|acquired-count|(?:first|last)-death-.*)")
 # RabbitMQ refuses a `user_id` that is not the publisher's own.
 _NOT_RELAYED = frozenset(("application_headers", "content_type", "content_encoding", "user_id"))
 
-_Parts = tuple[Address, bytes | str, str, str | None, int | None, dict[str, Any], dict[str, Any], object]
 
-
-def relayed_parts(delivery: Any, app: Any) -> _Parts:
-    """The arguments of `Message.build`."""
+def body_as_sent(delivery: Any) -> Any:
+    """Return the body, compressed again if kombu has decompressed it."""
     if delivery.errors:
         raise InvalidError("The message cannot be relayed, because its body could not be read.", "message")
-    headers = {name: value for name, value in delivery.headers.items() if not _JOURNEY_HEADER.fullmatch(name)}
-    body = delivery.body
-    if headers.get("compression"):
-        body, _ = compress(body, headers["compression"])
-    return (
-        _source(delivery.delivery_info, app.amqp.queues),
-        body,
-        delivery.content_type,
-        delivery.content_encoding,
-        delivery.properties.get("priority"),
-        headers,
-        {name: value for name, value in delivery.properties.items() if name not in _NOT_RELAYED},
-        None if "task" in headers else delivery.payload,
-    )
+    method = delivery.headers.get("compression")
+    return compress(delivery.body, method)[0] if method else delivery.body
+
+
+def headers_as_sent(delivery: Any) -> dict[str, Any]:
+    """Return the headers without those in which the broker noted this delivery."""
+    return {name: value for name, value in delivery.headers.items() if not _BROKERS_HEADER.fullmatch(name)}
+
+
+def properties_as_sent(delivery: Any) -> dict[str, Any]:
+    """Return the properties that another publisher may send."""
+    return {name: value for name, value in delivery.properties.items() if name not in _NOT_RELAYED}
 
 
 def reaches_many(exchange: str | None, routing_key: str | None, queues: Any) -> bool:
@@ -47,8 +43,12 @@ def reaches_many(exchange: str | None, routing_key: str | None, queues: Any) -> 
     return len(found) > 1 or any(queue.exchange and queue.exchange.type == "fanout" for queue in found)
 
 
-def _source(delivery_info: dict[str, Any], queues: Any) -> Address:
-    """Address the queue itself: through its exchange, other bound queues would get a second copy."""
+def source_queue(delivery: Any, queues: Any) -> Address:
+    """Return the address of the queue that a delivery came from, or raise `InvalidError` if it cannot be told.
+
+    It names the queue itself, because through its exchange other bound queues would get a second copy.
+    """
+    delivery_info = delivery.delivery_info
     exchange = delivery_info.get("exchange")
     routing_key, delayed = _DELAY_PREFIX.subn("", delivery_info.get("routing_key") or "")
     if not exchange:

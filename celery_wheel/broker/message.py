@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from functools import cache
 from json import JSONDecoder
 from json.encoder import encode_basestring_ascii
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
@@ -16,28 +17,32 @@ from kombu.utils.json import JSONEncoder, object_hook
 
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import to_us
+from celery_wheel.broker import delivery as deliveries
 from celery_wheel.broker.address import Address, parse_address
-from celery_wheel.broker.delivery import relayed_parts
-from celery_wheel.broker.sealing import seal, unseal
+from celery_wheel.broker.packing import pack, unpack
 
 # Each transport writes these afresh whenever a message is sent.
 _TRANSPORT_PROPERTIES = frozenset(
     ("body_encoding", "delivery_info", "delivery_tag", "expiration", "priority")
 )
 
+# The last fields of `Message`, in the order in which they are stored.
+_short_fields = attrgetter(
+    "content_type", "content_encoding", "priority", "ttl_ms", "task_id", "task_name", "eta_us", "expires_us"
+)
 _new = tuple.__new__
 _encode: Callable[[object], str] = JSONEncoder().encode
 _decode = JSONDecoder(object_hook=object_hook).raw_decode
 
 
 class Message(NamedTuple):
-    """What a producer hands to the broker. A named tuple, as that is built faster than a frozen dataclass."""
+    """A message as a producer hands it to the broker. A named tuple is built faster than a frozen dataclass."""
 
     address: Address
     headers_json: bytes
     properties_json: bytes
     body: bytes
-    """Serialized, signed and compressed as the task asked. It is never decoded."""
+    """The body, serialized, signed and compressed as the task asked. It is never decoded."""
     content_type: str
     content_encoding: str | None
     priority: int | None
@@ -52,6 +57,7 @@ class Message(NamedTuple):
     def build(
         cls,
         address: Address,
+        *,
         body: bytes | str,
         content_type: str,
         content_encoding: str | None,
@@ -60,7 +66,10 @@ class Message(NamedTuple):
         properties: Mapping[str, Any],
         payload: object = None,
     ) -> "Message":
-        """`payload` is the body before serializing, where protocol 1 keeps what protocol 2 has in headers."""
+        """Make a message from kombu's parts, or raise `InvalidError` for one that cannot be stored.
+
+        `payload` is the body before serializing, where protocol 1 keeps what protocol 2 has in headers.
+        """
         task: Mapping[str, Any] = headers
         if "task" not in headers:
             task = payload if isinstance(payload, dict) and "task" in payload else {}
@@ -86,27 +95,38 @@ class Message(NamedTuple):
 
     @classmethod
     def from_delivery(cls, delivery: Any, app: Any) -> "Message":
-        """The message that a worker received, addressed to the one queue that it came from.
+        """Copy a message that a worker received, addressed to the one queue that it came from.
 
         Raises `InvalidError` if that queue cannot be told, or is a broadcast queue: the worker must keep it.
         """
-        return cls.build(*relayed_parts(delivery, app))
+        body, headers = deliveries.body_as_sent(delivery), deliveries.headers_as_sent(delivery)
+        return cls.build(
+            deliveries.source_queue(delivery, app.amqp.queues),
+            body=body,
+            content_type=delivery.content_type,
+            content_encoding=delivery.content_encoding,
+            priority=delivery.properties.get("priority"),
+            headers=headers,
+            properties=deliveries.properties_as_sent(delivery),
+            payload=None if "task" in headers else delivery.payload,
+        )
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> "Message":
-        address, fields, headers, properties, body = unseal(stored).split(b"\n", 4)
+        """Read what `to_bytes` wrote, or raise `InvalidError`."""
+        address, fields, headers, properties, body = unpack(stored).split(b"\n", 4)
         return _new(cls, (parse_address(address), headers, properties, body, *_decode(fields.decode())[0]))
 
     def to_bytes(self) -> bytes:
-        """Five lines, sealed: the address, the short fields, the headers, the properties and the body."""
-        fields = _encode(self[4:]).encode()
-        return seal(
+        """Return the stored form: lines for the address, the short fields, headers, properties and body."""
+        fields = _encode(_short_fields(self)).encode()
+        return pack(
             b"\n".join((self.address.encoded, fields, self.headers_json, self.properties_json, self.body))
         )
 
     @property
     def is_task(self) -> bool:
-        """False for an event, such as `task-sent`."""
+        """Whether it is a task, and not an event such as `task-sent`."""
         return self.task_name is not None
 
     @property
@@ -121,12 +141,12 @@ class Message(NamedTuple):
 
     @property
     def headers(self) -> dict[str, Any]:
-        """A copy, parsed at each call."""
+        """A copy of the headers, parsed at each call."""
         return _from_json(self.headers_json)
 
     @property
     def properties(self) -> dict[str, Any]:
-        """A copy, parsed at each call."""
+        """A copy of the properties, parsed at each call."""
         return _from_json(self.properties_json)
 
     def with_headers(self, **extra: Any) -> "Message":
@@ -139,15 +159,15 @@ class Message(NamedTuple):
             added += f", {encode_basestring_ascii(name)}: {encode_basestring_ascii(value)}"
         else:
             headers = b"%b%b}" % (headers[:-1], added.encode())
-        return _new(Message, (self.address, headers, *self[2:]))
+        return _new(Message, (self.address, headers, self.properties_json, self.body, *_short_fields(self)))
 
     def ttl_ms_at(self, now_us: int) -> int | None:
-        """Rounded up, so that the broker never drops a message before it expires."""
+        """Return the time to live, rounded up so that the broker never drops a message before it expires."""
         return self.ttl_ms if self.expires_us is None else max(0, -((now_us - self.expires_us) // 1000))
 
     @property
     def can_retime(self) -> bool:
-        """False under protocol 1 if there is an `eta` or `expires`, since they are then inside the body."""
+        """Whether `retimed` works. Protocol 1 keeps `eta` and `expires` inside the body, where it cannot."""
         return (self.eta_us is None and self.expires_us is None) or "task" in self.headers
 
     def retimed(self, by_us: int, *, eta: bool = True, expires: bool = True) -> "Message":

@@ -1,4 +1,4 @@
-"""The pools' queues: how they are declared, what priorities they keep, and what waits in them."""
+"""Declares the pools' queues, numbers their priorities, and asks the broker what waits in a queue."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,7 +26,10 @@ _NOT_FOUND = "404"
 
 @dataclass(frozen=True)
 class QueueState:
-    """`consumers` is None where the broker does not know. A worker with no free slot is not one."""
+    """What the broker says of a pool's queue.
+
+    `consumers` is None where the broker does not know. A worker with no free slot is not counted.
+    """
 
     pool: str
     queue: str
@@ -35,7 +38,7 @@ class QueueState:
 
 
 class PoolQueue(Queue):  # type: ignore[misc]
-    """Takes an existing queue as it is, since RabbitMQ refuses to declare it with other arguments."""
+    """A pool's queue. One that exists is taken as it is, since RabbitMQ refuses other arguments."""
 
     def queue_declare(self, nowait: bool = False, passive: bool = False, channel: Any = None) -> Any:
         channel = channel or self.channel
@@ -46,7 +49,7 @@ class PoolQueue(Queue):  # type: ignore[misc]
 
 
 def add_pool_queues(app: Celery, queues: Any, pools: Mapping[str, Pool]) -> None:
-    """Add to Celery's table of queues. What the app itself declares stays, as its other producers expect."""
+    """Add the pools' queues to Celery's table. One that the app declares stays, as its other producers expect."""
     own = {getattr(queue, "name", queue) for queue in app.conf.task_queues or ()}
     types = [(queue.queue_arguments or {}).get("x-queue-type") for queue in queues.values()]
     if "quorum" in (app.conf.task_default_queue_type, app.conf.get("task_create_missing_queue_type"), *types):
@@ -76,7 +79,7 @@ def priority_numbers(app: Celery) -> dict[PriorityName, int]:
 
 
 def look_at(connection: Connection, queue: str) -> Any:
-    """The broker's `message_count` and `consumer_count`, or None if it has no such queue."""
+    """Return a queue's `message_count` and `consumer_count`, or None if the broker has no such queue."""
     if connection.transport.driver_type == "redis":
         count = redis_channel.waiting_count(connection.default_channel, queue)
         return queue_declare_ok_t(queue, count, 0) if count else None
@@ -95,13 +98,13 @@ def look_at(connection: Connection, queue: str) -> Any:
 
 
 def queue_depth(connection: Connection, queue: str) -> int:
-    """Messages that wait in a queue, at every priority. Those that a worker holds are not counted."""
+    """Count the messages that wait in a queue, at every priority, but not those that a worker holds."""
     found = look_at(connection, queue)
     return int(found.message_count) if found else 0
 
 
 def queue_states(app: Celery, settings: Settings) -> list[QueueState]:
-    """One state for each pool, the default pool last. Raises `BrokerError` if the broker cannot be asked."""
+    """Return each pool's state, the default pool's last. Raises `BrokerError` if the broker cannot be asked."""
     states = []
     with asking(app) as connection:
         counts_consumers = connection.transport.driver_type == "amqp"

@@ -1,4 +1,4 @@
-"""Let Celery build messages, and keep them instead of sending them."""
+"""Lets Celery build messages, and keeps them instead of sending them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,14 +16,15 @@ _MAX_ADDRESSES = 1024
 
 
 class UnserializableError(InvalidError, EncodeError):  # type: ignore[misc]
-    """Also kombu's error, which is what callers of `apply_async` already catch."""
+    """A task's arguments cannot be serialized. It is kombu's error too, which callers already catch."""
 
 
 class Recorder:
-    """Pass `.producer` as `producer=` inside a `record()` block. Use one recorder for each thread.
+    """Collects the messages that Celery builds. Use one recorder for each thread.
 
-    Sends that are not given the producer go out at once, as usual. Without `follow_results`, the result
-    backend does not listen for the recorded tasks' results; workers store them all the same.
+    Pass `.producer` as `producer=` inside a `record()` block. Sends that are not given it go out at once, as
+    usual. Without `follow_results`, the result backend does not listen for the recorded tasks' results; workers
+    store them all the same.
     """
 
     def __init__(self, app: Any, follow_results: bool) -> None:
@@ -34,8 +35,9 @@ class Recorder:
 
     @contextmanager
     def record(self, held: bool = False, ahead_s: float = 0) -> Iterator[list[Message]]:
-        """Collect what is published, events included. `held`: the caller will itself wait for any `eta`.
+        """Collect what is published, events included.
 
+        With `held`, the caller will itself wait for any `eta`, so RabbitMQ's delay queues are not used.
         A `task-sent` event is dated `ahead_s` from now, for a caller that will send it then.
         """
         recording.hook_backend(self._app.backend)
@@ -89,13 +91,13 @@ class _RecordingProducer(recording.CapturingProducer):
             properties = {name: value for name, value in properties.items() if name in frames.PROPERTIES}
         message = Message.build(
             self._address(sent.exchange, sent.routing_key, sent.declare),
-            sent.body,
-            sent.content_type,
-            sent.content_encoding,
-            sent.priority,
-            sent.headers,
-            properties,
-            self._payload,
+            body=sent.body,
+            content_type=sent.content_type,
+            content_encoding=sent.content_encoding,
+            priority=sent.priority,
+            headers=sent.headers,
+            properties=properties,
+            payload=self._payload,
         )
         if self._for_amqp:
             frames.check(message)

@@ -1,1 +1,1 @@
-"""Connections that publish, one for each kind of broker."""
+"""The connections that publish: one for Redis, one for RabbitMQ, and one for every other transport."""

@@ -134,6 +134,18 @@ def test_a_pool_gets_the_apps_type_of_queue_where_the_default_is_quorum(
     rabbitmq_server.delete_vhost(url)
 
 
+def test_a_plain_producer_with_priorities_can_declare_a_pools_queue(
+    rabbitmq_url, publisher_for, sqlite_url, closing
+):
+    app = make_app(rabbitmq_url, wheel_url=sqlite_url, wheel_pools={"quick": {"tasks": ["echo"]}})
+    Wheel(app)
+    publisher, (message,) = publisher_for(app), record(app)
+    assert publisher.send([publisher.prepare([message])]) == {}
+    closing(make_app(rabbitmq_url, task_queue_max_priority=9)).send_task("echo", queue=message.queue)
+    arrived = []
+    wait_for(lambda: arrived.extend(drain(rabbitmq_url, message.queue)) or len(arrived) == 2)
+
+
 def test_a_deleted_queue_or_exchange_is_declared_again(rabbitmq_url, publisher_for, channel):
     app = make_app(rabbitmq_url, task_queues=[Queue("celery", Exchange("media", "topic"), "a")])
     publisher = publisher_for(app)

@@ -1,4 +1,4 @@
-"""The wrapping of a stored message: a version, and then a zlib stream, which has a checksum.
+"""Packs a message for storing, as a version byte and then a zlib stream, which has a checksum.
 
 Most of a message is the same words as every other's. Without them a run takes a third of the room, so three times
 as many stay in the database's memory.
@@ -22,18 +22,22 @@ _WORDS = (
     b'[[], {}, {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
 )
 # Limits and a node's memory go by the stored size, so a large message must not look small.
-_LARGEST_SQUEEZED_BYTES = 4096
+_LARGEST_COMPRESSED_BYTES = 4096
 
 
-def seal(plain: bytes) -> bytes:
-    level = 1 if len(plain) <= _LARGEST_SQUEEZED_BYTES else 0
+def pack(plain: bytes) -> bytes:
+    """Return the stored form of these bytes."""
+    level = 1 if len(plain) <= _LARGEST_COMPRESSED_BYTES else 0
     # With zlib's usual memory level, setting up would take ten times as long as the work.
     stream = zlib.compressobj(level, zlib.DEFLATED, _WINDOW_BITS, 4, zlib.Z_FIXED, _WORDS)
     return _VERSION + stream.compress(plain) + stream.flush()
 
 
-def unseal(stored: bytes) -> bytes:
-    """What it returns reaches workers unparsed, and malformed JSON in a Redis queue would stop them."""
+def unpack(stored: bytes) -> bytes:
+    """Return the bytes that were packed, or raise `InvalidError` if they are damaged.
+
+    They reach workers unparsed, and malformed JSON in a Redis queue would stop a worker.
+    """
     stream = zlib.decompressobj(_WINDOW_BITS, _WORDS)
     try:
         plain = stream.decompress(stored[1:])
