@@ -26,6 +26,7 @@ _MAX_UNCONFIRMED = 4000
 # The broker's limit on a body cannot be asked for, and is taken to be at least this.
 _SURELY_ALLOWED_BYTES = 1 << 16
 _UNROUTABLE = "no queue is bound to it."
+_NACKED = "the queue is full, or has failed."
 _OTHER_KIND_OF_QUEUE = re.compile("inequivalent arg 'x-(max-priority|queue-type)'")
 
 
@@ -47,7 +48,7 @@ class _Confirms:
         for position in self._positions(tag, multiple):
             if position not in self.settled:
                 self.settled.add(position)
-                self.causes[position] = "the queue is full, or has failed."
+                self.causes[position] = _NACKED
 
     def on_return(self, _error: Exception, exchange: str, routing_key: str, returned: Any) -> None:
         # A return carries no tag. It comes before its ack, and in the order of publishing.
@@ -163,9 +164,9 @@ class AmqpLink(Link):
             start = position + 1
             if each.header_bytes > frame_max:
                 causes[position] = f"its headers are over {frame_max} bytes."
-            elif refused := self._publish_together(stream, [position]):
-                causes |= refused
-            else:
+                continue
+            causes |= self._publish_together(stream, [position])
+            if causes.get(position) in (None, _UNROUTABLE, _NACKED):
                 self._accepted_rights.add(each.rights)
                 self._accepted_bytes = max(self._accepted_bytes, len(each.body))
         return causes | self._publish_together(stream, range(start, len(stream)))

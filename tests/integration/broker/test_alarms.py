@@ -1,5 +1,6 @@
 """RabbitMQ blocks publishers while it has a memory or disk alarm."""
 
+import ssl
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from celery_wheel.broker.checks import broker_problems
 from celery_wheel.broker.links.link import Postponed
 from celery_wheel.context import Context
-from tests.support import RabbitMQ, drain, wait_for
+from tests.support import RabbitMQ, drain, free_port, wait_for
 from tests.support.recording import make_app, record
 
 # An alarm holds for the whole server, so these tests need one of their own.
@@ -15,8 +16,14 @@ pytestmark = pytest.mark.soak
 
 
 @pytest.fixture(scope="module")
-def server():
-    with RabbitMQ() as server:
+def tls_port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def server(certificate, tls_port):
+    tls = dict(zip(("ssl_options.certfile", "ssl_options.keyfile"), certificate, strict=True))
+    with RabbitMQ({"listeners.ssl.default": f"{RabbitMQ.host}:{tls_port}", **tls}) as server:
         yield server
 
 
@@ -25,7 +32,16 @@ def app(server):
     return make_app(server.create_vhost())
 
 
-def test_a_burst_waits_out_an_alarm_on_one_connection_and_nothing_repeats(server, app, publisher_for):
+@pytest.mark.parametrize("uses_tls", [False, True])
+def test_a_burst_waits_out_an_alarm_on_one_connection_and_nothing_repeats(
+    server, publisher_for, tls_port, certificate, uses_tls
+):
+    url = server.create_vhost()
+    if uses_tls:
+        trust = {"ca_certs": str(certificate[0]), "cert_reqs": ssl.CERT_REQUIRED}
+        app = make_app(url.replace(f":{server.port}/", f":{tls_port}/"), broker_use_ssl=trust)
+    else:
+        app = make_app(url)
     publisher = publisher_for(app, timeout_s=2)
     # More than the sockets' buffers hold, so that a write is left half done.
     parcels = [publisher.prepare(record(app, number, "x" * 50_000)) for number in range(400)]
@@ -37,7 +53,7 @@ def test_a_burst_waits_out_an_alarm_on_one_connection_and_nothing_repeats(server
             assert not wait([sending], timeout=7).done
         assert sending.result(60) == {}
     assert publisher.blocked_reason is None
-    assert [message.args[0] for message in drain(app.conf.broker_url)] == list(range(400))
+    assert [message.args[0] for message in drain(url)] == list(range(400))
 
 
 def test_a_thread_with_other_work_gives_up_once_and_writes_no_more(server, app, publisher_for):

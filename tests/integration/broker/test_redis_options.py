@@ -6,7 +6,7 @@ import pytest
 from kombu.transport import redis as transport
 
 from celery_wheel.broker.queues import asking, queue_depth
-from tests.support import PASSWORD, Redis, drain, wait_for
+from tests.support import PASSWORD, Redis, drain, free_port, wait_for
 from tests.support.recording import make_app, record
 
 OPTIONS = {
@@ -70,13 +70,22 @@ def test_with_each_option_messages_go_where_celerys_own_go(redis_server, publish
             assert wait_for(listener.get_message)["channel"] == wait_for(listener.get_message)["channel"]
 
 
-@pytest.mark.parametrize("way", ["socket", "user"])
-def test_redis_is_reached_through_a_unix_socket_and_as_a_limited_user(way, closing, publisher_for):
-    server = Redis()
+@pytest.mark.parametrize("way", ["socket", "tls", "user"])
+def test_redis_is_reached_by_unix_socket_over_tls_and_as_a_limited_user(
+    way, closing, publisher_for, certificate
+):
+    (cert, key), tls_port = certificate, free_port()
+    server = Redis(
+        {"tls-port": tls_port, "tls-cert-file": cert, "tls-key-file": key, "tls-auth-clients": "no"}
+    )
     server.config["unixsocket"] = path = server.folder / "socket"
     rules = ["on", f">{PASSWORD}", "~celery*", "~_kombu*", "+@all", "-@dangerous"]
     closing(server).client().execute_command("ACL SETUSER", "app", *rules)
-    urls = {"socket": f"redis+socket://{path}", "user": server.url.replace("//", f"//app:{PASSWORD}@")}
+    urls = {
+        "socket": f"redis+socket://{path}",
+        "tls": f"rediss://{server.host}:{tls_port}?ssl_cert_reqs=required&ssl_ca_certs={cert}",
+        "user": server.url.replace("//", f"//app:{PASSWORD}@"),
+    }
     app = make_app(urls[way])
     publisher = publisher_for(app)
     refused = publisher.send([publisher.prepare(record(app, queue=name)) for name in ("other", "celery")])
