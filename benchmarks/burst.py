@@ -5,7 +5,7 @@ import time
 
 from benchmarks.harness import AtLeast
 from benchmarks.scheduling.arrivals import Arrivals, sleep_until
-from benchmarks.scheduling.contenders import Beat, DjangoBeat, RedBeat, Variant, Wheel
+from benchmarks.scheduling.contenders import TRACERS, Beat, DjangoBeat, RedBeat, Variant, Wheel
 from benchmarks.scheduling.workloads import Burst
 
 # Celery beat and django-celery-beat would take many minutes over 10,000.
@@ -16,16 +16,22 @@ def run(bench):
     kinds = {
         "Redis": (Variant(), [RedBeat, Beat, DjangoBeat], "50x RedBeat"),
         "a publish receiver": (Variant(receiver=True), [RedBeat], "4x"),
-        "RabbitMQ, ours confirmed": (Variant(broker="rabbitmq"), [RedBeat], "5x"),
+        "RabbitMQ, ours confirmed": (Variant(broker="rabbitmq"), [RedBeat], "12x"),
     }
     cases = {
         f"{count:,} at once, {label}": (count, *kind)
         for label, kind in kinds.items()
         for count in bench.size([1000, 10_000], quick=[50])
     }
-    largest = bench.size(100_000, quick=200)
-    cases[f"{largest:,} at once, Redis"] = (largest, Variant())
-    cases[f"{largest:,} at once, Redis, two nodes"] = (largest, Variant(nodes=2))
+    traced = bench.size(2000, quick=50)
+    for tracer in TRACERS:
+        cases[f"{traced:,} at once, traced by {tracer}"] = (traced, Variant(tracer=tracer), [RedBeat], "50x")
+    heavy = bench.size(10_000, quick=50)
+    cases[f"{heavy:,} at once, 10 KB of arguments"] = (heavy, Variant(argument_bytes=10_000), [], "600 ms")
+    largest = bench.size(100_000, quick=400)
+    for count, target in ((largest // 4, ""), (largest // 2, ""), (largest, "1,500 ms")):
+        cases[f"{count:,} at once, one node"] = (count, Variant(), [], target)
+    cases[f"{largest:,} at once, two nodes"] = (largest, Variant(nodes=2))
     for work, case in bench.cases(cases).items():
         compare(bench, work, *case)
 
@@ -50,7 +56,7 @@ def compare(bench, work, count, variant, peers=(), target=""):
 def measure(bench, contender_class, variant, count):
     """Milliseconds from the due instant to the last arrival, and how many arrived."""
     # Each scheduler is up this long beforehand, so that its start is no part of the burst.
-    settle_s = variant.nodes + contender_class.settle_s(count)
+    settle_s = variant.nodes + contender_class.settle_s(count * (1 + variant.argument_bytes / 10_000))
     setup_s = contender_class.setup_s + count * contender_class.setup_per_entry_s * (
         1 + variant.argument_bytes / 4000
     )
@@ -74,11 +80,15 @@ def _time_burst(contender, count, due_s):
         sleep_until(due_s - 0.2)
         arrivals.watch(due_s + cut_off_s, count)
         contender.kill()
-        entries = [args[0] for _, args in arrivals.messages()]
+        messages = arrivals.messages()
+    entries = [args[0] for _, args in messages]
     times_s = arrivals.times_s
     assert times_s, f"{contender.name} sent nothing:\n{contender.logs()}"
     assert times_s[0] >= due_s, f"{contender.name} sent {due_s - times_s[0]:.4f} s early"
     assert len(set(entries)) == len(entries), f"{contender.name} sent an entry twice"
+    if tracer := contender.variant.tracer:
+        traces = {headers[TRACERS[tracer][0]] for headers, _ in messages}
+        assert len(traces) == len(messages), f"{contender.name}'s messages do not each have a trace"
     if len(times_s) < count:
         return AtLeast(cut_off_s * 1000), len(times_s)
     return (times_s[-1] - due_s) * 1000, count

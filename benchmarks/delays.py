@@ -32,4 +32,4 @@ def run(bench):
     # The first batch was read before its arrival started the clock, so it is not counted.
     timed = overdue - times_s.count(times_s[0])
     released = timed / (times_s[-1] - times_s[0]) if timed else float("nan")
-    bench.record(f"releasing {overdue:,} overdue tasks", released, "a second", target="8x", **details)
+    bench.record(f"releasing {overdue:,} overdue tasks", released, "a second", target="15x", **details)

@@ -15,19 +15,25 @@ GRACE_S = 1
 
 
 def run(bench):
-    wheel = Wheel(bench, Variant())
-    wheel.start()
-    report(bench, "", measure(bench, wheel, duration_s=bench.size(15, quick=2)))
+    cases = {
+        "small arguments": ("", 0, "10 ms"),
+        "10 KB of arguments": ("10 KB of arguments, ", 10_000, "20 ms"),
+    }
+    for prefix, argument_bytes, target in bench.cases(cases).values():
+        with bench.trial():
+            wheel = Wheel(bench, Variant(argument_bytes=argument_bytes))
+            wheel.start()
+            report(bench, prefix, measure(bench, wheel, duration_s=bench.size(15, quick=2)), target)
 
 
 def rate(bench):
     return bench.size(1000, quick=20)
 
 
-def report(bench, prefix, lateness_ms):
+def report(bench, prefix, lateness_ms, target="10 ms"):
     work = f"{prefix}{rate(bench):,} a second"
     bench.record(f"{work}: median lateness", percentile(lateness_ms, 50), "ms")
-    bench.record(f"{work}: p99 lateness", percentile(lateness_ms, 99), "ms", target="10 ms")
+    bench.record(f"{work}: p99 lateness", percentile(lateness_ms, 99), "ms", target=target)
     bench.record(f"{work}: worst lateness", max(lateness_ms), "ms", note=f"of {len(lateness_ms):,} firings")
     bench.record(
         f"{work}: not sent", sum(isinstance(late, AtLeast) for late in lateness_ms), "firings", target="0"

@@ -40,12 +40,47 @@ def stamp(headers, **_):
     headers["published_at"] = time.time()
 """
 
+# Each traces every message, and keeps what it would export in memory. With it is the header that it must add.
+TRACERS = {
+    "Sentry": (
+        "sentry-trace",
+        """
+import sentry_sdk
+from sentry_sdk.transport import Transport
+
+
+class InMemory(Transport):
+    envelopes = []
+
+    def capture_envelope(self, envelope):
+        self.envelopes.append(envelope)
+
+
+sentry_sdk.init("http://key@127.0.0.1:1/1", transport=InMemory, traces_sample_rate=1.0)
+""",
+    ),
+    "OpenTelemetry": (
+        "traceparent",
+        """
+from opentelemetry.instrumentation.celery import CeleryInstrumentor
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+provider = TracerProvider()
+provider.add_span_processor(SimpleSpanProcessor(InMemorySpanExporter()))
+CeleryInstrumentor().instrument(tracer_provider=provider)
+""",
+    ),
+}
+
 
 @dataclass(frozen=True)
 class Variant:
     database: str = "mariadb"
     broker: str = "redis"
     receiver: bool = False
+    tracer: str | None = None
     argument_bytes: int = 0
     zones: int = 0
     result_backend: bool = False
@@ -81,6 +116,7 @@ class Contender:
             self.project.env |= shift_zone(self.project.folder, minute_starts_at_s)
             self.settings["timezone"] = SHIFTED_ZONE
         self.source = _APP + (_RECEIVER if variant.receiver else "")
+        self.source += TRACERS[variant.tracer][1] if variant.tracer else ""
         self._configure()
         self.project.write(self.source, **self.settings)
 
@@ -126,7 +162,7 @@ class Wheel(Contender):
     name = OURS
     scheduler = "wheel"
     store_with = "in_wheel"
-    setup_per_entry_s = 0.0002
+    setup_per_entry_s = 0.00012
 
     @staticmethod
     def settle_s(count):

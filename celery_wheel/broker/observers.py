@@ -9,7 +9,7 @@ _SIGNALS = (signals.before_task_publish, signals.after_task_publish, signals.tas
 
 
 def building_is_observed(app: Celery, task_name: str) -> bool:
-    """True if the task's messages must be built at their due time.
+    """Whether a receiver, a tracer or an override would see the task's messages being built.
 
     A wrapper with `wheel_transparent = True` is looked through, to its `__wrapped__` if it has one.
     """
@@ -20,9 +20,27 @@ def building_is_observed(app: Celery, task_name: str) -> bool:
         or _is_replaced(type(app).send_task, Celery)
         or _is_replaced(Producer.publish, Producer)
         or (task is not None and _is_replaced(task.apply_async, Task))
-        # Building the message is then running the task.
-        or (task is not None and bool(app.conf.task_always_eager))
+        or building_is_overridden(app, task_name)
     )
+
+
+def building_is_overridden(app: Celery, task_name: str) -> bool:
+    """Whether building may do more than watch, and so must wait for the due time.
+
+    A tracer patches Celery's own classes. An override in a subclass is the app's, and may send by itself.
+    """
+    task = app.tasks.get(task_name)
+    if task is not None and (app.conf.task_always_eager or _overrides(task.apply_async, Task.apply_async)):
+        return True
+    return _overrides(app.send_task, Celery.send_task) or _overrides(type(app).send_task, Celery.send_task)
+
+
+def _overrides(method: Any, plain: Any) -> bool:
+    while method is not None and getattr(method, "__func__", method) is not plain:
+        if not _is_transparent(method):
+            return True
+        method = getattr(method, "__wrapped__", None)
+    return False
 
 
 def _is_replaced(method: Any, owner: type) -> bool:

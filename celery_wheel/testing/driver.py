@@ -1,6 +1,6 @@
 """Works a real node's parts by hand, going straight from one due time to the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from itertools import count
 
@@ -8,14 +8,18 @@ from sqlalchemy import Connection, Table
 
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import SECOND_US
+from celery_wheel.broker.links.link import Parcel
 from celery_wheel.broker.message import Message
 from celery_wheel.calendars import Custom
 from celery_wheel.db import due
-from celery_wheel.db.statements.bulk import CHUNK
-from celery_wheel.node.firing.commit import Commit, Terms
+from celery_wheel.db.queries import CHUNK
+from celery_wheel.node.firing.commit import Commit
 from celery_wheel.node.firing.firing import Firing
+from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.node.node import Node
+from celery_wheel.runs.sending.publishing import publish
+from celery_wheel.runs.sending.recording import record_sent
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.rules.definition import read_calendar
 from celery_wheel.schedules.rules.stored import StoredSchedule
@@ -27,16 +31,15 @@ _SOONEST_US = 10_000
 
 
 class Driver:
-    """Errors that a node would log are raised."""
+    """Commits, builds, publishes and records on the calling thread. Errors that a node would log are raised."""
 
     def __init__(self, node: Node, clock: StoppedClock, published: Callable[[Message], object]) -> None:
         self._node, self._clock, self._published = node, clock, published
         self._lane = node.lanes[0]
         self._database = self._lane.database
-        # No worker will report, so a run is over as soon as it is sent.
-        self._ledger = SendRecorder(self._database, node.meter, tracked=False)
+        recorder = SendRecorder(self._database, node.meter)
         deadline_s = node.scheduler.app.conf.beat_cron_starting_deadline
-        self._terms = Terms(self._database, self._ledger, node.entries, node.store.id, deadline_s)
+        self._context = CommitContext(self._database, recorder, node.entries, node.store.id, deadline_s)
         self._committed: list[tuple[int, int, int, Firing]] = []
         self._order = count()
         self._ask_at_us: dict[str, int] = {}
@@ -53,7 +56,7 @@ class Driver:
 
     def run_until(self, until_us: int) -> None:
         while True:
-            next_check_us = min(self._database.execute(self._next_look_us), default=until_us + 1)
+            next_check_us = min(self._database.execute(self._next_checks_us), default=until_us + 1)
             if self._committed and self._committed[0][0] < next_check_us:
                 self._send_before(next_check_us)
             elif next_check_us <= until_us:
@@ -64,7 +67,16 @@ class Driver:
                 self._clock.at_us = until_us
                 return
 
-    def _next_look_us(self, connection: Connection) -> list[int]:
+    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+        """Stand in for the broker, which here refuses nothing."""
+        for parcel in parcels:
+            if parcel.fault:
+                raise InvalidError(parcel.fault)
+            for message in parcel.messages:
+                self._published(message)
+        return {}
+
+    def _next_checks_us(self, connection: Connection) -> list[int]:
         stored = (due.soonest(connection, self._database, table, 1) for table in due.KEYS)
         return [at_us for first in stored for at_us, _ in first] + list(self._ask_at_us.values())
 
@@ -86,16 +98,18 @@ class Driver:
             names, ids = due_keys(connection, schema.schedules), due_keys(connection, schema.runs)
             commits = []
             for stored in schedules.load(connection, database, names):
-                commits.append(Commit(connection, self._terms, now_us, _horizon_us(stored, now_us, until_us)))
+                commits.append(
+                    Commit(connection, self._context, now_us, _horizon_us(stored, now_us, until_us))
+                )
                 commits[-1].take_schedules([stored.definition.name])
             if ids:
-                commits.append(Commit(connection, self._terms, now_us, now_us))
+                commits.append(Commit(connection, self._context, now_us, now_us))
                 commits[-1].take_runs(ids)
             return commits
 
         for done in database.transact(commit):
-            self._ledger.open(done.firings)
-            self._ledger.missed(done.missed)
+            for missed in done.missed:
+                missed.announce()
             for firing in done.firings:
                 heappush(self._committed, (firing.fire_us, firing.run.rank, next(self._order), firing))
 
@@ -104,18 +118,15 @@ class Driver:
         while self._committed and self._committed[0][0] < before_us:
             firing = heappop(self._committed)[-1]
             self._clock.at_us = max(self._clock.at_us, firing.fire_us)
-            firing.built = self._node.composer.now(firing.run, firing.schedule)
-            if firing.built.parcel.fault:
-                raise InvalidError(firing.built.parcel.fault)
-            for message in firing.built.parcel.messages:
-                self._published(message)
-            sent.append(firing)
+            self._node.dispatcher.builder.build(firing)
+            assert firing.packed is not None
+            # No worker will report, so a run is over as soon as it is sent.
+            sent += publish(self, [firing.packed._replace(is_claimable=False)]).sent
             if firing.schedule is None or firing.schedule.timetable.watches_previous:
                 break
-        # The ledger lets a burst pass before it records, and by this account it has.
-        self._ledger.sent(sent, self._clock.at_us - SECOND_US)
-        while self._ledger.step() is not None:
-            continue
+        self._database.execute(
+            lambda connection: record_sent(connection, self._database, sent, self._clock.at_us)
+        )
 
 
 def _horizon_us(stored: StoredSchedule, now_us: int, until_us: int) -> int:

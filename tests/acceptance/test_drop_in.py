@@ -1,6 +1,8 @@
 """An app written for Celery's own beat behaves as before."""
 
 import shelve
+import sqlite3
+from contextlib import closing
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -193,6 +195,18 @@ def test_a_one_off_is_not_sent_again_after_a_kill(project, redis_url):
     again.wait_until(lambda: again.log.count("Sending due task tick") >= 5)
 
     assert [message.task for message in drain(redis_url)].count("once") == 1
+
+
+def test_under_gevent_a_signal_stops_the_node_cleanly(project, redis_url):
+    project.write('app.conf.beat_schedule["tick"] = {"task": "t", "schedule": 0.2}', broker_url=redis_url)
+    (project.folder / "sitecustomize.py").write_text("from gevent import monkey; monkey.patch_all()")
+    beat = project.beat().wait_for_log("Sending due task tick")
+
+    assert beat.stop() == 0
+
+    assert "Traceback" not in beat.log
+    with closing(sqlite3.connect(next(project.folder.glob("*.sqlite3")))) as store:
+        assert store.execute("SELECT count(owner) FROM celery_wheel_partitions").fetchone() == (0,)
 
 
 def test_sentry_checks_in_with_fresh_headers_at_each_firing(project, redis_url, watch):

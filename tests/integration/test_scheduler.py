@@ -6,15 +6,15 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 import sqlalchemy as sa
-from celery import Celery, signals
-from celery.beat import BeatLazyFunc, ScheduleEntry
+from celery import Celery, chord, signals
+from celery.beat import BeatLazyFunc, ScheduleEntry, Scheduler
 from celery.schedules import BaseSchedule
 
 from celery_wheel import InvalidError, Wheel, WheelScheduler, cron, once
+from celery_wheel.compat.beat import LOOP_METHODS
 from celery_wheel.node.beat import scheduler as beat
-from celery_wheel.node.firing import commit, committer, preparer
-from celery_wheel.node.firing import recorder as ledger
-from tests.support import wait_for
+from celery_wheel.signals import run_failed
+from tests.support import Redis, wait_for
 
 
 @pytest.fixture
@@ -178,26 +178,130 @@ def test_entries_fire_on_time_with_sent_events_switched_on(app, start, watcher):
     assert sent(watcher, "expiring", 3)
 
 
-def test_a_prepared_burst_obeys_later_edits_and_expires_from_its_sending(start, wheel, watcher, monkeypatch):
-    monkeypatch.setattr(preparer, "CROWD", 3)
-    monkeypatch.setattr(preparer, "LOOK_EVERY_US", 60_000_000)
-    at = soon(7)
-    wheel.schedules.put_many(
-        {name: entry("t", once(at), args=[name], options={"expires": 30}, external=True) for name in "abcd"}
-    )
-    scheduler = start({})
-    wait_for(lambda: len(scheduler.node.composer._prepared) == 4)
+@pytest.mark.parametrize("where", ["BeatLazyFunc", "apply_entry", "receiver", "router"])
+def test_slow_code_holds_up_only_its_own_entry_and_leaves_the_node_healthy(app, start, wheel, watcher, where):
+    release, calls = threading.Event(), []
 
-    wheel.schedules.put("a", "t", once(at), args=["edited"], options={"expires": 30}, external=True)
-    wheel.schedules.delete("b")
-    wheel.schedules.pause("c")
+    def pause(task):
+        if task == "slow":
+            calls.append(task)
+            release.wait()
 
-    messages = sent(watcher, "t", 2)
-    scheduler.close()
-    assert sorted(message.args[0] for message in watcher.messages) == ["d", "edited"]
-    for message in messages:
-        expires_at = datetime.fromisoformat(message.headers["expires"]).timestamp()
-        assert at.timestamp() + 28 < expires_at <= message.arrived_at + 30
+    class Overriding(WheelScheduler):
+        def apply_entry(self, entry, producer=None):
+            pause(entry.task)
+            super().apply_entry(entry, producer=producer)
+
+    def receiver(sender, **_):
+        pause(sender)
+
+    if where == "receiver":
+        signals.before_task_publish.connect(receiver)
+    if where == "router":
+        app.conf.task_routes = [lambda name, *_, **__: pause(name)]
+    entries = {
+        task: entry(task, args=[BeatLazyFunc(pause, task)] if where == "BeatLazyFunc" else [])
+        for task in ("slow", "quick")
+    }
+    try:
+        node = start(entries, Overriding if where == "apply_entry" else WheelScheduler).node
+        wait_for(lambda: calls)
+        hung_at = time.time()
+        wait_for(lambda: sent(watcher, "quick")[-1].due_at > hung_at + 1)
+
+        # The health check goes by how long each of the node's services has been at its step.
+        wait_for(lambda: max(service.busy_s for service in node.services) < 0.5)
+        assert len(calls) == 1
+        assert wheel.schedules.get("slow").fired < wheel.schedules.get("quick").fired
+    finally:
+        release.set()
+        signals.before_task_publish.disconnect(receiver)
+
+    assert sent(watcher, "slow")[0].due_at <= hung_at + 1
+    wait_for(lambda: sent(watcher, "slow")[-1].due_at > hung_at + 1)
+
+
+def test_a_slow_receiver_of_run_failed_holds_up_no_recording(start, wheel):
+    release, heard = threading.Event(), []
+
+    def receiver(run, **_):
+        heard.append(run.schedule)
+        release.wait()
+
+    run_failed.connect(receiver)
+    try:
+        start({"broken": entry("t", once(soon(0)), args=[BeatLazyFunc([].pop)]), "fine": entry("fine")})
+        wait_for(lambda: heard == ["broken"])
+        before = len(wheel.runs.list(state="sent"))
+        wait_for(lambda: len(wheel.runs.list(state="sent")) > before + 2)
+    finally:
+        release.set()
+        run_failed.disconnect(receiver)
+
+
+def test_a_delayed_chord_is_sent_when_its_result_backend_is_back(app, start, wheel, watcher):
+    backend = Redis().start()
+    try:
+        app.conf.result_backend = backend.url
+        app.conf.result_backend_transport_options = {"retry_policy": {"max_retries": 1, "interval_start": 0}}
+        run = wheel.delay(chord([app.signature("a"), app.signature("b")], app.signature("c")), after=0)
+        backend.stop()
+        start({})
+
+        assert "Connect" in wait_for(lambda: wheel.runs.get(run.id).error)
+        assert wheel.runs.get(run.id).state != "failed"
+        backend.start()
+
+        assert {sent(watcher, task)[0].task for task in "ab"} == {"a", "b"}
+    finally:
+        backend.close()
+
+
+def test_a_chord_that_its_backend_will_never_take_fails(app, start, wheel):
+    canvas = chord([app.signature("a"), app.signature("b")], app.signature("c"))
+    start({"chord": entry(canvas.task, once(soon(0)), kwargs=canvas.kwargs)})
+
+    (run,) = wait_for(lambda: wheel.runs.list(state="failed"))
+    assert "requires a result backend" in run.error
+
+
+def test_merge_inplace_and_entry_update_are_called_as_in_beat(app, start, wheel):
+    updated = []
+
+    class PerTenant(WheelScheduler):
+        class Entry(ScheduleEntry):
+            def update(self, other):
+                updated.append(self.name)
+                super().update(other)
+
+        def merge_inplace(self, b):
+            super().merge_inplace({f"{name}@{tenant}": b[name] for name in b for tenant in "ab"})
+
+    scheduler = start({"report": entry("t", 60)}, PerTenant)
+    assert [one.name for one in wheel.schedules.list()] == ["report@a", "report@b"]
+
+    app.conf.beat_schedule["report"]["task"] = "other"
+    scheduler.setup_schedule()
+    scheduler.tick()
+    assert updated == ["report@a", "report@b"]
+    wait_for(lambda: [one.task for one in wheel.schedules.list()] == ["other", "other"])
+
+
+def test_setup_schedule_can_be_called_again_and_changes_nothing(app, start, wheel):
+    app.conf.result_expires = 60
+
+    @wheel.periodic(60, name="decorated")
+    @app.task(shared=False)
+    def decorated():
+        pass
+
+    scheduler = start({"written": entry("t", 60)})
+    revision = scheduler.schedule.revision
+
+    scheduler.setup_schedule()
+
+    assert sorted(scheduler.schedule) == ["celery.backend_cleanup", "decorated", "written"]
+    assert scheduler.schedule.revision == revision
 
 
 def test_a_burst_leaves_in_order_of_priority(start, wheel, watcher, monkeypatch):
@@ -285,10 +389,27 @@ def test_a_bad_entry_among_several_adds_none(start):
     assert "good" not in scheduler.schedule
 
 
-@pytest.mark.parametrize("method", ["is_due", "reserve", "populate_heap", "get_schedule"])
+@pytest.mark.parametrize("method", ["is_due", "reserve", "populate_heap", "get_schedule", "producer"])
 def test_an_override_that_would_never_be_called_is_refused(app, wheel, method):
     with pytest.raises(SystemExit, match=r"Mine overrides .*which WheelScheduler never calls"):
         type("Mine", (WheelScheduler,), {method: lambda *_: None})(app)
+
+
+def test_an_override_that_the_order_of_bases_would_hide_is_refused(app, wheel):
+    theirs = type("Theirs", (Scheduler,), {"merge_inplace": lambda *_: None})
+    with pytest.raises(SystemExit, match="Put Theirs before WheelScheduler"):
+        type("Mine", (WheelScheduler, theirs), {})(app)
+
+
+def test_every_method_of_beats_class_is_called_or_refused():
+    called = {"apply_async", "apply_entry", "send_task", "install_default_entries", "setup_schedule", "tick"}
+    called |= {"should_sync", "_do_sync", "sync", "close", "info", "add", "update_from_dict", "merge_inplace"}
+    methods = {name for name, value in vars(Scheduler).items() if hasattr(value, "__get__")}
+
+    assert methods - {"__init__", "__dict__", "__weakref__", "schedule", "get_schedule", "set_schedule"} <= {
+        *called,
+        *LOOP_METHODS,
+    }
 
 
 def test_paused_in_code_says_how_an_entry_begins_and_a_later_one_is_pointed_out(start, wheel, caplog):
@@ -350,19 +471,13 @@ def test_a_name_that_beat_accepts_is_never_too_long(start, watcher):
     )
 
 
-def test_a_backlog_that_takes_longer_than_the_grace_to_build_is_built_once(
-    start, wheel, watcher, monkeypatch
-):
-    monkeypatch.setattr(commit, "GRACE_US", 0)
-    monkeypatch.setattr(ledger, "MOST_OPEN", 150)
-    monkeypatch.setattr(committer, "_MOST_ROWS", 10)
-    monkeypatch.setattr(committer.Round.__new__, "__defaults__", (0, 10))
+def test_a_backlog_that_takes_longer_than_the_grace_to_build_is_built_once(start, wheel, watcher):
     built = []
-    slow = BeatLazyFunc(lambda: built.append(time.sleep(0.01)))
-    start({"sweep": entry("t", "1d", args=[slow], shards=400)})
+    slow = BeatLazyFunc(lambda: built.append(time.sleep(0.02)))
+    start({"sweep": entry("t", "1d", args=[slow], shards=220)})
 
     wheel.schedules.trigger("sweep")
 
-    watcher.wait(400)
+    watcher.wait(220)
     # A stall of over a second, on a busy machine, may rightly drop the few that are built by then.
-    assert len(built) < 440
+    assert len(built) < 240

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -30,7 +31,9 @@ _STATE = ("last_run_at", "total_run_count", "app")
 _OURS = KEYWORDS - {"name", "relative", "group", *_EDITABLE}
 
 
-class Local(NamedTuple):
+class LocalEntry(NamedTuple):
+    """An entry in this process's code, beside the definition that is stored for it."""
+
     entry: ScheduleEntry
     # The keywords that Celery's entry has no place for.
     keywords: dict[str, Any]
@@ -38,40 +41,69 @@ class Local(NamedTuple):
 
 
 class Entries(MutableMapping[str, ScheduleEntry]):
-    """`scheduler.schedule`. A bad entry is refused as it is put in, and a change reaches the store within a tick."""
+    """The mapping `scheduler.schedule`. It refuses a bad entry, and a change reaches the store within a tick."""
 
     def __init__(self, context: Context, entry_class: type[ScheduleEntry]) -> None:
         self.revision = 0
         self._app, self._entry_class = context.app, entry_class
         self._drafter = Drafter(context)
         self.workflows = drafts_from_code(context)
-        self._by_name: dict[str, Local] = {}
+        self._by_name: dict[str, LocalEntry] = {}
+        # What the node's threads read. It is the same dict, except during `as_one_change`.
+        self._settled = self._by_name
         self._handed_out: set[str] = set()
         self._lock = threading.RLock()
 
-    def local(self, stored_name: str | None) -> Local | None:
-        return self._by_name.get(stored_name or "")
+    def local(self, stored_name: str | None) -> LocalEntry | None:
+        return self._settled.get(stored_name or "")
 
-    def locals(self) -> list[Local]:
-        return list(self._by_name.values())
+    def locals(self) -> list[LocalEntry]:
+        return list(self._settled.values())
+
+    @contextmanager
+    def as_one_change(self) -> Iterator[None]:
+        """Hide changes from the node until the block ends, and drop them if it raises."""
+        with self._lock:
+            if self._by_name is not self._settled:
+                yield
+                return
+            self._by_name = dict(self._settled)
+            try:
+                yield
+                is_changed = _drafts(self._by_name) != _drafts(self._settled)
+                self._settled = self._by_name
+                self.revision += is_changed
+            finally:
+                self._by_name = self._settled
 
     def define(self, name: str, fields: Mapping[str, Any] | ScheduleEntry) -> None:
         self.define_all({name: fields})
 
-    def define_all(self, entries: Mapping[str, Any], only: bool = False) -> None:
-        """All or none. With `only`, every other entry is removed."""
-        if not isinstance(entries, Mapping):
-            raise InvalidError(
-                f"beat_schedule must be a dict from names to entries, not {type(entries).__name__}."
-            )
-        self._keep([self._read(name, fields) for name, fields in entries.items()], only)
+    def define_all(self, entries: Mapping[str, Any]) -> None:
+        """Add or replace these entries: all of them, or if one is refused, none."""
+        self._keep([self._read(name, fields) for name, fields in check_mapping(entries).items()])
 
-    def _read(self, name: str, fields: object) -> Local:
+    def merge(self, entries: Mapping[str, Any]) -> None:
+        """Keep only these entries. As in beat, one that exists already takes its changes by `Entry.update`."""
+        given = [self._read(name, fields) for name, fields in check_mapping(entries).items()]
+        with self.as_one_change():
+            merged = [self._updated(new) for new in given]
+            self._by_name.clear()
+            self._keep(merged)
+
+    def _updated(self, new: LocalEntry) -> LocalEntry:
+        known = self._by_name.get(new.draft.definition.name)
+        if known is None or known.entry is new.entry:
+            return new
+        known.entry.update(new.entry)
+        return self._drafted(new.entry.name, known.entry, new.keywords, new.draft.last_run_us)
+
+    def _read(self, name: str, fields: object) -> LocalEntry:
         if not isinstance(fields, Mapping | ScheduleEntry):
             raise InvalidError(f"Schedule {name!r} must be a dict with task and schedule, not {fields!r}.")
         if isinstance(fields, ScheduleEntry):
             fields.app = self._app
-            known = self.local(stored_name_of(name))
+            known = self._by_name.get(stored_name_of(name))
             return self._drafted(name, fields, known.keywords if known and known.entry is fields else {})
         try:
             fields = with_workflow_as_task(fields)
@@ -118,41 +150,50 @@ class Entries(MutableMapping[str, ScheduleEntry]):
     def __delitem__(self, name: str) -> None:
         with self._lock:
             del self._by_name[stored_name_of(name)]
-            self.revision += 1
+            self.revision += self._by_name is self._settled
 
     def __contains__(self, name: object) -> bool:
         return stored_name_of(name) in self._by_name
 
     def __iter__(self) -> Iterator[str]:
-        return (local.entry.name for local in self.locals())
+        return (local.entry.name for local in list(self._by_name.values()))
 
     def __len__(self) -> int:
         return len(self._by_name)
 
     def _drafted(
         self, name: str, entry: ScheduleEntry, keywords: dict[str, Any], last_run_us: int | None = None
-    ) -> Local:
+    ) -> LocalEntry:
         entry.name, stored_name = name, stored_name_of(name)
         fields = {field: getattr(entry, field) for field in _EDITABLE} | keywords | {"name": stored_name}
         draft = self._drafter.draft(fields, from_code=True)
         if last_run_us is not None:
             draft = draft._replace(last_run_us=last_run_us, run_count=entry.total_run_count)
-        return Local(entry, keywords, draft)
+        return LocalEntry(entry, keywords, draft)
 
-    def _keep(self, some: list[Local], only: bool = False) -> None:
+    def _keep(self, some: list[LocalEntry]) -> None:
         new = {local.draft.definition.name: local for local in some}
         with self._lock:
             old = self._by_name
-            changed = any(name not in old or old[name].draft != local.draft for name, local in new.items())
-            if only:
-                changed, self._by_name = changed or len(new) != len(old), new
-            else:
-                old.update(new)
-            self.revision += changed
+            is_changed = any(name not in old or old[name].draft != local.draft for name, local in new.items())
+            old.update(new)
+            self.revision += is_changed and old is self._settled
+
+
+def check_mapping(entries: object) -> Mapping[str, Any]:
+    if not isinstance(entries, Mapping):
+        raise InvalidError(
+            f"beat_schedule must be a dict from names to entries, not {type(entries).__name__}."
+        )
+    return entries
+
+
+def _drafts(entries: Mapping[str, LocalEntry]) -> dict[str, Draft]:
+    return {name: local.draft for name, local in entries.items()}
 
 
 def stored_name_of(name: object) -> str:
-    """Beat takes any name, and `add_periodic_task` makes one of the task's arguments, however long."""
+    """Return a name that fits its column. Beat takes any, and `add_periodic_task` puts the arguments in it."""
     text = str(name)
     if len(text) <= LONGEST_NAME and text.strip() and not UNPRINTABLE.search(text):
         return text

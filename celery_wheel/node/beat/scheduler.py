@@ -6,7 +6,6 @@ import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from types import FunctionType
 from typing import Any, NoReturn
 
 from celery import beat
@@ -15,12 +14,16 @@ from celery.beat import ScheduleEntry, Scheduler
 from celery_wheel.base.errors import ConfigError, InvalidError
 from celery_wheel.base.process.allocator import share_one_heap
 from celery_wheel.base.process.collector import QuietCollector
-from celery_wheel.broker.publisher import Publisher, check_installed
+from celery_wheel.broker.checks import check_broker_at_start, check_broker_settings
+from celery_wheel.broker.publisher import Publisher
 from celery_wheel.broker.routing import check_claims, install_routing
+from celery_wheel.compat.beat import is_written_in
 from celery_wheel.context import Context, default_file
 from celery_wheel.db.engine import label_of, parse_url
 from celery_wheel.db.store import Store
-from celery_wheel.node.beat.entries import Entries
+from celery_wheel.node.beat.entries import Entries, check_mapping
+from celery_wheel.node.beat.green_signals import DeferredSignals
+from celery_wheel.node.beat.overrides import refuse_unused_overrides
 from celery_wheel.node.beat.schedule_file import last_runs
 from celery_wheel.node.node import Node
 from celery_wheel.settings import uses_django
@@ -29,8 +32,6 @@ from celery_wheel.settings.zookeeper import split_ensemble
 logger = logging.getLogger(__name__)
 
 TICK_S = 1.0
-# Beat's own loop decides by these. Ours decides in SQL, so an override of one would never be called.
-_NEVER_CALLED = ("is_due", "reserve", "populate_heap", "schedules_equal", "adjust", "_when")
 
 
 class StartupError(SystemExit, ConfigError):
@@ -38,7 +39,7 @@ class StartupError(SystemExit, ConfigError):
 
 
 class WheelScheduler(Scheduler):  # type: ignore[misc]
-    """The work is done by a node's threads, which start at the first `tick`. The `lazy` instance opens nothing."""
+    """The beat class. A node's threads do its work from the first `tick` on, and a `lazy` instance opens nothing."""
 
     def __init__(
         self,
@@ -53,9 +54,10 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         self._context = Context.of(app)
         self._is_started = self._is_closed = False
         self._collector = QuietCollector()
+        self._signals = DeferredSignals()
         try:
-            self._refuse_overrides()
-            check_installed(app)
+            refuse_unused_overrides(type(self), WheelScheduler)
+            check_broker_settings(app)
             self._settings = self._context.settings
             self._urls = self._context.urls(self.schedule_filename)
             self._labels = [label_of(parse_url(url)) for url in self._urls]
@@ -78,25 +80,26 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         return "\n".join(f"    . {line}" for line in lines)
 
     def setup_schedule(self) -> None:
-        self.update_from_dict(self.app.conf.beat_schedule or {})
+        """Make the entries equal to those in `beat_schedule` and `@wheel.periodic`. It can be called again."""
+        entries = dict(check_mapping(self.app.conf.beat_schedule or {}))
         for task, fields in self._context.periodic:
             name = fields.get("name") or task.name
-            if name in self._entries:
+            if name in entries:
                 raise InvalidError(
                     f"Schedule {name!r} is defined twice. Give @wheel.periodic another name.", "name"
                 )
-            self._entries.define(name, {**fields, "task": task.name})
-        self.install_default_entries(self._entries)
+            entries[name] = {**fields, "task": task.name}
+        with self._entries.as_one_change():
+            self.merge_inplace(entries)
+            self.install_default_entries(self._entries)
 
     def tick(self, *_: object, **__: object) -> float:
         node = self.node
         if node is None:
             raise ConfigError("A scheduler made with lazy=True cannot tick.")
         if not self._is_started and not self._is_closed:
-            self._is_started = True
-            share_one_heap()
-            _favour_punctuality()
-            node.start()
+            self._start(node)
+        self._signals.handle()
         if node.vitals.refusal:
             raise SystemExit
         try:
@@ -128,7 +131,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
 
     def merge_inplace(self, b: Mapping[str, Any]) -> None:
         """Make the entries from code equal to these."""
-        self._entries.define_all(b, only=True)
+        self._entries.merge(b)
 
     def set_schedule(self, schedule: Mapping[str, Any]) -> None:
         self.merge_inplace(dict(schedule))
@@ -140,7 +143,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
     ) -> Any:
         """Sending an entry by hand never moves its next occurrence, whatever `advance` says."""
         send = partial(super().apply_async, producer=producer, advance=False, **options)
-        return self.node.composer.send(entry, producer, send) if self.node else send(entry)
+        return self.node.dispatcher.builder.send(entry, producer, send) if self.node else send(entry)
 
     def reserve(self, entry: ScheduleEntry) -> NoReturn:
         raise NotImplementedError(
@@ -152,11 +155,18 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
 
     def observes_sending(self) -> bool:
         """Whether a subclass or a monitoring library has its own code in the way of each entry."""
-        return (
-            not _comes_from(self.apply_entry, beat.__name__)
-            or not _comes_from(self.apply_async, __name__)
-            or not _comes_from(super().apply_async, beat.__name__)
-            or not _comes_from(self.send_task, beat.__name__)
+        in_beat = (self.apply_entry, super().apply_async, self.send_task)
+        return self.overrides_sending() or not all(is_written_in(one, beat.__name__) for one in in_beat)
+
+    def overrides_sending(self) -> bool:
+        """Whether a subclass has such code. Unlike a tracer's, it may act on the entry or send it by itself."""
+        pairs = (
+            (self.apply_entry, Scheduler.apply_entry),
+            (self.send_task, Scheduler.send_task),
+            (super().apply_async, Scheduler.apply_async),
+        )
+        return not is_written_in(self.apply_async, __name__) or any(
+            getattr(method, "__func__", None) is not plain for method, plain in pairs
         )
 
     def user_code(self) -> AbstractContextManager[object]:
@@ -166,6 +176,19 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         from celery_wheel.node.django_connections import as_in_a_request
 
         return as_in_a_request()
+
+    def _start(self, node: Node) -> None:
+        try:
+            # Not when the class is made, since a test's timeline makes it and must reach no broker.
+            check_broker_at_start(self.app, self._settings)
+        except ConfigError as error:
+            node.vitals.refusal = str(error)
+            return
+        self._is_started = True
+        share_one_heap()
+        _favour_punctuality()
+        self._signals.install()
+        node.start()
 
     def _make_node(self) -> Node:
         settings, app = self._settings, self.app
@@ -179,28 +202,6 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         )
         from_beat = partial(last_runs, self.schedule_filename, app.timezone)
         return Node(self, settings, self._entries, store, Publisher(app), from_beat)
-
-    def _refuse_overrides(self) -> None:
-        overridden = [
-            name for name in _NEVER_CALLED if getattr(type(self), name) is not getattr(WheelScheduler, name)
-        ]
-        if self.Entry.is_due is not ScheduleEntry.is_due:
-            overridden.append("Entry.is_due")
-        if (
-            type(self).get_schedule is not Scheduler.get_schedule
-            or type(self).schedule is not WheelScheduler.schedule
-        ):
-            overridden.append("schedule")
-        if overridden:
-            raise ConfigError(
-                f"{type(self).__name__} overrides {overridden[0]}, which WheelScheduler never calls. "
-                "Put that logic in a custom schedule class, or in apply_entry."
-            )
-
-
-def _comes_from(method: Any, module: str) -> bool:
-    function = getattr(method, "__func__", None)
-    return type(function) is FunctionType and function.__globals__["__name__"] == module
 
 
 def _favour_punctuality() -> None:

@@ -1,44 +1,37 @@
 """The fenced transaction that decides what is sent. Only what it has won is ever published."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from operator import attrgetter
 
 from sqlalchemy import Connection
 
+from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.text import describe_error
-from celery_wheel.calendars import Crontab
-from celery_wheel.db.database import Database
 from celery_wheel.db.queries import CHUNK
-from celery_wheel.node.beat.entries import LACKING, Entries
+from celery_wheel.node.beat.entries import LACKING
 from celery_wheel.node.firing.firing import Firing
-from celery_wheel.node.firing.recorder import Missed, SendRecorder
+from celery_wheel.node.firing.planning import CommitContext, insert_runs, plan_schedule
+from celery_wheel.node.firing.recorder import Missed
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import GRACE_US
-from celery_wheel.runs.sql import firing, rows
+from celery_wheel.runs.sql import firing
 from celery_wheel.runs.sql.firing import Advance
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules import turns
-from celery_wheel.schedules.rules.occurrences import runs_of
 from celery_wheel.schedules.rules.policy import read_policy
-from celery_wheel.schedules.rules.stored import CORRUPT_ROW_ERRORS, ScheduleState, StoredSchedule
-from celery_wheel.schedules.rules.timetable import Previous, Timetable, read_timetable
+from celery_wheel.schedules.rules.stored import StoredSchedule
+from celery_wheel.schedules.rules.timetable import Previous, Timetable
 from celery_wheel.workflows.sql import lifecycle
 
+Terms = CommitContext
+
 _FLAGGED_RECHECK_US = 2 * SECOND_US
-
-
-@dataclass(frozen=True)
-class Terms:
-    """What every commit on one database works with."""
-
-    database: Database
-    ledger: SendRecorder
-    entries: Entries
-    store_id: str
-    crontab_deadline_s: float | None
+# A schedule whose code is so slow that its firings queue up is looked at again after this long, and then goes by
+# its `missed` policy. Its triggers and backfills are put off only once many are queuing.
+_SLOW_RECHECK_US = SECOND_US // 4
+_MOST_HELD_UP, _SLOW_RUNS_RECHECK_US = 100, 60 * SECOND_US
 
 
 @dataclass
@@ -46,9 +39,11 @@ class Commit:
     """One try at the transaction. Its results count only once that has committed."""
 
     connection: Connection
-    terms: Terms
+    context: CommitContext
     now_us: int
     horizon_us: int
+    # For each entry whose code is slow, how many of its firings are waiting for that.
+    held_up: Mapping[Hashable, int] = field(default_factory=dict)
     firings: list[Firing] = field(default_factory=list)
     # Firings that this node has in hand already, and now has more time to send.
     extended: list[Firing] = field(default_factory=list)
@@ -62,35 +57,19 @@ class Commit:
         return self.horizon_us + GRACE_US
 
     def take_schedules(self, names: Sequence[str]) -> None:
-        connection, database = self.connection, self.terms.database
-        advances, readable = [], []
-        for stored in schedules.lock_due(connection, database, names, self.horizon_us):
-            definition = stored.definition
-            try:
-                timetable = read_timetable(
-                    definition.calendar, definition.policy, self.terms.crontab_deadline_s
-                )
-            except CORRUPT_ROW_ERRORS:
-                advances.append(self._flagged(stored, stored.spoilage()))
-                continue
-            if definition.needs_code and self.terms.entries.local(definition.name) is None:
-                advances.append(self._flagged(stored, LACKING))
-            else:
-                readable.append((stored, timetable))
-
-        watching = [stored.definition.name for stored, timetable in readable if timetable.watches_previous]
+        """Move on those of these schedules that are due, and store their runs."""
+        connection, database = self.connection, self.context.database
+        advances, ready = self._lock_schedules(names)
+        watching = [stored.definition.name for stored, timetable in ready if timetable.watches_previous]
         previous, unfinished = turns.previous_runs(connection, database, watching, self.now_us)
         replaced, replacements = list[str](), list[RunRecord]()
-        for stored, timetable in readable:
+        for stored, timetable in ready:
             # With shards, a few schedules can make a great many runs. The rest wait for the next transaction.
             if (before := len(self.firings)) >= 2 * CHUNK:
                 self.settled += 1
                 continue
             name = stored.definition.name
-            try:
-                advances.append(self._advance(stored, timetable, previous.get(name, Previous())))
-            except CORRUPT_ROW_ERRORS as error:
-                advances.append(self._flagged(stored, f"Its row cannot be used. {describe_error(error)}"))
+            advances.append(self._fire(stored, timetable, previous.get(name, Previous())))
             if timetable.policy.overlap == "replace" and len(self.firings) > before:
                 replaced += unfinished.get(name, ())
                 replacements += (one.run for one in self.firings[before:])
@@ -100,83 +79,84 @@ class Commit:
         if held := turns.hold_replacements(connection, database, replacements, self.now_us):
             self.firings = [one for one in self.firings if one.run.id not in held]
         firing.advance(connection, database, advances)
-        new = sorted(self._runs_to_store())
-        rows.insert(connection, database, new, self.now_us, state="sending", next_check_us=self.stale_us)
+        insert_runs(connection, self.context, self.firings, self.now_us, self.stale_us)
         self._launch_workflows()
         self.settled += sum(
             one.next_check_us is None or one.next_check_us > self.horizon_us for one in advances
         )
 
     def take_runs(self, ids: Sequence[str]) -> None:
-        """Delays and retries that have fallen due, and runs that were committed but never recorded as sent."""
-        connection, database, ledger = self.connection, self.terms.database, self.terms.ledger
-        expired, ready = [], []
+        """Take delays and retries that have fallen due, and runs that were committed but never recorded as sent."""
+        connection, database, recorder = self.connection, self.context.database, self.context.recorder
+        expired, put_off, ready = [], [], []
         due = firing.lock_due_runs(connection, database, ids, self.horizon_us)
         for run in sorted(due, key=attrgetter("next_check_us")):
-            if (in_hand := ledger.find(run)) and run.state == "sending":
+            if (in_hand := recorder.find(run)) and run.state == "sending":
                 self.extended.append(in_hand)
             elif in_hand:
-                # Its refusal is recorded, but the ledger has yet to let go of it.
+                # Its refusal is recorded, but the recorder has yet to let go of it.
                 continue
             elif self._is_past_deadline(run):
                 expired.append(run)
+            elif run.state == "waiting" and self.held_up.get(run.schedule, 0) >= _MOST_HELD_UP:
+                put_off.append(run.id)
             else:
                 ready.append(run)
         for run in turns.admit(connection, database, ready, self.now_us):
-            self.firings.append(Firing(run, run.next_check_us or 0, self.stale_us, ledger))
+            self.firings.append(Firing(run, run.next_check_us or 0, self.stale_us, recorder))
         taken = [one.run.id for one in (*self.firings, *self.extended)]
         firing.commit(connection, database, taken, self.stale_us)
+        firing.put_off(connection, database, put_off, self.now_us + _SLOW_RUNS_RECHECK_US)
         self._launch_workflows()
         why = "Its deadline passed before it could be sent."
-        lifecycle.end_runs(
-            self.connection, self.terms.database, [run.id for run in expired], "missed", self.now_us, why
-        )
+        lifecycle.end_runs(connection, database, [run.id for run in expired], "missed", self.now_us, why)
         self.missed += [Missed(run.task, run.schedule or run.id, run.due_us, 1) for run in expired]
-        self.settled = len(taken) + len(expired)
+        self.settled = len(taken) + len(expired) + len(put_off)
+
+    def _lock_schedules(
+        self, names: Sequence[str]
+    ) -> tuple[list[Advance], list[tuple[StoredSchedule, Timetable]]]:
+        """Return what to write for the due schedules that cannot fire now, and those that can."""
+        waiting, ready = [], []
+        for stored in schedules.lock_due(self.connection, self.context.database, names, self.horizon_us):
+            try:
+                timetable = self.context.timetable_of(stored)
+            except CORRUPT_ROW_ERRORS:
+                waiting.append(self._left_waiting(stored, stored.spoilage()))
+                continue
+            if self.context.lacks_code_of(stored):
+                waiting.append(self._left_waiting(stored, LACKING))
+            elif stored.definition.name in self.held_up:
+                waiting.append(self._left_waiting(stored, stored.error, _SLOW_RECHECK_US))
+            else:
+                ready.append((stored, timetable))
+        return waiting, ready
+
+    def _fire(self, stored: StoredSchedule, timetable: Timetable, previous: Previous) -> Advance:
+        try:
+            advance, firings = plan_schedule(
+                self.context, stored, timetable, previous, self.now_us, self.horizon_us, self.stale_us
+            )
+        except CORRUPT_ROW_ERRORS as error:
+            return self._left_waiting(stored, f"Its row cannot be used. {describe_error(error)}")
+        before, after = advance.before, advance.after
+        self.firings += firings
+        self.skipped += after.skipped - before.skipped
+        if missed := after.missed - before.missed:
+            self.missed.append(Missed(stored.definition.task, advance.name, before.due_us or 0, missed))
+        return advance
+
+    def _left_waiting(
+        self, stored: StoredSchedule, error: str | None, wait_us: int = _FLAGGED_RECHECK_US
+    ) -> Advance:
+        name, progress, again_us = stored.definition.name, stored.progress, self.horizon_us + wait_us
+        return Advance(name, progress, progress, "flagged" if error else "active", again_us, error)
 
     def _launch_workflows(self) -> None:
         """Start the workflow runs of the firings that stand for one, which leaves them nothing to send."""
         due = [(one.run, one.fire_us) for one in self.firings]
-        if started := lifecycle.launch(self.connection, self.terms.database, due, self.now_us):
+        if started := lifecycle.launch(self.connection, self.context.database, due, self.now_us):
             self.firings = [one for one in self.firings if one.run.id not in started]
-
-    def _advance(self, stored: StoredSchedule, timetable: Timetable, previous: Previous) -> Advance:
-        definition, before = stored.definition, stored.progress
-        occurrences, after, next_check_us = timetable.plan(
-            definition.name, before, previous, self.now_us, self.horizon_us
-        )
-        for number, (due_us, fire_us) in enumerate(occurrences):
-            if number:
-                # An override of `apply_entry` sees each occurrence of a catch-up follow the one before.
-                last_us, fired = occurrences[number - 1].due_us, before.fired + number
-                stored = stored._replace(progress=before._replace(last_us=last_us, fired=fired))
-            for run in runs_of(definition, due_us, self.terms.store_id):
-                self.firings.append(Firing(run, fire_us, self.stale_us, self.terms.ledger, stored))
-        if after.missed > before.missed:
-            self.missed.append(
-                Missed(definition.task, definition.name, before.due_us or 0, after.missed - before.missed)
-            )
-        self.skipped += after.skipped - before.skipped
-        state: ScheduleState = "finished" if timetable.is_over(after, self.now_us) else "active"
-        return Advance(definition.name, before, after, state, next_check_us)
-
-    def _runs_to_store(self) -> list[RunRecord]:
-        """A run that has to be sent again is judged by its own policy, so a crontab's deadline is put there."""
-        new, deadline_s = [one.run for one in self.firings], self.terms.crontab_deadline_s
-        for index, one in enumerate(self.firings if deadline_s else ()):
-            if one.schedule and isinstance(one.schedule.timetable.calendar.base, Crontab):
-                new[index] = one.run._replace(policy=_with_deadline(one.run.policy, deadline_s))
-        return new
-
-    def _flagged(self, stored: StoredSchedule, error: str | None) -> Advance:
-        return Advance(
-            stored.definition.name,
-            stored.progress,
-            stored.progress,
-            "flagged",
-            self.horizon_us + _FLAGGED_RECHECK_US,
-            error,
-        )
 
     def _is_past_deadline(self, run: RunRecord) -> bool:
         if run.schedule is None or run.attempt > 0:
@@ -189,9 +169,3 @@ class Commit:
             policy.deadline is not None
             and self.now_us - run.due_us > (policy.deadline + policy.jitter) * SECOND_US
         )
-
-
-@lru_cache(maxsize=1024)
-def _with_deadline(text: str, default_s: float) -> str:
-    policy = read_policy(text)
-    return text if policy.deadline else policy.model_copy(update={"deadline": default_s}).to_text()

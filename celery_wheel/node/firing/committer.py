@@ -14,18 +14,17 @@ from celery_wheel.cluster.sql import partitions
 from celery_wheel.db import due
 from celery_wheel.db.database import Database
 from celery_wheel.db.due import Scope
-from celery_wheel.db.statements.bulk import CHUNK
-from celery_wheel.node.firing.commit import Commit, Terms
+from celery_wheel.db.queries import CHUNK
+from celery_wheel.node.firing.bursts.preparer import BurstPreparer
+from celery_wheel.node.firing.commit import Commit
 from celery_wheel.node.firing.dispatcher import Dispatcher
 from celery_wheel.node.firing.meter import Meter
+from celery_wheel.node.firing.planning import BATCH_US, LEAST_LEAD_US, MOST_LEAD_US, CommitContext
+from celery_wheel.node.firing.probe import MOST_COUNTED, probe
 from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.store.schema import schedules
 
 PROBE_EVERY_US = 220_000
-# A commit takes all that is due this soon after the first, so that a steady stream is committed in batches.
-BATCH_US = 50_000
-# With the batch, never over a second: that is how long before its time a run can no longer be withdrawn.
-LEAST_LEAD_US, MOST_LEAD_US = 100_000, SECOND_US - BATCH_US
 _LEAD_PER_ROW_US = 250
 _ROUND_TRIPS = 15
 _MOST_ROWS, _MOST_BYTES = 2 * CHUNK, 16_000_000
@@ -35,7 +34,7 @@ _SHARES = 4
 Candidates = list[tuple[str, int]]
 
 
-class Round(NamedTuple):
+class _Page(NamedTuple):
     """Where the next transaction on a table starts among the candidates, and how many it takes."""
 
     passed_over: int = 0
@@ -43,12 +42,20 @@ class Round(NamedTuple):
 
 
 class Committer(Service):
+    """Probes one database, runs the commits, and hands what they win to the dispatcher."""
+
     def __init__(
-        self, terms: Callable[[], Terms], ownership: Ownership, dispatcher: Dispatcher, meter: Meter
+        self,
+        context: Callable[[], CommitContext],
+        ownership: Ownership,
+        dispatcher: Dispatcher,
+        meter: Meter,
+        bursts: BurstPreparer | None = None,
     ) -> None:
         super().__init__()
-        self._terms, self._ownership, self._dispatcher, self._meter = terms, ownership, dispatcher, meter
-        self._rounds = dict.fromkeys(due.KEYS, Round())
+        self._context, self._ownership, self._dispatcher = context, ownership, dispatcher
+        self._bursts, self._meter = bursts, meter
+        self._pages = dict.fromkeys(due.KEYS, _Page())
         self._round_trip_us = 0
 
     def step(self) -> float | None:
@@ -56,15 +63,18 @@ class Committer(Service):
         # While the broker is down nothing more is committed, so a long outage ends with the `missed` policy.
         if not held.epochs or not self._dispatcher.reaches_broker:
             return (BATCH_US if held.epochs else PROBE_EVERY_US) / SECOND_US
-        terms = self._terms()
-        if not (ranks := terms.ledger.ranks_with_room):
+        context = self._context()
+        if not (ranks := context.recorder.ranks_with_room(sum(self._dispatcher.held_up().values()))):
             return 0.01
-        database, clock, scope = terms.database, terms.database.clock, Scope(held.only, ranks)
+        database, clock, scope = context.database, context.database.clock, Scope(held.only, ranks)
 
         began_us = clock.local_us()
         until_us = clock.now_us() + SECOND_US + PROBE_EVERY_US
-        outlooks = database.execute(lambda connection: due.probe(connection, database, scope, until_us))
+        outlooks, is_overdue = database.execute(
+            lambda connection: probe(connection, database, scope, until_us)
+        )
         self._round_trip_us = max(clock.local_us() - began_us, self._round_trip_us * 3 // 4)
+        self._ownership.note_probe(is_overdue)
 
         rows = sum(outlook.rows for outlook in outlooks.values())
         lead_us = min(
@@ -76,27 +86,28 @@ class Committer(Service):
                 continue
             # Where the probe stopped counting, an earlier row may lie beyond.
             early_us = first_us - lead_us - clock.now_us()
-            if early_us > 0 and counted < due.MOST_COUNTED:
+            if early_us > 0 and counted < MOST_COUNTED:
                 wait_us = min(wait_us, early_us + clock.local_us() - began_us)
             else:
-                has_more = self._commit(terms, table, scope, held.epochs, lead_us + BATCH_US)
+                has_more = self._commit(context, table, scope, held.epochs, lead_us + BATCH_US)
                 wait_us = min(wait_us, 0 if has_more else BATCH_US)
         return max(wait_us - (clock.local_us() - began_us), 0) / SECOND_US
 
     def _commit(
-        self, terms: Terms, table: Table, scope: Scope, epochs: Mapping[int, int], ahead_us: int
+        self, context: CommitContext, table: Table, scope: Scope, epochs: Mapping[int, int], ahead_us: int
     ) -> bool:
-        """Returns whether more is due."""
-        database, (passed_over, limit) = terms.database, self._rounds[table]
+        """Commit one page of what is due in a table. Returns whether more is due."""
+        database, (passed_over, limit) = context.database, self._pages[table]
         horizon_us = database.clock.now_us() + ahead_us
         rows = range(passed_over, passed_over + limit)
+        reserved = self._bursts.reserved(horizon_us) if self._bursts and table is schedules else None
         found = database.execute(
-            lambda connection: due.candidates(connection, database, table, scope, horizon_us, rows)
+            lambda connection: due.candidates(connection, database, table, scope, horizon_us, rows, reserved)
         )
         if not found:
-            self._rounds[table] = Round(0, limit)
+            self._pages[table] = _Page(0, limit)
             return False
-        transact = partial(self._transact, terms, table, epochs, horizon_us)
+        transact = partial(self._transact, context, table, epochs, horizon_us)
         shares = _shares(found, database)
         commits = [transact(found)] if len(shares) == 1 else self._side_by_side(transact, shares)
         self._hand_on(commits)
@@ -107,18 +118,23 @@ class Committer(Service):
         # Rows that are locked by an edit, or held back by a policy, must not hide those behind them.
         passed_over += len(found) - sum(commit.settled for commit in commits)
         goes_on = has_more and self._ownership.held.epochs is epochs
-        self._rounds[table] = Round(passed_over if goes_on else 0, limit)
+        self._pages[table] = _Page(passed_over if goes_on else 0, limit)
         return has_more
 
     def _transact(
-        self, terms: Terms, table: Table, epochs: Mapping[int, int], horizon_us: int, found: Candidates
+        self,
+        context: CommitContext,
+        table: Table,
+        epochs: Mapping[int, int],
+        horizon_us: int,
+        found: Candidates,
     ) -> Commit:
-        database = terms.database
+        database, held_up = context.database, self._dispatcher.held_up()
         needed = {partition: epochs[partition] for _, partition in found if partition in epochs}
 
         def fenced(connection: Connection) -> tuple[Commit, set[int]]:
             lost = partitions.fence(connection, database, needed)
-            commit = Commit(connection, terms, database.clock.now_us(), horizon_us)
+            commit = Commit(connection, context, database.clock.now_us(), horizon_us, held_up)
             take = commit.take_schedules if table is schedules else commit.take_runs
             take([key for key, partition in found if partition not in lost])
             return commit, lost
@@ -131,7 +147,7 @@ class Committer(Service):
     def _side_by_side(
         self, transact: Callable[[Candidates], Commit], shares: list[Candidates]
     ) -> list[Commit]:
-        """While the server works on one transaction, this process works on another."""
+        """Run the transactions two at a time. While the server works on one, this process works on another."""
         with ThreadPoolExecutor(2, "wheel-commit") as pool:
             futures = [pool.submit(transact, share) for share in shares]
         if any(future.exception() for future in futures):
@@ -140,22 +156,22 @@ class Committer(Service):
 
     def _hand_on(self, commits: list[Commit]) -> None:
         for commit in commits:
-            ledger = commit.terms.ledger
+            recorder = commit.context.recorder
             # However slow the transaction was, there must be time left to send what it won.
-            stale_us = max(commit.stale_us, commit.terms.database.clock.now_us() + SECOND_US)
+            stale_us = max(commit.stale_us, commit.context.database.clock.now_us() + SECOND_US)
             for firing in (*commit.firings, *commit.extended):
                 firing.stale_us = stale_us
-            ledger.vouch(self._ownership.held.epochs, stale_us)
-            ledger.open(commit.firings)
+            recorder.vouch(self._ownership.held.epochs, stale_us)
+            recorder.open(commit.firings)
             if commit.missed or commit.skipped:
                 self._meter.count(missed=sum(one.number for one in commit.missed), skipped=commit.skipped)
-                ledger.missed(commit.missed)
-        firings = (firing for commit in commits for firing in commit.firings)
-        self._dispatcher.early.add(sorted(firings, key=lambda firing: (firing.run.rank, firing.fire_us)))
+                recorder.missed(commit.missed)
+        won = (firing for commit in commits for firing in commit.firings)
+        self._dispatcher.add(sorted(won, key=lambda firing: (firing.run.rank, firing.fire_us)))
 
 
 def _shares(found: Candidates, database: Database) -> list[Candidates]:
-    """By partition, so that their transactions lock nothing in common. SQLite has one writer at a time."""
+    """Split by partition, so that the transactions lock nothing in common. SQLite has one writer at a time."""
     if len(found) < CHUNK // 2 or database.url.get_backend_name() == "sqlite":
         return [found]
     shares: list[Candidates] = [[] for _ in range(_SHARES)]

@@ -3,11 +3,11 @@
 import logging
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from celery_wheel.base.ids import partition_of
 from celery_wheel.base.instants import SECOND_US, to_datetime
+from celery_wheel.base.process.runtime import REAL_RUNTIME, Runtime
 from celery_wheel.base.process.service import Service
 from celery_wheel.base.process.threads import ThreadPool
 from celery_wheel.base.text import describe_error
@@ -32,6 +32,8 @@ _CLOCK_MARGIN_US = 2000
 
 
 class CustomSchedulePoller(Service):
+    """Calls `is_due` of each custom schedule in this node's partitions, as often as it asks to be called."""
+
     def __init__(
         self,
         scheduler: Any,
@@ -43,16 +45,20 @@ class CustomSchedulePoller(Service):
         super().__init__()
         self._scheduler, self._database, self._entries = scheduler, database, entries
         self._ownership, self._on_due = ownership, on_due
-        self._crew = ThreadPool("custom-schedule")
+        self._askers = ThreadPool("asking of custom schedules", self._answer, lambda one: one.definition.name)
         self._wheel = TimingWheel[str](database.clock.local_us())
         self._answered: deque[tuple[str, float]] = deque()
         self._asking: set[str] = set()
         self._mine: set[str] = set()
         self._surveyed: object = None
 
+    def start(self, runtime: Runtime = REAL_RUNTIME) -> None:
+        self._askers.start(runtime)
+        super().start(runtime)
+
     def stop(self, timeout_s: float = 5.0) -> None:
         super().stop(timeout_s)
-        self._crew.stop()
+        self._askers.stop(timeout_s)
 
     def step(self) -> float | None:
         clock, ownership = self._database.clock, self._ownership
@@ -73,12 +79,10 @@ class CustomSchedulePoller(Service):
             except Exception:
                 self._answered.extend((name, 0) for name in names)
                 raise
-            for stored in found:
-                self._asking.add(stored.definition.name)
-                self._crew.add(partial(self._answer, stored))
+            self._asking.update(stored.definition.name for stored in found)
+            self._askers.add(found)
         next_us = self._wheel.next_deadline_us()
-        waits_s = [self._crew.tend(), next_us and max(next_us - clock.local_us(), 0) / SECOND_US]
-        return min((wait_s for wait_s in waits_s if wait_s is not None), default=None)
+        return None if next_us is None else max(next_us - clock.local_us(), 0) / SECOND_US
 
     def _survey(self) -> None:
         """Find the custom schedules in this node's partitions, and flag those that it does not have."""
@@ -112,7 +116,7 @@ class CustomSchedulePoller(Service):
             self.wake()
 
     def ask(self, stored: StoredSchedule) -> float:
-        """Returns the seconds until it should be asked again."""
+        """Ask one schedule and store its answer. Returns the seconds until it should be asked again."""
         name, clock, scheduler = stored.definition.name, self._database.clock, self._scheduler
         local, now_us = self._entries.local(name), clock.now_us()
         if local is None or stored.standing(now_us)[0] in ("paused", "retired", "finished"):
@@ -129,7 +133,7 @@ class CustomSchedulePoller(Service):
                 is_due, hint_s = local.entry.schedule.is_due(
                     to_datetime(last_us).astimezone(scheduler.app.timezone)
                 )
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             logger.exception("The schedule of %r failed, and will be asked again.", name)
             self._flag({name: f"{_FAILED}{describe_error(error)}"})
             return min(_ERROR_RECHECK_S, float(scheduler.max_interval))

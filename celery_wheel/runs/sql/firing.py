@@ -31,6 +31,7 @@ _DUE_RUNS = (
     .with_for_update(skip_locked=True)
 )
 _COMMIT = MoveStatement(Move.COMMIT, pending=None)
+_PUT_OFF = MoveStatement(Move.DEFER)
 _RECORD = {
     move.target: MoveStatement(move, runs.c.state == "sending", runs.c.attempt == bindparam("of_attempt"))
     for move in (Move.SEND, Move.SEND_UNTRACKED, Move.DEFER)
@@ -88,6 +89,11 @@ def commit(connection: Connection, database: Database, ids: Sequence[str], resen
     _COMMIT.apply(connection, database, ids, next_check_us=resend_us)
 
 
+def put_off(connection: Connection, database: Database, ids: Sequence[str], until_us: int) -> None:
+    """Have waiting runs wait longer."""
+    _PUT_OFF.apply(connection, database, ids, next_check_us=until_us)
+
+
 def mark_sending(connection: Connection, ids: Sequence[str], resend_us: int) -> None:
     """Replaced by `commit`."""
     for database in _databases(connection, ids):
@@ -108,7 +114,3 @@ def _databases(connection: Connection, ids: Sequence[str]) -> list[Any]:
     """Until the callers pass their database."""
     query = select(runs.c.namespace).where(runs.c.id.in_(ids[:1]))
     return list(connection.execute(query))
-
-
-def record_task_id(connection: Connection, id: str, task_id: str) -> None:
-    connection.execute(update(runs).where(runs.c.id == id).values(task_id=task_id))

@@ -1,0 +1,57 @@
+"""The one statement that an idle node repeats. It finds what is coming, and keeps the node's clock true."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from sqlalchemy import Connection, Dialect, Table, bindparam, func, literal_column, select, true
+
+from celery_wheel.cluster.sql.overdue import OVERDUE_AFTER_US, any_overdue
+from celery_wheel.db.database import Database
+from celery_wheel.db.due import KEYS, Scope, due_in
+from celery_wheel.db.functions import DatabaseNow
+from celery_wheel.store.schema import runs, schedules
+
+# The probe counts no further, so that a backlog does not slow it.
+MOST_COUNTED = 4000
+
+
+class Outlook(NamedTuple):
+    """How many rows of a table are coming, and the time of the first that was counted."""
+
+    rows: int
+    first_us: int | None
+
+
+class Findings(NamedTuple):
+    outlooks: dict[Table, Outlook]
+    # Something in any node's partitions should have been sent by now.
+    is_overdue: bool
+
+
+def probe(connection: Connection, database: Database, scope: Scope, until_us: int) -> Findings:
+    asked_us, overdue_us = database.clock.local_us(), database.clock.now_us() - OVERDUE_AFTER_US
+    text = _statement(connection.dialect, database.namespace, scope)
+    found = connection.exec_driver_sql(text.format(until_us=until_us, overdue_us=overdue_us)).one()
+    now_us, is_overdue, schedules_count, first_schedule_us, runs_count, first_run_us = found
+    database.observe_clock(now_us, asked_us)
+    outlooks = {
+        schedules: Outlook(schedules_count, first_schedule_us),
+        runs: Outlook(runs_count, first_run_us),
+    }
+    return Findings(outlooks, bool(is_overdue))
+
+
+@lru_cache(maxsize=64)
+def _statement(dialect: Dialect, namespace: str, scope: Scope) -> str:
+    """Return it as text, since binding values at each call would be a fifth of its cost."""
+    summaries = []
+    for table in KEYS:
+        coming = due_in(table, scope, table.c.next_check_us, until=literal_column("{until_us:d}"))
+        some = coming.limit(MOST_COUNTED).subquery()
+        summaries.append(select(func.count(), func.min(some.c.next_check_us)).subquery())
+    first, second = summaries
+    is_overdue = any_overdue(bindparam("namespace"), literal_column("{overdue_us:d}"))
+    query = select(DatabaseNow(), is_overdue, first, second).select_from(first.join(second, true()))
+    return str(
+        query.params(namespace=namespace).compile(dialect=dialect, compile_kwargs={"literal_binds": True})
+    )
