@@ -99,7 +99,7 @@ class StoredSchedule(NamedTuple):
         if (definition := self.definition.with_blackouts(periods)) == self.definition:
             return self
         progress = _timetable_of(definition).revise(self.timetable, self.progress, now_us)
-        return self._replace(definition=definition, progress=progress, error=None)
+        return self._replace(definition=definition, progress=progress, error=None, changed_us=now_us)
 
     def follow(self, last_run_us: int, now_us: int) -> "StoredSchedule":
         """Take note of a run by another scheduler, unless this one has fired since."""
