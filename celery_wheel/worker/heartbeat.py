@@ -40,6 +40,10 @@ class BrokerPresence(Service):
             self._connection.renew()
         return self._interval_s
 
+    def stop(self, timeout_s: float = 5.0) -> None:
+        super().stop(timeout_s)
+        self._connection.close()
+
 
 class Heartbeat(Service):
     """Writes this worker's status to one database at every interval."""

@@ -69,5 +69,5 @@ class Maintenance(Service):
 
     def stop(self, timeout_s: float = 5.0) -> None:
         super().stop(timeout_s)
-        if self._watcher and not self.busy_s:
+        if self._watcher:
             self._watcher.close()
