@@ -11,7 +11,8 @@ from benchmarks.harness import percentile
 from benchmarks.scheduling.arrivals import Arrivals, sleep_until
 from benchmarks.scheduling.delaying import Site
 from celery_wheel.base.ids import partition_of, run_id
-from celery_wheel.runs.sql import delays
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.sql import rows
 
 DAY_S = 86_400
 CANCELS = 200
@@ -52,13 +53,12 @@ def fill(site, numbers):
     def row(number):
         key, due_us = f"order:{number}", first_us + number * 1000
         partition = partition_of(key)
-        return delays.NewRun(
-            run_id(due_us, partition), partition, 2, due_us, "empty", None, "later", stored, key=key
-        )
+        fields = {"task": "empty", "queue": "later", "message": stored, "key": key, "pending": True}
+        return RunRecord(run_id(due_us, partition), partition, 2, 0, due_us, next_check_us=due_us, **fields)
 
     for start in range(0, len(numbers), 10_000):
-        rows = [row(number) for number in numbers[start : start + 10_000]]
-        database.transact(lambda connection, rows=rows: delays.insert(connection, database, rows))
+        new = [row(number) for number in numbers[start : start + 10_000]]
+        database.transact(lambda connection, new=new: rows.insert(connection, database, new, first_us))
 
 
 def cancel_ms(site, numbers):

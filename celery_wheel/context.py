@@ -2,27 +2,31 @@
 
 import copy
 import threading
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from celery import Celery
 
 from celery_wheel.base.clock import Clock
 from celery_wheel.base.errors import ConfigError
 from celery_wheel.broker.routing import install_routing
-from celery_wheel.runs.delays.interception import intercept_sending, make_revoking_last
 from celery_wheel.settings import Settings, read_settings
 
 if TYPE_CHECKING:
     from celery_wheel.db.store import Store
-    from celery_wheel.runs.delays.countdowns import Diversion
+
+T = TypeVar("T")
 
 _lock = threading.RLock()
 
 
 class Context:
-    """Reads no setting and opens nothing until it is used, so an app may be configured after it is made."""
+    """The settings, clock and store of one app.
+
+    It reads no setting and opens nothing until it is used, so the app may be configured after it is made.
+    """
 
     def __init__(self, app: Celery) -> None:
         self.app = app
@@ -33,11 +37,14 @@ class Context:
         # From `wheel.workflow`: the steps of each, as they were given.
         self.workflows: dict[str, Any] = {}
         self._store: Store | None = None
-        self._is_on = self._intercepts = False
-        make_revoking_last()
+        # False while a test's sandbox stands in for the broker.
+        self.has_broker = True
+        self._is_on = False
+        self._shared: dict[object, Any] = {}
 
     @classmethod
     def of(cls, app: Celery) -> "Context":
+        """Return the app's context, which is made at the first call."""
         with _lock:
             if not hasattr(app, "wheel_context"):
                 app.wheel_context = cls(app)
@@ -66,41 +73,48 @@ class Context:
         return self._store
 
     def with_store(self, store: "Store") -> "Context":
-        """For reading through a store that is open already, as a node's is."""
+        """Return a copy that works through a store which is open already, as a node's is."""
         context = copy.copy(self)
         context._store, context.clock = store, store.clock
         return context
 
     def urls(self, schedule_filename: str) -> list[str]:
+        """Return the URLs of `wheel_url`, or else that of the default file."""
         from sqlalchemy import URL
 
         default = URL.create("sqlite", database=str(default_file(schedule_filename)))
         return [url.get_secret_value() for url in self.settings.url] or [default.render_as_string()]
 
-    @cached_property
-    def diversion(self) -> "Diversion":
-        from celery_wheel.runs.delays.countdowns import Diversion
+    def shared(self, make: Callable[["Context"], T]) -> T:
+        """Return what `make` makes of this context. It is called once, so a feature can keep its state here."""
+        if make not in self._shared:
+            with _lock:
+                if make not in self._shared:
+                    self._shared[make] = make(self)
+        made: T = self._shared[make]
+        return made
 
-        return Diversion(self)
+    def route_tasks(self) -> None:
+        """Have the app route tasks by their pools and priorities, if `wheel_url` is set."""
+        if not self._is_on:
+            with _lock:
+                if not self._is_on and self.settings.url:
+                    install_routing(self.app, self.settings)
+                self._is_on = True
 
-    def switch_on(self) -> None:
-        """Change how the app sends tasks, if `wheel_url` is set."""
-        if self._is_on:
-            return
-        with _lock:
-            if not self._is_on and self.settings.url:
-                install_routing(self.app, self.settings)
-                self.switch_on_at_first_send()
-            self._is_on = True
+    def __getattr__(self, name: str) -> Any:
+        # Until the callers have moved to `interception` and `shared`.
+        if name not in ("switch_on", "switch_on_at_first_send", "diversion"):
+            raise AttributeError(name)
+        from celery_wheel import interception
 
-    def switch_on_at_first_send(self) -> None:
-        """By then the app's configuration is complete, which it seldom is where `Wheel(app)` is written."""
-        with _lock:
-            if not self._intercepts:
-                self._intercepts = True
-                intercept_sending(self)
+        if name == "diversion":
+            from celery_wheel.runs.delays.countdowns import Diversion
+
+            return self.shared(Diversion)
+        return lambda: getattr(interception, name)(self)
 
 
 def default_file(schedule_filename: str) -> Path:
-    """The store while `wheel_url` is unset, beside the file that beat itself would keep."""
+    """Return the store's path while `wheel_url` is unset, beside the file that beat itself would keep."""
     return Path(f"{schedule_filename}.sqlite3").absolute()

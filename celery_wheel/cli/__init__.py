@@ -2,11 +2,13 @@
 
 import gc
 from importlib import import_module
+from typing import Any
 
 import click
 
 from celery_wheel.base.errors import WheelError
 from celery_wheel.base.process.collector import collector_paused
+from celery_wheel.compat.purge import after_purge
 
 # Each is the function of that name in the module of that name, with "_" appended to a Python keyword.
 COMMANDS = (
@@ -25,6 +27,8 @@ COMMANDS = (
 
 
 class LazyGroup(click.Group):
+    """A group that imports each command when it is used, and shows our errors without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -48,3 +52,12 @@ class LazyGroup(click.Group):
 @click.group(cls=LazyGroup)
 def wheel() -> None:
     """Inspect and manage schedules, runs, workflows and pools."""
+
+
+def _mention_stored_tasks(app: Any, queues: list[str]) -> None:
+    from celery_wheel.cli.runs import mention_stored_tasks
+
+    mention_stored_tasks(app, queues)
+
+
+after_purge(_mention_stored_tasks)

@@ -1,15 +1,21 @@
 """`celery wheel runs`."""
 
+import shlex
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import click
 
+from celery_wheel.base.errors import WheelError
 from celery_wheel.base.wording import show_count, time_taken
 from celery_wheel.cli.given import current_wheel, json_option, options, page_options, period_options
 from celery_wheel.cli.output import print_answer, print_fields, print_json, print_runs
+from celery_wheel.context import Context
+from celery_wheel.interception import canceller
 from celery_wheel.runs.rules.states import RUN_STATES, RunState
 from celery_wheel.runs.run import Run
+from celery_wheel.runs.sql import delays
 
 _filters = options(
     click.option("--schedule", help="Only the runs of this schedule."),
@@ -62,11 +68,21 @@ def show(id: str, as_json: bool) -> None:
 @click.option(
     "--force", is_flag=True, help="Also if it is being sent, or is running: its task is then stopped."
 )
+@click.option("--waiting", is_flag=True, help="Every delay and countdown that waits in the store.")
+@click.option("--queue", "queues", multiple=True, help="With --waiting, only this queue. May be repeated.")
 @json_option
-def cancel(id: str | None, key: str | None, force: bool, as_json: bool) -> None:
+def cancel(
+    id: str | None, key: str | None, force: bool, waiting: bool, queues: tuple[str, ...], as_json: bool
+) -> None:
     """Cancel a run, by its id, its task's id or its key. Exits with 1 if it may still run, or has."""
-    if (id is None) == (key is None):
-        raise click.UsageError("Give either an id or --key.")
+    if (id is not None) + (key is not None) + waiting != 1:
+        raise click.UsageError("Give either an id or --key, or --waiting.")
+    if force if waiting else queues:
+        raise click.UsageError("--queue goes only with --waiting, and --force only without it.")
+    if waiting:
+        count = canceller(current_wheel().context).cancel_waiting(queues)
+        print_answer(as_json, {"cancelled": count}, f"Cancelled {show_count(count, 'run')}.")
+        return
     cancelled = current_wheel().cancel(id, key=key, force=force)
     if cancelled:
         text = "Cancelled." if force else "Cancelled. It will never run."
@@ -105,6 +121,26 @@ def replay(
     else:
         count = api.replay_many([api.get(id).id for id in ids])
     print_answer(as_json, {"replayed": count}, f"{show_count(count, 'run')} will be sent again.")
+
+
+def mention_stored_tasks(app: Any, purged: list[str]) -> None:
+    """Say what `celery purge` has left in the store, as it leaves the countdowns that a worker holds."""
+    context = Context.of(app)
+    try:
+        if not purged or not context.settings.url:
+            return
+        counts = context.store.gather(partial(delays.count_waiting, queues=purged))
+    except WheelError as error:
+        click.echo(
+            f"Countdowns that wait in the store were not purged, and cannot be counted. {error}", err=True
+        )
+        return
+    if count := sum(number for _, number in counts):
+        queues = [word for queue in sorted({queue for queue, _ in counts}) for word in ("--queue", queue)]
+        click.echo(
+            f"Not purged: {show_count(count, 'task')} with a countdown or delay, waiting in the store. To cancel:\n"
+            f"  celery -A APP wheel runs cancel --waiting {shlex.join(queues)}"
+        )
 
 
 def _took(run: Run) -> str | None:

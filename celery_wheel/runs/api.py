@@ -1,47 +1,64 @@
 """`wheel.runs`: what has run, what is running and what is waiting."""
 
 import builtins
-import re
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from functools import partial
-from typing import TypeVar
+from typing import Protocol
 
+from celery.backends.base import DisabledBackend
 from sqlalchemy import Connection
 
-from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError, suggest
+from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError
 from celery_wheel.base.ids import partition_of_run
-from celery_wheel.base.instants import optional_us, to_us
+from celery_wheel.base.instants import optional_us
 from celery_wheel.base.page import Page, check_limit
 from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
-from celery_wheel.runs.rules.record import workflow_of
-from celery_wheel.runs.rules.states import RUN_STATES, RunState
+from celery_wheel.runs.rules.endings import may_be_replayed
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.search import Position, Search
+from celery_wheel.runs.rules.search import position_of as position_of
+from celery_wheel.runs.rules.search import states_of as states_of
+from celery_wheel.runs.rules.states import FINISHED, RUN_STATES, RunState
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import history, paging
-from celery_wheel.runs.sql.paging import Position, Search
 from celery_wheel.store.schema import runs
 
-S = TypeVar("S", bound=str)
+logger = logging.getLogger(__name__)
 
 _REPLAY_PAGE = 2000
 
+# Replays locked runs and does what follows from that, as `lifecycle.replay` does.
+Replay = Callable[[Connection, Database, Sequence[RunRecord], int, bool], int]
+
+
+class SeenRun(Protocol):
+    """A run as someone saw it, such as a `Run`."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def attempt(self) -> int: ...
+    @property
+    def state(self) -> str: ...
+
 
 class Runs:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    """Reads and replays the runs of schedules, delays and workflow steps."""
+
+    def __init__(self, context: Context, replay: Replay | None = None) -> None:
+        if replay is None:
+            from celery_wheel.workflows.sql import lifecycle
+
+            replay = lifecycle.replay
+        self._context, self._replay_locked = context, replay
 
     def get(self, id: str) -> Run:
-        """By a run's id or its task's. Raises `NotFoundError`, also for a run that has been pruned."""
-        store, rows = self._context.store, []
-        if (partition := partition_of_run(check_name(id, "id"))) is not None:
-            database = store.of_partition(partition)
-            rows = database.execute(lambda connection: history.by_id(connection, database, [id]))
-        rows = rows or store.gather(lambda connection, database: history.by_task_id(connection, database, id))
-        if not rows:
-            raise NotFoundError(f"There is no run with the id or task id {id!r}. It may have been pruned.")
-        return Run.from_row(max(rows, key=lambda row: row.due_us))
+        """Return a run by its id or its task's. Raises `NotFoundError`, also for one that has been pruned."""
+        return Run.from_row(find_run(self._context, id))
 
     def list(
         self,
@@ -55,7 +72,7 @@ class Runs:
         after: str | None = None,
         limit: int = 100,
     ) -> Page[Run]:
-        """One page, by due time, the latest first. `since` and `until` are inclusive."""
+        """Return one page of runs by due time, the latest first. `since` and `until` are inclusive."""
         given = {"key": key, "schedule": schedule}
         search = Search(
             states_of(state, RUN_STATES),
@@ -66,37 +83,30 @@ class Runs:
             oldest_first,
         )
         most = check_limit(limit) + 1
-        rows = self._context.store.gather(partial(paging.page, table=runs, search=search, limit=most))
-        rows.sort(key=lambda row: (row.due_us, row.id), reverse=not oldest_first)
-        return Page.of(
-            [Run.from_row(row) for row in rows[:most]], limit, lambda run: f"{to_us(run.due_at)}_{run.id}"
-        )
+        found = self._context.store.gather(partial(paging.page, table=runs, search=search, limit=most))
+        found.sort(key=lambda row: (row.due_us, row.id), reverse=not oldest_first)
+        shown = [Run.from_row(row) for row in found[:most]]
+        return Page.of(shown, limit, lambda run: Position.text_of(run.due_at, run.id))
 
     def replay(self, id: str) -> Run:
         """Send a finished run again now, with the arguments and task id that it had."""
-        run = self.get(id)
-        if not self.replay_many([run.id]):
-            why = "was one part of a larger run" if run.is_finished else f"is {run.state}"
-            if run.state == "succeeded" and (run.workflow_run or workflow_of(run.task)):
+        run = find_run(self._context, id)
+        if not self._replay([run.id], in_bulk=False):
+            why = "was one part of a larger run" if run.state in FINISHED else f"is {run.state}"
+            if not may_be_replayed(run):
                 why = "has succeeded as part of a workflow"
             raise ConflictError(f"Run {run.id} {why}, so it cannot be replayed.")
         return self.get(run.id)
 
-    def replay_many(self, ids: Iterable[str]) -> int:
-        """Passes over runs that are unfinished or gone. Returns how many will be sent again."""
-        store = self._context.store
+    def replay_many(self, ids: Iterable[str | SeenRun]) -> int:
+        """Send finished runs again, and return how many. Give their ids, or the runs as they were read.
+
+        It passes over a run that is unfinished or gone, one that has changed since it was read, and the steps of
+        a cancelled workflow run.
+        """
         if isinstance(ids, str):
             raise InvalidError("ids must be a list of run ids. For one run, call replay.", "ids")
-        shares = store.spread(set(ids), _partition)
-        now_us = store.now_us()
-
-        def replay(connection: Connection, database: Database) -> int:
-            locked = history.lock_replayable(connection, database, shares[database])
-            from celery_wheel.workflows.sql import lifecycle
-
-            return lifecycle.replay(connection, database, locked, now_us, False)
-
-        return sum(store.transact(shares, replay))
+        return self._replay(ids, in_bulk=True)
 
     def replay_all(
         self,
@@ -106,43 +116,58 @@ class Runs:
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> int:
-        """Replay each run that `list` would give, oldest first. One that fails again meanwhile is left alone."""
-        replayed, after = 0, None
-        while True:
-            page = self.list(
-                schedule=schedule,
-                state=state,
-                since=since,
-                until=until,
-                oldest_first=True,
-                after=after,
-                limit=_REPLAY_PAGE,
-            )
-            replayed += self.replay_many(run.id for run in page)
-            if (after := page.next) is None:
-                return replayed
+        """Call `replay_many` for all that `list` would give, oldest first. Each is replayed at most once."""
+        pages = partial(
+            self.list, schedule=schedule, state=state, since=since, until=until, oldest_first=True
+        )
+        replayed = self.replay_many(page := pages(limit=_REPLAY_PAGE))
+        while page.next is not None:
+            replayed += self.replay_many(page := pages(limit=_REPLAY_PAGE, after=page.next))
+        return replayed
+
+    def _replay(self, given: Iterable[str | SeenRun], in_bulk: bool) -> int:
+        seen = {getattr(one, "id", str(one)): one for one in given}
+        store = self._context.store
+        shares, now_us = store.spread(seen, _partition), store.now_us()
+
+        def is_as_seen(run: RunRecord) -> bool:
+            one = seen[run.id]
+            return isinstance(one, str) or (one.attempt, one.state) == (run.attempt, run.state)
+
+        def replay(connection: Connection, database: Database) -> int:
+            locked = history.lock_replayable(connection, database, shares[database])
+            return self._replay_locked(connection, database, [*filter(is_as_seen, locked)], now_us, in_bulk)
+
+        # Beforehand, since afterwards it could be the new result that is forgotten.
+        if not isinstance(self._context.app.backend, DisabledBackend):
+            for database, ids in shares.items():
+                found = database.execute(partial(history.replayable, database=database, ids=ids))
+                self._forget_results([*filter(is_as_seen, found)])
+        return sum(store.transact(shares, replay))
+
+    def _forget_results(self, again: builtins.list[RunRecord]) -> None:
+        """Have the result backend forget these runs' last results, so that `get()` waits for the next."""
+        app = self._context.app
+        try:
+            for run in again:
+                if (backend := app.tasks.get(run.task, app).backend).persistent:
+                    backend.forget(run.task_id or run.id)
+        except Exception as error:
+            logger.warning("Until it starts, a replayed run may show its old result: %r", error)
 
 
-def states_of(given: S | Sequence[S] | None, every: Sequence[S]) -> builtins.list[S]:
-    states: Sequence[str] = [given] if isinstance(given, str) else given or every
-    for state in states:
-        if state not in every:
-            known = ", ".join(every)
-            raise InvalidError(
-                f"state is {state!r}, but must be one of {known}.{suggest(str(state), every)}", "state"
-            )
-    return [state for state in every if state in states]
-
-
-def position_of(after: str | None) -> Position | None:
-    if after is None:
-        return None
-    if not (found := re.fullmatch(r"(-?\d{1,18})_([0-9a-f-]{36})", str(after))):
-        raise InvalidError(f"after is {after!r}, but must be the `next` of an earlier page.", "after")
-    return Position(int(found[1]), found[2])
+def find_run(context: Context, id: str) -> RunRecord:
+    """Find a run by its id, or the latest with this task id. Raises `NotFoundError` if there is none."""
+    store, found = context.store, []
+    if (partition := partition_of_run(check_name(id, "id"))) is not None:
+        database = store.of_partition(partition)
+        found = database.execute(lambda connection: history.by_id(connection, database, [id]))
+    if not (found := found or store.gather(partial(history.by_task_id, task_id=id))):
+        raise NotFoundError(f"There is no run with the id or task id {id!r}. It may have been pruned.")
+    return max(found, key=lambda run: run.due_us)
 
 
 def _partition(id: str) -> int:
-    if (partition := partition_of_run(str(id))) is None:
+    if (partition := partition_of_run(id)) is None:
         raise InvalidError(f"{id!r} is not the id of a run.", "ids")
     return partition

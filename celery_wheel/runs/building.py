@@ -1,4 +1,4 @@
-"""Has Celery build one task's message, and turns that into a row."""
+"""Has Celery build one task's message, turns that into a run, and reads it back when the run is sent."""
 
 import threading
 from collections.abc import Callable
@@ -12,19 +12,21 @@ from celery_wheel.broker.message import Message
 from celery_wheel.broker.recorder import Recorder
 from celery_wheel.broker.routing import name_of_priority
 from celery_wheel.context import Context
-from celery_wheel.runs.sql.delays import LARGEST_MESSAGE_BYTES, NewRun
+from celery_wheel.runs.rules.record import RunRecord
 
 T = TypeVar("T")
 
+LARGEST_MESSAGE_BYTES = 1_000_000
+
 
 class Builder(threading.local):
-    """Each thread gets a recorder of its own."""
+    """Catches the message of a call in place of publishing it. Each thread gets a recorder of its own."""
 
     def __init__(self, app: Any, follow_results: bool) -> None:
         self._recorder = Recorder(app, follow_results)
 
     def build(self, send: Callable[..., T], *args: Any, **options: Any) -> tuple[Message, T]:
-        """The message that `send` would publish, and what it returns."""
+        """Return the message that `send` would publish, and what it returns."""
         with self._recorder.record(held=True) as messages:
             returned = send(*args, **options | {"producer": self._recorder.producer})
         tasks = [message for message in messages if message.is_task]
@@ -37,9 +39,8 @@ class Builder(threading.local):
         return tasks[0], returned
 
 
-def run_of(
-    context: Context, message: Message, id: str, due_us: int, policy: str = "{}", key: str | None = None
-) -> NewRun:
+def run_of(context: Context, message: Message, id: str, due_us: int, **fields: Any) -> RunRecord:
+    """Make the waiting run that holds a finished message. `fields` are further fields of the record."""
     stored = message.to_bytes()
     if len(stored) > LARGEST_MESSAGE_BYTES:
         raise InvalidError(
@@ -47,8 +48,36 @@ def run_of(
             f"{LARGEST_MESSAGE_BYTES:,}. Pass an id, and let the task load the data.",
             "args",
         )
-    # Kombu writes 0 for a priority that was not given.
-    rank = rank_of(name_of_priority(context.app, message.priority) if message.priority else None)
-    task_id = None if message.task_id == id else check_name(message.task_id, "task_id")
-    task, queue = check_name(message.task_name, "task"), fit_name(message.queue)
-    return NewRun(id, partition_in(id), rank, due_us, task, task_id, queue, stored, None, policy, key)
+    return RunRecord(
+        id=id,
+        partition=partition_in(id),
+        # Kombu writes 0 for a priority that was not given.
+        rank=rank_of(name_of_priority(context.app, message.priority) if message.priority else None),
+        attempt=0,
+        due_us=due_us,
+        next_check_us=due_us,
+        task=check_name(message.task_name, "task"),
+        task_id=None if message.task_id == id else check_name(message.task_id, "task_id"),
+        queue=fit_name(message.queue),
+        message=stored,
+        **fields,
+    )
+
+
+def stored_message(run: RunRecord, now_us: int) -> Message:
+    """Return a run's stored message as it is to be sent now. Raises `InvalidError` if it cannot be read.
+
+    An `expires` in seconds counts again for each retry and replay. One that was given as a time still bounds
+    the retries, but not a replay, which a person has asked for.
+    """
+    message = Message.from_bytes(run.message or b"")
+    if message.expires_us is None:
+        return message
+    if run.attempt and run.retry_attempt != run.attempt and message.can_retime:
+        if run.expires_after_us is not None:
+            from_us = max(now_us, run.next_check_us or 0)
+            message = message.retimed(from_us + run.expires_after_us - message.expires_us, eta=False)
+        elif run.replayed_attempt is not None:
+            message = message.with_headers(expires=None)
+    # RabbitMQ would drop it in silence once it had expired. A worker reports that, as Celery does.
+    return message._replace(expires_us=None, ttl_ms=None)

@@ -1,75 +1,84 @@
-"""Tells whoever waits for a withdrawn task, be that a caller or a chord, that it will never run."""
+"""Tells whoever waits for a cancelled task, be that a caller, a chord or a receiver, that it will never run."""
 
 import logging
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery.app.task import Context as TaskContext
-from kombu.compression import decompress
-from kombu.serialization import loads, prepare_accept_content
-from sqlalchemy import Row
 
 from celery_wheel.base.errors import BrokerError, InvalidError
 from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.context import Context
-from celery_wheel.runs.rules.states import UNSTARTED
+from celery_wheel.runs.rules.record import RunKind, RunRecord
+from celery_wheel.runs.rules.states import RUN_HEADER
 
 logger = logging.getLogger(__name__)
 
-_PLAIN_DATA = ("application/json", "application/x-msgpack", "application/x-yaml")
 
+def tell_revoked(context: Context, cancelled: Sequence[RunRecord]) -> set[str]:
+    """Mark the results of cancelled runs as revoked. Returns the ids of those for which that failed.
 
-class Withdrawn(NamedTuple):
-    """A cancelled run as it was before, and its message if no worker will ever see that."""
-
-    row: Row[Any]
-    message: bytes | None
-
-
-def mark_revoked(context: Context, withdrawn: Sequence[Withdrawn]) -> None:
-    for row, stored in withdrawn:
-        if row.state not in UNSTARTED:
-            continue
-        task = context.app.tasks.get(row.task)
-        keeps_errors = task is None or not task.ignore_result or task.store_errors_even_if_ignored
+    Each run comes with its message if no worker has been sent that. In plain Celery a worker would hold a
+    countdown, and would send its signal and event and fail its chord. So one is now sent a copy that cannot run.
+    """
+    notices: dict[str, Message] = {}
+    for index, run in enumerate(cancelled):
+        message = _message_of(run)
         try:
-            member = _group_member(stored)
-            is_readable = member is not None and member.content_type in _PLAIN_DATA
-            request = _request_of(context.app, member) if member and is_readable else None
-            (task or context.app).backend.mark_as_revoked(
-                row.task_id or row.id, "revoked", request=request, store_result=keeps_errors
-            )
-            if member and not is_readable:
-                _send_expired(context.app, member)
+            _mark_result(context.app, run, message)
         except Exception as error:
-            logger.warning("Run %s is cancelled, but the result backend was not told: %r", row.id, error)
+            logger.warning("Run %s is cancelled, but the result backend was not told yet: %r", run.id, error)
+            return _send(context, notices) | {one.id for one in cancelled[index:]}
+        if message is not None and _needs_worker(message):
+            notices[run.id] = _expired_copy(run, message)
+    return _send(context, notices)
 
 
-def _group_member(stored: bytes | None) -> Message | None:
+def _message_of(run: RunRecord) -> Message | None:
     with suppress(InvalidError):
-        if stored and (message := Message.from_bytes(stored)).headers.get("group"):
-            return message
+        return Message.from_bytes(run.message) if run.message else None
     return None
 
 
-def _request_of(app: Any, message: Message) -> TaskContext:
-    """What a worker would make of it, which names its chord."""
-    headers, body = message.headers, message.body
-    if headers.get("compression"):
-        body = decompress(body, headers["compression"])
-    accepted = prepare_accept_content(app.conf.accept_content)
-    _, _, embedded = loads(body, message.content_type, message.content_encoding, accept=accepted)
-    return TaskContext(message.properties | headers | embedded)
+def _mark_result(app: Any, run: RunRecord, message: Message | None) -> None:
+    if run.kind is RunKind.WORKFLOW:
+        return
+    task = app.tasks.get(run.task)
+    keeps_errors = task is None or not task.ignore_result or task.store_errors_even_if_ignored
+    # The rpc backend reads from this where to reply. The body, which names the chord, is never decoded here.
+    request = TaskContext(message.properties | message.headers) if message else TaskContext()
+    backend = (task or app).backend
+    if request.reply_to or backend.persistent:
+        backend.mark_as_revoked(run.task_id or run.id, "revoked", request=request, store_result=keeps_errors)
 
 
-def _send_expired(app: Any, message: Message) -> None:
-    """Nothing from SQL is unpickled here. Any worker, ours or not, fails an expired task's chord and runs nothing."""
+def _needs_worker(message: Message) -> bool:
+    headers = message.headers
+    # Protocol 1 keeps `expires` in the body, so a worker without wheel_url would run the copy.
+    return "task" in headers and (message.eta_us is not None or bool(headers.get("group")))
+
+
+def _expired_copy(run: RunRecord, message: Message) -> Message:
+    """Return a copy that every worker, ours or not, announces as revoked and does not run."""
     # The broker must not know that it has expired, or it would drop it.
-    notice = message._replace(eta_us=None, expires_us=None, ttl_ms=None)
-    notice = notice.with_headers(eta=None, expires=to_datetime(0).isoformat())
-    with closing(Publisher(app)) as publisher:
-        if refusals := publisher.send([publisher.prepare([notice])]):
-            raise BrokerError(refusals[0])
+    copy = message._replace(eta_us=None, expires_us=None, ttl_ms=None)
+    return copy.with_headers(eta=None, expires=to_datetime(0).isoformat(), **{RUN_HEADER: run.ticket})
+
+
+def _send(context: Context, notices: dict[str, Message]) -> set[str]:
+    """Publish the notices of runs, and return the ids of those that the broker did not take."""
+    if not notices or not context.has_broker:
+        return set()
+    try:
+        with closing(Publisher(context.app, waits_out_alarms=False)) as publisher:
+            refusals = publisher.send([publisher.prepare([notice]) for notice in notices.values()])
+    except BrokerError as error:
+        refusals = dict.fromkeys(range(len(notices)), str(error))
+    if refusals:
+        logger.warning(
+            "No worker was told yet of %d cancelled runs: %s", len(refusals), min(refusals.values())
+        )
+    return {id for index, id in enumerate(notices) if index in refusals}

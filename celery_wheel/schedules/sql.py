@@ -16,6 +16,7 @@ from celery_wheel.db.bulk import insert_rows, update_rows
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, chunks, using
 from celery_wheel.runs.rules.states import GRACE_US
+from celery_wheel.runs.sql.searching import contains
 from celery_wheel.schedules.blackouts import sql as blackouts
 from celery_wheel.schedules.rules.definition import Definition
 from celery_wheel.schedules.rules.stored import ScheduleState, StoredSchedule
@@ -113,7 +114,7 @@ def _matching(query: Query, where: ScheduleFilter, after: str | None) -> Query:
     if where.prefix:
         query = query.where(column.name >= where.prefix, column.name < where.prefix + "\U0010ffff")
     if where.contains:
-        query = query.where(column.name.icontains(where.contains, autoescape=True))
+        query = query.where(contains(column.name, where.contains))
     if after is not None:
         query = query.where(column.name > after)
     if where.until is not None:

@@ -285,8 +285,11 @@ revocations = _table(
     "revocations",
     Column("id", ID, primary_key=True),
     _required("partition", SmallInteger),
-    # The attempt that was cancelled. A later replay is left alone.
+    _required("run", ID),
+    # The attempt that it is about. A later replay is left alone.
     _required("attempt", Integer),
+    # A `revocations.Action`.
+    _required("action", word(10)),
     # When it may be taken up. Whoever does so moves this on, and deletes the row afterwards.
     _required("look_us", BigInteger, key="next_check_us"),
     keyed_by_namespace=False,

@@ -13,16 +13,17 @@ from sqlalchemy import Connection, Row
 
 from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError, suggest
 from celery_wheel.base.ids import PARTITIONS, partition_of, partition_of_run, run_id
-from celery_wheel.base.instants import optional_us, to_us
+from celery_wheel.base.instants import optional_us
 from celery_wheel.base.page import Page, check_limit
 from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
+from celery_wheel.db.breaker import fail_fast
 from celery_wheel.db.database import Database
 from celery_wheel.runs.announcing import announce
-from celery_wheel.runs.api import position_of, states_of
+from celery_wheel.runs.rules.search import Position, Search, position_of, states_of
 from celery_wheel.runs.run import Run
-from celery_wheel.runs.sql import endings, history, paging
-from celery_wheel.runs.sql.paging import Search
+from celery_wheel.runs.sql import endings, history, keys, paging
+from celery_wheel.runs.sql.transactions import Transaction
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import CODE_GROUP, Call, to_json
 from celery_wheel.schedules.rules.keywords import check_group
@@ -72,6 +73,7 @@ class Workflows:
         refuse_if_in_code(self._context, self.get(name).name)
         self._store.transact(self._store.databases, lambda c, database: delete_workflow(c, database, name))
 
+    @fail_fast()
     def start(
         self, name: str, kwargs: Mapping[str, Any] | None = None, *, key: str | None = None
     ) -> WorkflowRun:
@@ -88,6 +90,13 @@ class Workflows:
         start = Start(workflow, run_id(now_us, partition), text, now_us, key)
 
         def begin(connection: Connection) -> WorkflowRun:
+            if key is not None and (tx := Transaction.on(connection, database)).locks_gaps:
+                keys.lock(tx, [f"{name}\n{key}"])
+                if tx.is_callers:
+                    # An insert that met the key would lock its neighbours until the caller commits.
+                    with tx.searching() as searching:
+                        if found := find(searching):
+                            return found[0]
             advancer = Advancer(connection, database, now_us)
             advancer.start(start)
             advancer.write()
@@ -137,7 +146,7 @@ class Workflows:
             return _shown(connection, database, rows)
 
         found = sorted(self._store.gather(read), key=lambda run: (run.created_at, run.id), reverse=True)
-        return Page.of(found, limit, lambda run: f"{to_us(run.created_at)}_{run.id}")
+        return Page.of(found, limit, lambda run: Position.text_of(run.created_at, run.id))
 
     def cancel(self, id: str) -> WorkflowRun:
         """No further step starts. Those that are running are stopped, where the pool allows."""

@@ -15,15 +15,15 @@ from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker.message import Message
 from celery_wheel.context import Context
 from celery_wheel.runs.building import Builder
+from celery_wheel.runs.rules.call import Call
+from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import (
     DUE_HEADER,
     RESULT_HEADER,
     RUN_HEADER,
     SHARD_HEADER,
     STEP_HEADER,
-    Sendable,
 )
-from celery_wheel.schedules.rules.definition import Call
 from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.settings.connections import HTTP_TASK
 from celery_wheel.workflows.rules.graphs import read_graph
@@ -101,7 +101,7 @@ class StepBuilder:
         # The shards of a step come one after another, and differ only in a header.
         self._read = lru_cache(maxsize=8)(self._read_call)
 
-    def build(self, run: Sendable) -> Message:
+    def build(self, run: RunRecord) -> Message:
         (args, kwargs, options), policy = self._read(run.task, run.call), read_policy(run.policy)
         headers = {**options["headers"], DUE_HEADER: to_datetime(run.due_us).isoformat()}
         if run.shard is not None:

@@ -6,8 +6,9 @@ import pytest
 from celery import Celery
 
 from celery_wheel import ConflictError, InvalidError, NotFoundError, Wheel, cron, every
-from celery_wheel.runs.sql import endings, firing, paging
+from celery_wheel.runs.sql import firing, paging
 from celery_wheel.store.schema import runs as runs_table
+from celery_wheel.workflows.sql import lifecycle
 
 START = datetime(2020, 1, 1, tzinfo=timezone.utc)
 HOUR = timedelta(hours=1)
@@ -28,8 +29,8 @@ def wheel(database_url):
 def fail(wheel, runs):
     (database,) = wheel.context.store.databases
     ids = [run.id for run in runs]
-    database.transact(lambda connection: firing.mark_sending(connection, ids, 1))
-    database.transact(lambda connection: endings.end_runs(connection, database, ids, "failed", 5, "boom"))
+    database.transact(lambda connection: firing.commit(connection, database, ids, 1))
+    database.transact(lambda connection: lifecycle.end_runs(connection, database, ids, "failed", 5, "boom"))
 
 
 @pytest.mark.parametrize("oldest_first", [False, True])

@@ -18,20 +18,21 @@ from sqlalchemy import Connection
 from celery_wheel.base.durations import LONGEST_S, duration_us
 from celery_wheel.base.errors import ConfigError, InvalidError, suggest
 from celery_wheel.base.ids import PARTITIONS, partition_of, run_id
-from celery_wheel.base.instants import SECOND_US, to_datetime, to_us
+from celery_wheel.base.instants import SECOND_US, to_us
 from celery_wheel.base.priority import rank_of
 from celery_wheel.base.text import check_name
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.broker.routing import named_priority
 from celery_wheel.context import Context
-from celery_wheel.db.borrowing import within
+from celery_wheel.db.breaker import fail_fast
 from celery_wheel.db.database import Database
 from celery_wheel.runs.building import Builder, run_of
+from celery_wheel.runs.rules.keywords import call_of, check_policy
 from celery_wheel.runs.rules.policy import RunPolicy
+from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import delays
-from celery_wheel.runs.sql.delays import NewRun
-from celery_wheel.schedules.rules.keywords import call_of, policy_of
+from celery_wheel.runs.sql.transactions import Transaction, in_callers
 from celery_wheel.settings.connections import HTTP_TASK, check_call
 
 Fields = Mapping[str, Any]
@@ -43,37 +44,35 @@ _IN_MEMORY_BYTES = 16_000_000
 
 
 class Delays:
+    """Checks delays, builds their messages and stores them."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._app = context, context.app
         self._builder = Builder(context.app, follow_results=False)
 
+    @fail_fast()
     def add(self, fields: Fields, replace: bool, given: Any) -> Run:
+        """Store one delay. `given` is the caller's own connection, or None."""
         store = self._context.store
         (new,) = self._rows([fields], store.now_us(), replace)
         put = partial(delays.put, new=[new], replace=replace)
         if given is None:
             database = store.of_partition(new.partition)
-            holders = (database.transact if replace else database.execute)(partial(put, database=database))
+            write = (
+                database.transact if delays.needs_transaction(database, new, replace) else database.execute
+            )
+            holders = write(lambda connection: put(Transaction.on(connection, database)))
         else:
-            holders = within(given, store, put)
-        holder = holders.get(new.key or "")
-        if holder is not None and not replace:
-            return Run.from_row(holder)
-        due_at = to_datetime(new.due_us)
-        id = new.id if holder is None else holder.id
-        return Run(
-            id,
-            new.task_id or new.id,
-            new.task,
-            "waiting",
-            due_at,
-            key=new.key,
-            send_at=due_at,
-            queue=new.queue,
-        )
+            holders = in_callers(given, store, put)
+        holder = holders.get(new.key or "", new)
+        return Run.from_row(new._replace(id=holder.id, task_id=new.task_id or new.id) if replace else holder)
 
+    @fail_fast()
     def add_many(self, items: Iterable[Any], defaults: Fields, replace: bool, given: Any) -> int:
-        """All are built first, into a temporary file, so that a bad one stores nothing and locks are brief."""
+        """Store many delays, and return how many runs that added.
+
+        All are built first, into a temporary file, so that a bad one stores nothing and locks are brief.
+        """
         if isinstance(items, Mapping | str | Task) or not isinstance(items, Iterable):
             raise InvalidError("delay_many takes a list or an iterator. For one task, call delay.", "items")
         if "key" in defaults:
@@ -89,26 +88,26 @@ class Delays:
                 batches += 1
             work = partial(self._put_spooled, spool, replace)
             if given is not None:
-                return within(given, store, work)
-            return sum(store.transact(set(map(store.of_partition, partitions)), work))
+                return in_callers(given, store, work)
+            databases = set(map(store.of_partition, partitions))
+            return sum(store.transact(databases, lambda sql, database: work(Transaction.on(sql, database))))
 
-    def _put_spooled(
-        self, spool: IO[bytes], replace: bool, connection: Connection, database: Database
-    ) -> int:
-        added, here = 0, self._context.store.partitions_of(database)
+    def _put_spooled(self, spool: IO[bytes], replace: bool, tx: Transaction) -> int:
+        added, here = 0, self._context.store.partitions_of(tx.database)
         spool.seek(0)
         while length := int.from_bytes(spool.read(8), "big"):
-            new = [
-                row for row in map(NewRun._make, marshal.loads(spool.read(length))) if row.partition in here
-            ]
-            holders = delays.put(connection, database, new, replace)
-            added += sum(row.key is None or holders[row.key].id == row.id for row in new)
+            batch = map(RunRecord._make, marshal.loads(spool.read(length)))
+            new = [run for run in batch if run.partition in here]
+            holders = delays.put(tx, new, replace)
+            added += sum(run.key is None or holders[run.key].id == run.id for run in new)
         return added
 
-    def _rows(self, some: list[Fields], now_us: int, replace: bool, first: int | None = None) -> list[NewRun]:
+    def _rows(
+        self, some: list[Fields], now_us: int, replace: bool, first: int | None = None
+    ) -> list[RunRecord]:
         if self._app.conf.task_always_eager:
             raise ConfigError("task_always_eager would run the task now, so it cannot be delayed. Unset it.")
-        self._context.switch_on()
+        self._context.route_tasks()
         task_ids, rows = self._task_ids_by_key(some) if replace else {}, []
         for index, fields in enumerate(some):
             try:
@@ -120,33 +119,35 @@ class Delays:
         return rows
 
     def _task_ids_by_key(self, some: list[Fields]) -> dict[str, str]:
-        """A run that is moved keeps its task id, for whoever waits for the result."""
+        """Find the task ids of the runs that will be replaced. Each keeps its own, for whoever awaits the result."""
         keys = [check_name(fields["key"], "key") for fields in some if fields.get("key") is not None]
+
+        def find(database: Database, share: list[str], connection: Connection) -> dict[str, RunRecord]:
+            return delays.holders(Transaction.on(connection, database), share)
+
         return {
-            key: row.task_id or row.id
+            key: run.task_id or run.id
             for database, share in self._context.store.spread(keys, partition_of).items()
-            for key, row in database.execute(partial(delays.holders, database=database, keys=share)).items()
+            for key, run in database.execute(partial(find, database, share)).items()
         }
 
-    def _row(self, fields: Fields, now_us: int, task_ids: Mapping[str, str]) -> NewRun:
+    def _row(self, fields: Fields, now_us: int, task_ids: Mapping[str, str]) -> RunRecord:
         if not _KEYWORDS.issuperset(fields):
             unknown = min(map(str, fields.keys() - _KEYWORDS))
             raise InvalidError(f"A delay has no keyword {unknown!r}.{suggest(unknown, _KEYWORDS)}", unknown)
         signature, due_us = _signature_of(fields.get("signature")), _due_us(fields, now_us)
-        policy, policy_text = policy_of(
-            {name: fields[name] for name in _POLICY_KEYWORDS.intersection(fields)}
-        )
+        policy, policy_text = check_policy(RunPolicy, fields)
         key = None if fields.get("key") is None else check_name(fields["key"], "key")
         task_id = signature.options.get("task_id") or task_ids.get(key or "")
         partition = partition_of(key or str(task_id)) if key or task_id else random.randrange(PARTITIONS)
         id = run_id(due_us, partition)
+        given: dict[str, Any] = {"policy": policy_text, "key": key, "pending": key is not None or None}
         if signature.task in CANVASES:
             # Sending a canvas can write to the result backend, which would expire. So a node builds it when due.
             task, call = call_of(signature, None, None, None)
             rank = rank_of(named_priority(self._app, self._context.settings, task, policy.priority))
-            return NewRun(
-                id, partition, rank, due_us, task, None, None, None, call.to_text(), policy_text, key
-            )
+            given |= {"task": task, "call": call.to_text(), "next_check_us": due_us}
+            return RunRecord(id, partition, rank, attempt=0, due_us=due_us, **given)
         if signature.task == HTTP_TASK:
             check_call(self._context.settings.connections, signature.args, signature.kwargs)
         options = policy.options | {"task_id": task_id or id}
@@ -162,11 +163,13 @@ class Delays:
             raise
         except (TypeError, ValueError, OverflowError) as error:
             raise _refusal(known, signature, error) from error
-        return run_of(self._context, message, id, due_us, policy_text, key)
+        if isinstance(expires, int | float):
+            given["expires_after_us"] = round(expires * SECOND_US)
+        return run_of(self._context, message, id, due_us, **given)
 
 
 def _refusal(task: Any, signature: Any, error: Exception) -> InvalidError:
-    """Celery's own error does not say which part of the call it is about."""
+    """Name the part of a call that Celery has refused, which its own error does not."""
     try:
         if task and task.typing:
             task.__header__(*signature.args, **signature.kwargs)

@@ -17,12 +17,13 @@ from celery_wheel.broker.delivery import reaches_many
 from celery_wheel.broker.recorder import is_recording
 from celery_wheel.cluster.sql import nodes
 from celery_wheel.context import Context
+from celery_wheel.db.breaker import fail_fast
 from celery_wheel.db.database import Database
 from celery_wheel.runs.building import Builder, run_of
+from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import PART_HEADER
 from celery_wheel.runs.rules.tickets import Ticket, ticket_of
-from celery_wheel.runs.sql import claims, delays
-from celery_wheel.runs.sql.delays import NewRun
+from celery_wheel.runs.sql import claims, rows
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ _ASK_AGAIN_US = 2 * SECOND_US
 _ONE_MORE_TRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0}
 
 # A row, and the ticket of the message if that already has a run.
-Diverted = tuple[NewRun, Ticket | None]
+Diverted = tuple[RunRecord, Ticket | None]
 
 
 class UnsureError(StoreError):
@@ -63,6 +64,8 @@ class _HeldEvent:
 
 
 class Diversion:
+    """Stores the tasks that are sent with a long `countdown` or `eta`, or lets them take Celery's own way."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._builder = Builder(context.app, follow_results=True)
@@ -70,6 +73,7 @@ class Diversion:
         self._obstacles: dict[Database, tuple[str | None, int]] = {}
 
     def is_long(self, countdown: Any = None, eta: Any = None) -> bool:
+        """Whether a wait reaches `wheel_delay_threshold`."""
         threshold_s = self._context.settings.delay_threshold
         # Celery has its own words for a time that it cannot read.
         with suppress(TypeError, ValueError, AttributeError, OverflowError):
@@ -81,7 +85,7 @@ class Diversion:
         return False
 
     def send_task(self, send: Callable[..., Any], options: dict[str, Any]) -> Any:
-        """Stands in for `app.send_task`, which is `send`."""
+        """Store a task if it should wait in the store, and otherwise pass it to `send`, the app's `send_task`."""
         name, producer = options.pop("name"), options.get("producer") or options.get("publisher")
         if (
             not self.is_long(options.get("countdown"), options.get("eta"))
@@ -98,15 +102,16 @@ class Diversion:
         database = context.store.of_partition(partition_in(id))
         # `self.retry` and `self.replace` raise once they have sent, which would roll back what they stored.
         may_be_undone = database.joins_caller and context.app.current_worker_task is not None
-        if not may_be_undone and self.is_open(database):
-            try:
-                return self._store(send, name, options | {"task_id": task_id or id}, database, id, ticket)
-            except UnsureError:
-                # If it was stored after all, whichever copy comes first claims the run.
-                options["task_id"] = task_id or id
-                options["headers"] = headers if ticket else {**headers, PART_HEADER: id}
-            except (StoreError, InvalidError) as error:
-                logger.debug("%s takes Celery's own way: %s", name, error)
+        try:
+            with fail_fast(has_fallback=True):
+                if not may_be_undone and self.is_open(database):
+                    return self._store(send, name, options | {"task_id": task_id or id}, database, id, ticket)
+        except UnsureError:
+            # If it was stored after all, whichever copy comes first claims the run.
+            options["task_id"] = task_id or id
+            options["headers"] = headers if ticket else {**headers, PART_HEADER: id}
+        except (StoreError, InvalidError) as error:
+            logger.debug("%s takes Celery's own way: %s", name, error)
         return send(name, **options)
 
     def is_open(self, database: Database) -> bool:
@@ -122,13 +127,14 @@ class Diversion:
         return self._note(database, None if is_alive else "No scheduler has been alive in the last minute.")
 
     def keep(self, database: Database, diverted: Sequence[Diverted]) -> None:
-        """Raises `StoreError` if nothing was stored, and `UnsureError` if that cannot be told."""
+        """Store tasks. Raises `StoreError` if nothing was stored, and `UnsureError` if that cannot be told."""
         has_begun = False
 
         def write(connection: Connection) -> None:
             nonlocal has_begun
             has_begun = True
-            delays.put(connection, database, [row for row, ticket in diverted if ticket is None])
+            plain = [row for row, ticket in diverted if ticket is None]
+            rows.insert(connection, database, plain, database.clock.now_us())
             for row, ticket in diverted:
                 if ticket and ticket.kind == "part":
                     claims.add_parts(connection, database, [row], row.due_us)

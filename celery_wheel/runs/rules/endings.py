@@ -137,6 +137,9 @@ def _next_attempt(run: RunRecord, move: Move, **changes: Any) -> RunRecord:
 def _finished(run: RunRecord, move: Move, ending: Ending) -> RunRecord | None:
     if run.state not in move.sources:
         return None
+    if move is Move.CANCEL and run.state == "sending":
+        # Its node may be publishing it this instant.
+        run = run._replace(sent_us=ending.at_us)
     state, counted, result = move.target, run.counted, None
     # Later steps may have used a result, so a success stands for good.
     if run.kind is RunKind.STEP and counted != "succeeded":

@@ -30,11 +30,6 @@ SHARD_HEADER = "wheel_shard"
 STEP_HEADER = "wheel_step"
 
 
-def sources_of(state: RunState) -> tuple[RunState, ...]:
-    """Replaced by `Move.CLAIM.sources`."""
-    return (*UNSTARTED, "untracked")
-
-
 if TYPE_CHECKING:
     from celery_wheel.runs.rules import record
 

@@ -20,7 +20,7 @@ from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.policy import RunPolicy, read_run_policy
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import UNFINISHED
-from celery_wheel.runs.sql import moves, rows
+from celery_wheel.runs.sql import moves, revocations, rows
 from celery_wheel.runs.sql.moves import MoveStatement
 from celery_wheel.store.schema import CAN_BE_SENT, runs, schedules
 
@@ -71,6 +71,9 @@ def write(connection: Connection, database: Database, endings: Sequence[Ending])
                 ended.append(Ended(before, run))
     changes = [(found[id], run) for id, run in changed.items()]
     moves.save(connection, changes)
+    # The result of a task's own retry reads RETRY, however its run came to be cancelled, until it is told.
+    retries = [new for old, new in ended if new.state == "cancelled" and _holds_own_retry(old)]
+    revocations.add(connection, database, retries, "tell")
     stopping = [new for old, new in changes if new.stopping_until_us != old.stopping_until_us]
     for until_us in {run.stopping_until_us for run in stopping}:
         occurrences = _occurrences_of([run for run in stopping if run.stopping_until_us == until_us])
@@ -104,6 +107,10 @@ def still_stopping(connection: Connection, database: Database, ids: Collection[s
     cancelled = [run for run in rows.read(connection, database, ids).values() if run.state == "cancelled"]
     stopping = {run.id for run in cancelled} | _occurrences_of(cancelled)
     _set_stopping(connection, database, stopping, now_us + STOPPING_US)
+
+
+def _holds_own_retry(run: RunRecord) -> bool:
+    return run.state == "waiting" and run.retry_attempt == run.attempt
 
 
 def _occurrences_of(steps: Sequence[RunRecord]) -> set[str]:

@@ -12,12 +12,10 @@ from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sql import moves, rows
 from celery_wheel.store.schema import CAN_BE_SENT, runs
 
-_LOCK_REPLAYABLE = (
-    using(rows.SELECT_SMALL, runs)
-    .where(rows.IS_LISTED, runs.c.state.in_(Move.REPLAY.sources), CAN_BE_SENT)
-    .order_by(runs.c.id)
-    .with_for_update()
+_REPLAYABLE = using(rows.SELECT_SMALL, runs).where(
+    rows.IS_LISTED, runs.c.state.in_(Move.REPLAY.sources), CAN_BE_SENT
 )
+_LOCK_REPLAYABLE = _REPLAYABLE.order_by(runs.c.id).with_for_update()
 
 
 def by_id(connection: Connection, database: Database, ids: Sequence[str]) -> list[RunRecord]:
@@ -28,6 +26,11 @@ def by_task_id(connection: Connection, database: Database, task_id: str) -> list
     """Find the latest run with this task id, among those whose task id is not their own id."""
     query = rows.SELECT_SMALL.where(database.holds(runs), runs.c.task_id == task_id)
     return rows.records(connection.execute(query.order_by(runs.c.due_us.desc()).limit(1)))
+
+
+def replayable(connection: Connection, database: Database, ids: Collection[str]) -> list[RunRecord]:
+    """Return those of these runs that can be sent again."""
+    return list(filter(may_be_replayed, rows.by_ids(connection, database, _REPLAYABLE, ids)))
 
 
 def lock_replayable(connection: Connection, database: Database, ids: Collection[str]) -> list[RunRecord]:

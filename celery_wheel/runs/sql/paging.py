@@ -1,40 +1,22 @@
 """Pages of runs and of workflow runs, in order of time. Both tables are indexed alike."""
 
-from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection, Row, Table, bindparam, or_, select
 
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, together, using
+from celery_wheel.runs.rules.search import Position, Search
 from celery_wheel.runs.rules.states import RUN_STATES
 from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs, workflow_runs
-from celery_wheel.workflows.rules.progress import WORKFLOW_STATES
 
 _TIME = {runs: runs.c.due_us, workflow_runs: workflow_runs.c.created_us}
 _COLUMNS = {runs: SMALL_RUN_COLUMNS, workflow_runs: list(workflow_runs.c)}
-_STATES = {runs: RUN_STATES, workflow_runs: WORKFLOW_STATES}
+_STATE_COUNTS = {runs: len(RUN_STATES), workflow_runs: 4}
 _FAR_US = 2**62
 # How many entries of an index are read to tell how many there are.
 SAMPLES = (500, 10_000, 200_000)
-
-
-class Position(NamedTuple):
-    """A row's place in the order of all."""
-
-    at_us: int
-    id: str
-
-
-class Search(NamedTuple):
-    states: Sequence[str]
-    # Values by column. Each has an index of its name, and the first is the narrowest.
-    equal: Mapping[str, str]
-    since_us: int | None = None
-    until_us: int | None = None
-    after: Position | None = None
-    oldest_first: bool = False
 
 
 def page(
@@ -42,7 +24,7 @@ def page(
 ) -> list[Row[Any]]:
     """The first `limit` rows by time, in no order."""
     index = next(iter(search.equal), "state")
-    if index not in ("state", "key") and len(search.states) < len(_STATES[table]):
+    if index not in ("state", "key") and len(search.states) < _STATE_COUNTS[table]:
         index = sparser_index(connection, database, table, search)
     query = _page(table, tuple(search.states), tuple(search.equal), index, search.oldest_first)
     return list(connection.execute(query, {**_values(database, search), "limit": limit}))

@@ -18,6 +18,7 @@ IS_LISTED = runs.c.id.in_(bindparam("ids")) & (runs.c.namespace == bindparam("sp
 
 _READ = using(SELECT_SMALL, runs).where(IS_LISTED)
 _LOCK = _READ.order_by(runs.c.id).with_for_update()
+LOCK_IF_FREE = _READ.with_for_update(skip_locked=True)
 _FIELDS = {column.name: column.key for column in runs.c}
 _BLANK = RunRecord("", 0, 0, 0, 0)
 

@@ -11,7 +11,8 @@ def test_a_run_is_listed_shown_cancelled_and_replayed(wheel, command):
 
     report = wheel.app.signature("shop.report")
     waiting, taken = wheel.delay(report, after="1h", key="order:1"), wheel.delay(report)
-    wheel.context.store.databases[0].execute(lambda sql: firing.mark_sending(sql, [taken.id], 1))
+    (database,) = wheel.context.store.databases
+    database.execute(lambda sql: firing.commit(sql, database, [taken.id], 1))
 
     page = answer("list", "--limit", "1")
     assert page["runs"] == [waiting.to_json()] == [answer("show", waiting.id)]

@@ -10,10 +10,11 @@ from celery_wheel.node.firing.commit import Commit, Terms
 from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.rules.tickets import Ticket
-from celery_wheel.runs.sql import claims, endings, firing, sweeping
+from celery_wheel.runs.sql import firing, sweeping
 from celery_wheel.store import schema
-from celery_wheel.workflows.sql import workflow_runs
+from celery_wheel.workflows.sql import lifecycle, workflow_runs
 from celery_wheel.workflows.sql.advancing import Outbox
+from tests.support import fleet
 
 TASK = {"task": "shop.report"}
 DIAMOND = {
@@ -40,11 +41,10 @@ class Stage:
     def end(self, step, outcome="succeeded", shard=0, claim=True, outbox=None):
         run, database = self.run_of(step, shard), self.database
         if claim:
-            asked = [claims.Claim(Ticket(run.id, run.attempt), False, "celery")]
-            assert not database.transact(lambda c: claims.settle(c, database, asked, "worker"))
+            assert fleet.claim(database, Ticket(run.id, run.attempt))
         error = None if outcome == "succeeded" else "no good"
         ending = Ending(run.id, outcome, database.now_us(), error, run.attempt, result=str(shard))
-        database.transact(lambda c: endings.end(c, database, [ending], database.now_us(), outbox))
+        database.transact(lambda c: lifecycle.end(c, database, [ending], database.now_us(), outbox))
 
     def end_the_middle(self):
         for step, shard in (("left", 0), ("left", 1), ("left", 2), ("right", 0)):
@@ -168,7 +168,7 @@ def test_a_late_success_of_the_last_step_corrects_the_occurrence_too(stage):
 def test_a_step_that_was_given_up_for_gone_cannot_start_once_its_run_is_cancelled(stage):
     stage.start().end("first")
     right = stage.run_of("right")
-    stage.database.execute(lambda c: firing.mark_sending(c, [right.id], 0))
+    stage.database.execute(lambda c: firing.commit(c, stage.database, [right.id], 0))
     stage.end("right", "untracked", claim=False)
     stage.flows.cancel(stage.id)
     assert stage.run_of("right").state == "cancelled"

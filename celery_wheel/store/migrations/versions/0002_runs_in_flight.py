@@ -39,7 +39,9 @@ def upgrade() -> None:
         sa.Column("namespace", word(64), nullable=False),
         sa.Column("id", word(36), primary_key=True),
         sa.Column("partition", sa.SmallInteger, nullable=False),
+        sa.Column("run", word(36), nullable=False),
         sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("action", word(10), nullable=False),
         sa.Column("look_us", sa.BigInteger, nullable=False),
     )
     _add_table(

@@ -4,71 +4,27 @@ import json
 from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
-from types import SimpleNamespace
 
 import pytest
 from celery.schedules import crontab
 from kombu.common import Broadcast
 from redis import Redis
-from sqlalchemy import create_engine, select
+from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
-from celery_wheel import InvalidError, StoreError, Wheel
+from celery_wheel import InvalidError, StoreError
 from celery_wheel.base.ids import partition_of, run_id
-from celery_wheel.broker.message import Message
-from celery_wheel.cluster.rules.nodes import NodeStatus, StoredNode
-from celery_wheel.cluster.sql import nodes
 from celery_wheel.node.firing.commit import Commit, Terms
 from celery_wheel.node.firing.recorder import SendRecorder
-from celery_wheel.node.maintenance.history import HistoryPruner
 from celery_wheel.runs.rules.endings import Ending
+from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.tickets import Ticket
-from celery_wheel.runs.sql import claims, delays, endings, firing
-from celery_wheel.runs.sql.claims import Claim
-from celery_wheel.runs.sql.delays import NewRun
-from celery_wheel.store.schema import runs
+from celery_wheel.runs.sql import endings, rows
+from celery_wheel.workflows.sql import lifecycle
 from tests.support import drain
-from tests.support.recording import make_app
+from tests.support.fleet import claim, prune
 
 AT = datetime(2040, 1, 1, tzinfo=timezone.utc)
-
-
-class Client(Wheel):
-    def __init__(self, url, broker_url="memory://", **settings):
-        super().__init__(make_app(broker_url, wheel_url=url, **settings))
-        self.echo = self.app.tasks["echo"]
-        self.database = self.context.store.databases[0]
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.context.store.close()
-
-    def message(self, run):
-        query = select(runs.c.message).where(runs.c.id == run.id)
-        return Message.from_bytes(self.database.execute(lambda connection: connection.scalar(query)))
-
-    def in_store(self, work, *args):
-        return self.database.transact(lambda connection: work(connection, self.database, *args))
-
-    def claim(self, ticket, worker="w", part=None):
-        rest = self.in_store(claims.take_free, [Claim(ticket, False, "celery", part)], worker)
-        return not self.in_store(claims.settle, rest, worker)
-
-    def show_a_live_node(self):
-        now_us = self.database.now_us()
-        self.in_store(nodes.heartbeat, StoredNode("node", now_us, now_us, now_us, now_us, 0, NodeStatus()))
-
-
-@pytest.fixture
-def wheel(database_url, closing):
-    return closing(Client(database_url))
-
-
-@pytest.fixture
-def local(sqlite_url, closing):
-    return closing(Client(sqlite_url))
 
 
 def test_a_key_names_one_waiting_run_which_replace_moves(wheel):
@@ -87,20 +43,20 @@ def test_cancel_is_true_only_for_a_run_that_will_never_run(wheel):
     keyed = wheel.delay(wheel.echo, at=AT, key="a")
     named = wheel.delay(wheel.echo.s().set(task_id="mín"), at=AT, key="b")
     taken = wheel.delay(wheel.echo, key="c")
-    wheel.database.execute(lambda connection: firing.mark_sending(connection, [taken.id], 1))
+    wheel.commit(taken)
 
     assert all([wheel.cancel(key="a"), wheel.cancel(key="a"), wheel.cancel(keyed.id), wheel.cancel("mín")])
     assert not any([wheel.cancel(key="x"), wheel.cancel(key="c"), wheel.cancel(taken.id), wheel.cancel("x")])
     assert wheel.runs.get(named.id).state == "cancelled"
     assert {wheel.delay(wheel.echo, key=key).id for key in "ac"}.isdisjoint({keyed.id, taken.id})
     assert wheel.cancel(taken.id, force=True)
-    assert not wheel.claim(Ticket(taken.id, 0))
+    assert not claim(wheel.database, Ticket(taken.id, 0))
 
 
 def test_an_earlier_cancellation_does_not_answer_for_a_later_run_of_the_same_name(local):
     signature = local.echo.s().set(task_id="again")
     assert local.cancel(local.delay(signature, key="k").id)
-    assert local.claim(Ticket(local.delay(signature, key="k").id, 0))
+    assert claim(local.database, Ticket(local.delay(signature, key="k").id, 0))
 
     assert (local.cancel("again"), local.cancel(key="k")) == (False, False)
 
@@ -147,8 +103,8 @@ def test_delay_many_streams_and_stores_all_or_nothing(wheel):
     assert [run.due_at for run in wheel.runs.list(key="twice")] == [AT]
 
 
-def test_delays_spread_over_several_databases_and_are_found_again(tmp_path, closing):
-    wheel = closing(Client([f"sqlite:///{tmp_path}/{name}.sqlite3" for name in "ab"]))
+def test_delays_spread_over_several_databases_and_are_found_again(tmp_path, client):
+    wheel = client([f"sqlite:///{tmp_path}/{name}.sqlite3" for name in "ab"])
     items = [{"signature": wheel.echo.s().set(task_id=f"task {n}"), "key": f"key {n}"} for n in range(20)]
 
     assert wheel.delay_many(items, at=AT) == 20
@@ -159,10 +115,10 @@ def test_delays_spread_over_several_databases_and_are_found_again(tmp_path, clos
 
 
 def test_a_database_that_is_down_holds_up_no_delay_or_revocation_in_another(
-    mariadb_url, sqlite_url, proxy, closing
+    mariadb_url, sqlite_url, proxy, client
 ):
     link = proxy(mariadb_url)
-    wheel = closing(Client([link.url, sqlite_url]))
+    wheel = client([link.url, sqlite_url])
     task_id = next(id for id in "abcdefgh" if partition_of(id) % 2)
     assert not wheel.runs.list()
     link.cut()
@@ -218,10 +174,8 @@ def test_the_policy_reaches_the_message_and_expires_counts_from_sending(local):
     assert message.expires_us / 1e6 == pytest.approx(run.due_at.timestamp() + 30, abs=20)
 
 
-def test_only_a_long_countdown_that_a_run_can_hold_is_diverted(sqlite_url, redis_url, closing):
-    wheel = closing(
-        Client(sqlite_url, redis_url, task_queues=[Broadcast("all")], task_default_queue="celery")
-    )
+def test_only_a_long_countdown_that_a_run_can_hold_is_diverted(sqlite_url, redis_url, client):
+    wheel = client(sqlite_url, redis_url, task_queues=[Broadcast("all")], task_default_queue="celery")
     wheel.show_a_live_node()
 
     stored = wheel.echo.apply_async(countdown=5, task_id="mine")
@@ -233,9 +187,9 @@ def test_only_a_long_countdown_that_a_run_can_hold_is_diverted(sqlite_url, redis
 
 
 def test_a_stored_countdown_sends_its_event_and_is_kept_if_that_fails(
-    sqlite_url, redis_server, closing, caplog
+    sqlite_url, redis_server, client, closing, caplog
 ):
-    wheel = closing(Client(sqlite_url, redis_server.url, task_send_sent_event=True))
+    wheel = client(sqlite_url, redis_server.url, task_send_sent_event=True)
     wheel.show_a_live_node()
     listener = closing(Redis.from_url(redis_server.url).pubsub())
     listener.psubscribe("*celeryev*")
@@ -251,27 +205,27 @@ def test_a_stored_countdown_sends_its_event_and_is_kept_if_that_fails(
 
 
 def test_when_the_store_fails_a_countdown_goes_to_the_broker_and_can_start_only_once(
-    mariadb_url, redis_url, proxy, closing, monkeypatch
+    mariadb_url, redis_url, proxy, client, monkeypatch
 ):
     link = proxy(mariadb_url)
-    wheel = closing(Client(link.url, redis_url))
+    wheel = client(link.url, redis_url)
     wheel.show_a_live_node()
-    put = delays.put
+    put = rows.insert
 
     def put_and_lose_the_answer(*args):
         put(*args)
         link.cut()
         raise StoreError("The answer was lost.")
 
-    monkeypatch.setattr(delays, "put", put_and_lose_the_answer)
+    monkeypatch.setattr(rows, "insert", put_and_lose_the_answer)
     unsure, plain = wheel.echo.apply_async(countdown=60), wheel.echo.apply_async(countdown=60)
 
     first, second = drain(redis_url)
     assert (first.id, first.headers["wheel_part"], second.id) == (unsure.id, unsure.id, plain.id)
     assert "wheel_part" not in second.headers
-    direct = closing(Client(mariadb_url))
-    assert direct.claim(Ticket(unsure.id, 0, "part"))
-    assert not direct.claim(Ticket(unsure.id, 0), "another")
+    direct = client(mariadb_url)
+    assert claim(direct.database, Ticket(unsure.id, 0, "part"))
+    assert not claim(direct.database, Ticket(unsure.id, 0), "another")
 
 
 def test_one_worker_wins_a_claim_and_may_ask_again_after_an_unsure_answer(wheel):
@@ -279,17 +233,19 @@ def test_one_worker_wins_a_claim_and_may_ask_again_after_an_unsure_answer(wheel)
     with ThreadPoolExecutor(4) as threads:
         won = [
             worker
-            for worker, wins in zip("abcd", threads.map(wheel.claim, [ticket] * 4, "abcd"), strict=True)
+            for worker, wins in zip(
+                "abcd", threads.map(claim, [wheel.database] * 4, [ticket] * 4, "abcd"), strict=True
+            )
             if wins
         ]
 
     assert len(won) == 1
-    assert wheel.claim(ticket, won[0])
+    assert claim(wheel.database, ticket, won[0])
     assert (
         wheel.in_store(endings.end_plain_successes, [Ending(ticket.id, "succeeded", 1, None, 0, won[0])])
         == []
     )
-    assert not wheel.claim(ticket, won[0])
+    assert not claim(wheel.database, ticket, won[0])
 
 
 def test_a_success_clears_a_schedules_failures_in_a_row(wheel):
@@ -297,9 +253,9 @@ def test_a_success_clears_a_schedules_failures_in_a_row(wheel):
 
     def end(outcome):
         run = wheel.schedules.trigger("a")
-        assert wheel.claim(Ticket(run.id, 0))
+        assert claim(wheel.database, Ticket(run.id, 0))
         rest = wheel.in_store(endings.end_plain_successes, [Ending(run.id, outcome, 1, "boom", 0, "w")])
-        return wheel.in_store(endings.end, rest, wheel.database.now_us())
+        return wheel.in_store(lifecycle.end, rest, wheel.database.now_us())
 
     assert [len(end(outcome)) for outcome in ("succeeded", "failed", "succeeded", "failed")] == [0, 1, 1, 1]
     assert wheel.schedules.get("a").state == "active"
@@ -328,21 +284,20 @@ def test_a_crontabs_run_that_an_outage_kept_from_the_broker_obeys_the_starting_d
     assert [run.state for run in local.runs.list(schedule="crontab")] == ["missed"]
 
 
-def test_pruning_spares_a_backlog_and_lets_no_late_copy_run(database_url, closing):
-    wheel = closing(Client(database_url, wheel_history=0))
+def test_pruning_spares_a_backlog_and_lets_no_late_copy_run(database_url, client):
+    wheel = client(database_url, wheel_history=0)
     long_ago = datetime(2020, 1, 1, tzinfo=timezone.utc)
     done, failed, backlog = (Ticket(wheel.delay(wheel.echo, at=long_ago).id, 0) for _ in range(3))
     part, unseen = (Ticket(run_id(5, 0, seed), 0, "part") for seed in "ab")
 
-    def claim(ticket, worker):
-        row = NewRun(ticket.id, 0, 2, 5, "echo", None, None, None)
-        return wheel.claim(ticket, worker, row if ticket.kind == "part" else None)
+    def take(ticket, worker):
+        row = RunRecord(ticket.id, partition=0, rank=2, attempt=0, due_us=5, task="echo")
+        return claim(wheel.database, ticket, worker, row if ticket.kind == "part" else None)
 
     for ticket, outcome in ((done, "succeeded"), (failed, "failed"), (part, "succeeded")):
-        assert claim(ticket, "first")
-        wheel.in_store(endings.end, [Ending(ticket.id, outcome, wheel.database.now_us() - 10**6)], 0)
-    owner = SimpleNamespace(is_caretaker=True)
-    HistoryPruner(wheel.database, owner, wheel.context.settings).step()
+        assert take(ticket, "first")
+        wheel.in_store(lifecycle.end, [Ending(ticket.id, outcome, wheel.database.now_us() - 10**6)], 0)
+    prune(wheel.database, wheel.context.settings)
 
     assert {run.id for run in wheel.runs.list()} == {failed.id, backlog.id}
-    assert [claim(ticket, "second") for ticket in (done, part, backlog, unseen)] == [False, False, True, True]
+    assert [take(ticket, "second") for ticket in (done, part, backlog, unseen)] == [False, False, True, True]
