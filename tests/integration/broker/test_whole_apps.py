@@ -53,16 +53,19 @@ def test_a_pool_runs_where_the_default_type_of_queue_is_quorum(
     assert len({tick["task_id"] for tick in ticks}) == len(ticks)
 
 
-def test_a_node_sits_out_an_alarm_on_one_connection_and_repeats_nothing(closing, project, sqlite_url, watch):
+def test_nodes_sit_out_an_alarm_on_one_connection_and_repeat_nothing(closing, project, postgresql_url, watch):
     server = closing(RabbitMQ())
-    project.write(TASKS, broker_url=server.url, wheel_url=sqlite_url, beat_schedule={"tick": EVERY_SECOND})
-    watcher, node = watch(server.url), project.beat()
-    watcher.wait(2)
+    project.write(TASKS, broker_url=server.url, wheel_url=postgresql_url, beat_schedule={"tick": EVERY_SECOND})
+    watcher, nodes = watch(server.url), [project.beat(), project.beat()]
+    for node in nodes:
+        node.wait_for_log("This node owns 128 ")
+    watcher.wait(len(watcher.messages) + 2)
     with server.memory_alarm():
-        node.wait_for_log("has a memory or disk alarm")
+        wait_for(server.blocked_connections)
         # Several times as long as a node waits for a broker that is merely silent.
         with pytest.raises(AssertionError):
-            watcher.wait(len(watcher.messages) + 3, timeout=20)
-    ids = [message.id for message in watcher.wait(len(watcher.messages) + 5)]
+            watcher.wait(len(watcher.messages) + 3, timeout=30)
+        assert server.blocked_connections() == 1
+    ids = [message.id for message in watcher.wait(len(watcher.messages) + 10)]
     assert len(set(ids)) == len(ids)
-    assert node.log_path.read_text().count("Let workers drain") == 1
+    assert sum(node.log_path.read_text().count("has a memory or disk alarm") for node in nodes) == 1

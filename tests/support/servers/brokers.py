@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import os
+import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -168,6 +169,9 @@ class RabbitMQ(Server):
         finally:
             self._control("set_vm_memory_high_watermark", "0.6")
 
+    def blocked_connections(self):
+        return self._control("list_connections", "state").split().count("blocked")
+
     def delete_vhost(self, url):
         self.api("DELETE", f"vhosts{urlsplit(url).path}")
 
@@ -215,7 +219,9 @@ class RabbitMQ(Server):
         return self._run(program("rabbitmq-server", *_rabbitmq_folders()), env=self._environment())
 
     def _control(self, *arguments):
-        self._run_to_end(program("rabbitmqctl", *_rabbitmq_folders()), *arguments, env=self._environment())
+        command = [program("rabbitmqctl", *_rabbitmq_folders()), *arguments]
+        options = {"env": self._environment(), "cwd": self.folder, "timeout": 240}
+        return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
 
     def _environment(self):
         return {
