@@ -1,12 +1,12 @@
 """Sends recorded messages to the app's broker in batches."""
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from typing import Any
 
-from celery_wheel.base.errors import ConfigError, InvalidError
+from celery_wheel.base.errors import InvalidError
 from celery_wheel.broker.connections import broker_error
 from celery_wheel.broker.links.amqp import AmqpLink
 from celery_wheel.broker.links.generic import KombuLink
@@ -21,7 +21,7 @@ class Publisher:
     long as it lasts, since what was written will arrive and must not be repeated. A thread that has other work
     passes `waits_out_alarms=False`: its parcels are postponed after the timeout, and may then arrive twice.
 
-    `prepare` and `blocked_reason` take no lock. The other methods may be called from any thread, and take turns.
+    `prepare` and the properties take no lock. The other methods may be called from any thread, and take turns.
     """
 
     def __init__(self, app: Any, *, timeout_s: float = TIMEOUT_S, waits_out_alarms: bool = True) -> None:
@@ -36,6 +36,12 @@ class Publisher:
         """Why the broker has said that it takes nothing for now, or None."""
         link = self._link
         return None if link is None else link.blocked_reason
+
+    @property
+    def since_blocked_s(self) -> float:
+        """The time since the broker last blocked the connection. Waiting before that was not silence."""
+        link = self._link
+        return math.inf if link is None else link.since_blocked_s
 
     def prepare(self, messages: Sequence[Message]) -> Parcel:
         """Do the work for one run's messages that needs no broker. A fault in it is reported by `send`."""
@@ -88,12 +94,6 @@ class Publisher:
                 if isinstance(error, Exception):
                     raise broker_error(self._app, error) from None
                 raise
-
-
-def check_installed(app: Any) -> None:
-    """Without redis-py, kombu fails with an error that does not name it."""
-    if str(app.conf.broker_write_url).startswith(("redis", "sentinel")) and find_spec("redis") is None:
-        raise ConfigError("broker_url names Redis, which needs the extra celery-wheel[redis].")
 
 
 def _kind_of_link(connection: Any) -> type[Link]:

@@ -1,6 +1,7 @@
 """Publishes to RabbitMQ in a stream, and collects the confirms while later messages are still being written."""
 
 import re
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
@@ -98,6 +99,10 @@ class AmqpLink(Link):
     @property
     def blocked_reason(self) -> str | None:
         return BLOCKED if self._socket.is_blocked else None
+
+    @property
+    def since_blocked_s(self) -> float:
+        return 0.0 if self._socket.is_blocked else time.monotonic() - self._socket.unblocked_at_s
 
     def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
         if not self._socket.is_blocked:

@@ -1,5 +1,6 @@
 """The base of a link, which is one open connection that publishes. Each kind of broker has a subclass."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -79,6 +80,11 @@ class Link(ABC):
     def blocked_reason(self) -> str | None:
         """Why the broker has said that it takes nothing for now, or None."""
         return None
+
+    @property
+    def since_blocked_s(self) -> float:
+        """The time since `blocked_reason` was last set, which is 0 while it is."""
+        return math.inf
 
     def is_stale(self) -> bool:
         """Whether the link must be replaced before the next call, as when the broker has hung up."""

@@ -5,8 +5,10 @@ tests/integration/broker/test_rabbitmq.py and test_alarms.py fail when the libra
 """
 
 import logging
+import math
 import selectors
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,7 +29,7 @@ class AmqpSocket:
     """
 
     def __init__(self, connection: Any, timeout_s: float, waits_out_alarms: bool) -> None:
-        self.is_blocked = False
+        self.is_blocked, self.unblocked_at_s = False, -math.inf
         self._connection, self._socket = connection, connection.sock
         self._timeout_s, self._waits_out_alarms = timeout_s, waits_out_alarms
         connection.on_blocked, connection.on_unblocked = self._on_blocked, self._on_unblocked
@@ -75,5 +77,6 @@ class AmqpSocket:
         logger.warning("%s Let workers drain its queues, or give it more room.", BLOCKED)
 
     def _on_unblocked(self) -> None:
+        self.unblocked_at_s = time.monotonic()
         self.is_blocked = False
         logger.info("RabbitMQ's alarm has cleared.")

@@ -1,5 +1,6 @@
 """RabbitMQ blocks publishers while it has a memory or disk alarm."""
 
+import math
 import ssl
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -51,8 +52,10 @@ def test_a_burst_waits_out_an_alarm_on_one_connection_and_nothing_repeats(
             sending = threads.submit(publisher.send, parcels[1:])
             assert "alarm" in wait_for(lambda: publisher.blocked_reason)
             assert not wait([sending], timeout=7).done
+            assert publisher.since_blocked_s == 0
         assert sending.result(60) == {}
     assert publisher.blocked_reason is None
+    assert 0 < publisher.since_blocked_s < math.inf
     assert [message.args[0] for message in drain(url)] == list(range(400))
 
 

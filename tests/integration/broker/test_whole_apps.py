@@ -55,7 +55,9 @@ def test_a_pool_runs_where_the_default_type_of_queue_is_quorum(
 
 def test_nodes_sit_out_an_alarm_on_one_connection_and_repeat_nothing(closing, project, postgresql_url, watch):
     server = closing(RabbitMQ())
-    project.write(TASKS, broker_url=server.url, wheel_url=postgresql_url, beat_schedule={"tick": EVERY_SECOND})
+    project.write(
+        TASKS, broker_url=server.url, wheel_url=postgresql_url, beat_schedule={"tick": EVERY_SECOND}
+    )
     watcher, nodes = watch(server.url), [project.beat(), project.beat()]
     for node in nodes:
         node.wait_for_log("This node owns 128 ")
