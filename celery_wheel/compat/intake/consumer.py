@@ -9,6 +9,8 @@ from typing import Any
 import click
 from celery.worker import state
 
+from celery_wheel.compat.intake.shortcuts import skip_needless_polling_calls, task_writer
+
 Work = Callable[[], float | None]
 
 _DEFAULT_MULTIPLIER = 4
@@ -48,10 +50,13 @@ def _before_hub_polls(consumer: Any, work: Work) -> Callable[[], None]:
     # `on_tick` is the public hook, but has no order. This comes after the acknowledgements that `call_soon` makes,
     # and before the ticks in which the pool writes its tasks and the transport sends its BRPOP.
     hub = consumer.hub
-    fire_timers = hub.fire_timers
+    fire_timers, write_tasks = hub.fire_timers, task_writer(consumer)
+    stop_skipping = skip_needless_polling_calls(consumer)
 
     def work_and_fire(*args: Any, **options: Any) -> float:
         wait_s = work()
+        if not is_stopping():
+            write_tasks()
         delay_s: float = fire_timers(*args, **options)
         return 0 if hub._ready else delay_s if wait_s is None else min(wait_s, delay_s)
 
@@ -61,6 +66,7 @@ def _before_hub_polls(consumer: Any, work: Work) -> Callable[[], None]:
 
     def undo() -> None:
         hub.fire_timers = fire_timers
+        stop_skipping()
         timer.cancel()
 
     return undo

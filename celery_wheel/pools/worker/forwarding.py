@@ -31,7 +31,7 @@ class Forwarding(bootsteps.StartStopStep):  # type: ignore[misc]
     def create(self, consumer: Any) -> None:
         self._consumer = consumer
         self._app = consumer.app
-        self._publisher = Publisher(self._app)
+        self._publisher = Publisher(self._app, waits_out_alarms=False)
         self._mentioned: set[str | None] = set()
         consumer.controller.wheel_intake.may_be_forwarded = self._is_misplaced
         create = consumer.create_task_handler

@@ -131,11 +131,11 @@ class Intake:
         if arrivals and (ahead := [each.message for each in held][-arrivals:]):
             self.on_held([message for message in ahead if not self.may_be_forwarded(message)])
 
-        if arrivals or has_begun:
+        if (arrivals or has_begun) and capacity.room(len(held)) > 0:
             return 0
         if self._waker:
             return HOLD_S / 2 if held else None
-        if self._ends_s and now_s - self._ends_s[-1] < HOLD_S:
+        if has_begun or (self._ends_s and now_s - self._ends_s[-1] < HOLD_S):
             return _BUSY_POLL_S
         return None if count and not state.reserved_requests else _QUIET_POLL_S
 
