@@ -10,5 +10,5 @@ RANKS = range(len(PRIORITY_NAMES))
 
 
 def rank_of(priority: object) -> int:
-    """The order in which due runs leave the scheduler, lowest first. An integer's order is its broker's."""
+    """Rank a priority, with 0 the most urgent. A number counts as "normal", since only its broker can order it."""
     return PRIORITY_NAMES.index(priority if priority in PRIORITY_NAMES else "normal")

@@ -27,7 +27,7 @@ class Use(NamedTuple):
 
 
 def priority_problems(app: Celery, settings: Settings, uses: Iterable[Use] = ()) -> list[str]:
-    """Sentences about the pools, the app's tasks and `uses`. Changes nothing in the broker.
+    """Return a sentence for each priority of a pool, a task or `uses` that cannot work. It changes nothing.
 
     Raises `BrokerError` if the broker cannot be asked.
     """
@@ -83,7 +83,7 @@ def _fault(app: Celery, connection: Connection, queue: Queue, in_pool: bool) -> 
         return "some named priorities are equal, because priority_steps has under four steps. Remove it."
     if not in_pool and app.conf.task_default_priority is None:
         return (
-            "'critical' and 'high' have no effect against tasks with no priority, which Redis serves first. "
+            "'critical' and 'high' cannot overtake tasks with no priority, which have Redis's highest. "
             f"Put the queue in a pool, or set task_default_priority = {numbers['normal']}."
         )
     return None
@@ -94,7 +94,7 @@ def _rabbitmq_fault(connection: Connection, queue: Queue, numbers: list[int]) ->
     if arguments.get("x-queue-type") == "quorum":
         return quorum_fault(connection.connection.server_properties["version"])
     levels = arguments.get("x-max-priority") or queue.max_priority or 0
-    mend = f"Set task_queue_max_priority = {MAX_PRIORITY}, and delete the queue when it is empty."
+    remedy = f"Set task_queue_max_priority = {MAX_PRIORITY}, and delete the queue when it is empty."
     if look_at(connection, queue.name):
         # AMQP cannot ask for a queue's arguments, but names them when a declaration differs.
         with connection.channel() as channel:
@@ -104,16 +104,16 @@ def _rabbitmq_fault(connection: Connection, queue: Queue, numbers: list[int]) ->
                 if not (current := _CURRENT_LEVELS.search(str(error))):
                     return f"priority may have no effect, because it was made otherwise ({error.reply_text})."
                 levels = int(current[1] or 0)
-                mend = "Delete the queue when it is empty, and a worker makes it anew."
+                remedy = "Delete the queue when it is empty, and a worker makes it anew."
     if not levels:
-        return f"priority has no effect, because it has no x-max-priority. {mend}"
+        return f"priority has no effect, because it has no x-max-priority. {remedy}"
     if len({min(number, levels) for number in numbers}) < len(numbers):
-        return f"some named priorities are equal, because its x-max-priority is {levels}. {mend}"
+        return f"some named priorities are equal, because its x-max-priority is {levels}. {remedy}"
     return None
 
 
 def quorum_fault(version: str) -> str | None:
-    """What a quorum queue of this version of RabbitMQ does to priorities."""
+    """Say how a quorum queue of this version of RabbitMQ limits priorities, or return None if it does not."""
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if release >= (4, 3):
         return None

@@ -1,4 +1,4 @@
-"""`celery wheel pools`."""
+"""The command `celery wheel pools`, which runs or prints a worker for each pool."""
 
 import os
 import shlex
@@ -11,9 +11,9 @@ from celery.bin.base import LOG_LEVEL
 from celery_wheel.base.errors import ConfigError, NotFoundError, suggest
 from celery_wheel.broker.routing import check_claims
 from celery_wheel.cli.output import print_json
-from celery_wheel.pools import tether
-from celery_wheel.pools.rules.commands import enclosure, worker_arguments
-from celery_wheel.pools.worker.supervisor import supervise
+from celery_wheel.pools import launcher
+from celery_wheel.pools.rules.commands import command_prefix, worker_arguments
+from celery_wheel.pools.supervisor import supervise
 from celery_wheel.settings import read_settings
 from celery_wheel.settings.pools import Pool, pool_named, pool_queues
 
@@ -62,9 +62,9 @@ def pools(
             *worker_arguments(name, pool, queue, host),
             *([f"--loglevel={loglevel.upper()}"] if loglevel else []),
         ]
-        before = enclosure(pool, os.environ)
+        before = command_prefix(pool, os.environ)
         rows.append({"pool": name, "queue": queue, "command": [*before, "celery", *arguments]})
-        commands[name] = [*before, _python(pool), "-u", "-c", tether.PROGRAM, *arguments]
+        commands[name] = [*before, _python(pool), "-u", "-c", launcher.PROGRAM, *arguments]
 
     if as_json:
         print_json(rows)

@@ -1,4 +1,4 @@
-"""How pools and their workers stand."""
+"""Reads the state of the pools and their workers, for `wheel status`, checks and metrics."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from celery_wheel.settings.pools import pool_queues
 
 @dataclass(frozen=True)
 class PoolState:
+    """One pool's workers and queue at a moment. `overloaded` counts workers, and `busy` slots."""
+
     name: str
     queue: str
     workers: int
@@ -26,7 +28,7 @@ class PoolState:
 
 
 def live_workers(context: Context) -> list[StoredWorker]:
-    """From the first database that answers, since each has them all."""
+    """Read the live workers from the first database that answers, since each has them all."""
     now_us = context.store.now_us()
     for database in context.store.databases:
         try:
@@ -38,7 +40,7 @@ def live_workers(context: Context) -> list[StoredWorker]:
 
 
 def pool_states(context: Context, live: Sequence[StoredWorker]) -> list[PoolState]:
-    """A worker counts for each pool whose queue it consumes, unless it is draining."""
+    """Return each pool's state. A worker counts for each pool whose queue it consumes, unless it is draining."""
     app, settings = context.app, context.settings
     try:
         depths = {state.pool: state.depth for state in queue_states(app, settings)}

@@ -174,11 +174,11 @@ def pool_queues(pools: Mapping[str, Pool], default_queue: str) -> dict[str, str]
 
 
 def pool_named(pools: Mapping[str, Pool], name: str) -> Pool:
-    """The default pool need not be written down."""
+    """Return a pool by its name. The default pool exists even where the settings leave it out."""
     return Pool() if name == DEFAULT_POOL and name not in pools else pools[name]
 
 
-def claimant(pools: Mapping[str, Pool], task_name: str) -> str:
+def pool_of_task(pools: Mapping[str, Pool], task_name: str) -> str:
     """The name of the pool that serves a task. Raises `ConfigError` if two claim it."""
     names = [name for name, pool in pools.items() if any(fnmatchcase(task_name, p) for p in pool.tasks)]
     if len(names) > 1:

@@ -33,10 +33,16 @@ beat_scheduler = "celery_wheel:WheelScheduler"
 wheel_url = os.environ.get("VIDEO_WHEEL_URL", f"sqlite:///{DATA / 'wheel.sqlite3'}")
 wheel_zookeeper = os.environ.get("VIDEO_ZOOKEEPER")
 
-# A flood of pushes or a long report cannot take the slots that a broadcast switch needs.
+# A flood of pushes or a long report cannot take the slots that a broadcast switch needs. On Redis or RabbitMQ,
+# the bulk pool also runs orders and releases from the default pool, ahead of its own less urgent tasks.
 wheel_pools = {
     "broadcasts": {"tasks": ["video.broadcasts.*"], "concurrency": 1, "priority": "high"},
-    "bulk": {"tasks": ["video.marketing.*", "video.reports.*"], "concurrency": 2, "priority": "low"},
+    "bulk": {
+        "tasks": ["video.marketing.*", "video.reports.*"],
+        "concurrency": 2,
+        "priority": "low",
+        "helps": ["default"],
+    },
     "default": {"concurrency": 1},
 }
 

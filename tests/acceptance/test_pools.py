@@ -9,46 +9,13 @@ from itertools import pairwise
 import kombu
 import psutil
 import pytest
-from celery import Celery
+from celery.utils.nodenames import worker_direct
 
 from celery_wheel import Wheel
 from celery_wheel.broker.queues import queue_depth
 from tests.support import Redis, wait_for
+from tests.support.pool_site import SLOW, Site
 from tests.support.reaper import is_alive
-
-TASKS = """
-from celery.worker.control import inspect_command
-
-def work(task, label, until=None):
-    request = task.request
-    record("start", label=label, worker=request.hostname, priority=request.delivery_info["priority"],
-           redelivered=request.delivery_info["redelivered"])
-    while until and not os.path.exists(until):
-        time.sleep(0.01)
-    record("end", label=label)
-
-for name in ("slow.work", "fast.work", "other.work"):
-    app.task(name=name, bind=True)(work)
-app.task(name="slow.late", bind=True, acks_late=True)(work)
-app.task(name="slow.limited", bind=True, rate_limit="1/h")(work)
-
-@app.task(name="slow.empty")
-def empty():
-    pass
-
-@app.task(name="slow.retry", bind=True)
-def retry(task):
-    work(task, task.request.retries)
-    if not task.request.retries:
-        raise task.retry(countdown=0)
-
-@inspect_command()
-def standing(state):
-    worker = state.consumer.controller
-    from celery_wheel.compat.slots import slots
-    member = worker.wheel_member
-    return [member.name, slots(worker), member.load.reason is not None, member.recent_wait_s()]
-"""
 
 # Memory use that the test sets through a file, for each worker by its name.
 MEMORY_FROM_A_FILE = """
@@ -61,56 +28,24 @@ ResourceMonitor.sample = lambda self: Resources(memory=0.9 if full.exists() else
 """
 
 
-class Site:
-    """A project with pools, and a producer for it in this process."""
+# The limits that the pool enforces on each task.
+LIMITS = """
+from billiard.pool import ApplyResult
+from celery.worker.state import requests
 
-    def __init__(self, project, broker_url, pools, source="", **settings):
-        settings |= {"broker_url": broker_url, "wheel_pools": pools}
-        settings["wheel_url"] = f"sqlite:///{project.folder / 'wheel.sqlite3'}"
-        self.project = project.write(TASKS + source, **settings)
-        self.app, self.plain = Celery(set_as_current=False), Celery(set_as_current=False)
-        self.app.conf.update(settings)
-        self.plain.conf.update(settings)
-        Wheel(self.app)
+acknowledge = ApplyResult._ack
 
-    def __enter__(self):
-        return self
+def note_limits(job, *arguments):
+    record("limits", label=requests[job.correlation_id].args[0], limits=[job._timeout, job._soft_timeout])
+    return acknowledge(job, *arguments)
 
-    def __exit__(self, *_):
-        self.app.close()
-        self.plain.close()
-
-    def send(self, task, label, held=False, **options):
-        """A held task runs until it is released."""
-        self.app.send_task(task, [label, f"release-{label}" if held else None], **options)
-
-    def release(self, *labels):
-        for label in labels:
-            (self.project.folder / f"release-{label}").touch()
-
-    def started(self, count):
-        return [entry["label"] for entry in self.project.wait_for_journal("start", count)]
-
-    def depth(self, queue):
-        with self.app.connection_for_write() as connection:
-            return queue_depth(connection, queue)
-
-    def standing(self):
-        replies = wait_for(lambda: self.app.control.broadcast("standing", reply=True, limit=1, timeout=5))
-        return next(iter(replies[0].values()))
-
-    def supervisor(self, *arguments):
-        return self.project.start("wheel", "pools", "--loglevel=info", *arguments)
-
-
-SLOW = {"slow": {"tasks": ["slow.*"], "concurrency": 1}}
+ApplyResult._ack = note_limits
+"""
 
 
 @pytest.fixture
 def site(project, closing):
-    return lambda broker_url, pools=SLOW, source="", **settings: closing(
-        Site(project, broker_url, pools, source, **settings)
-    )
+    return lambda *arguments, **settings: closing(Site(project, *arguments, **settings))
 
 
 def test_a_backlog_runs_in_order_of_priority_and_a_retry_keeps_its_own(site, broker_url, project):
@@ -185,6 +120,51 @@ def test_nothing_is_fetched_ahead_from_a_quorum_queue_and_so_nothing_is_returned
     assert [entry["redelivered"] for entry in project.journal("start")] == [False, False]
 
 
+def test_pools_run_where_the_virtual_host_makes_quorum_queues(site, rabbitmq_server, rabbitmq_url, project):
+    rabbitmq_server.api("PUT", f"vhosts/{rabbitmq_url.rpartition('/')[2]}", {"default_queue_type": "quorum"})
+    site = site(rabbitmq_url, {"slow": {**SLOW["slow"], "helps": ["default"]}})
+    site.send("slow.work", "low", priority="low")
+    site.send("slow.work", "high", priority="high")
+    site.send("other.work", "default")
+    project.worker("-Q", "slow")
+    assert site.started(3) == ["high", "low", "default"]
+    site.send("other.work", "later")
+    assert site.started(4)[3] == "later"
+
+
+def test_a_helper_serves_pools_by_priority_within_their_time_limits_and_keeps_a_slot(site, broker_url, project):
+    pools = {
+        "slow": {"tasks": ["slow.*"], "helps": ["fast", "default"]},
+        "fast": {"tasks": ["fast.*"], "priority": "high", "soft_time_limit": 900},
+        "default": {"priority": "low"},
+    }
+    site = site(broker_url, pools, LIMITS)
+    for task, label in [("other", "x"), ("other", "y"), ("slow", "a"), ("slow", "b"), ("fast", 1), ("fast", 2)]:
+        site.send(f"{task}.work", label, held=True, priority="critical" if task == "other" else "low")
+    wait_for(lambda: site.depth("fast") == 2)
+    project.worker("-Q", "slow", "--concurrency=2", "--time-limit=600")
+    assert set(site.started(2)) == {"a", 1}
+    site.release(1)
+    assert site.started(3)[2] == 2
+    site.release(2)
+    assert site.started(4)[3] == "b"
+    site.release("a", "b")
+    assert site.started(5)[4] == "x"
+
+    site.send("slow.work", "c")
+    assert site.started(6)[5] == "c"
+    site.standing()
+    wait_for(lambda: site.depth("celery") == 1)
+    limits = {entry["label"]: entry["limits"] for entry in project.wait_for_journal("limits", 6)}
+    assert [limits[label] for label in ("a", 1, "x")] == [[600, None], [None, 900], [None, None]]
+
+    # A task that a plain producer left in the default queue is passed on, and not run as the default pool's.
+    site.release("x", "y")
+    site.started(7)
+    site.plain.send_task("fast.work", ["plain"])
+    assert project.wait_for_journal("limits", 8)[7]["limits"] == [None, 900]
+
+
 def test_tasks_under_a_rate_limit_are_left_in_the_broker(site, redis_url, project):
     site = site(redis_url)
     for number in range(200):
@@ -226,7 +206,10 @@ def test_a_worker_goes_on_after_the_broker_restarts(site, closing, project):
 
 
 def test_an_overloaded_worker_leaves_work_to_others_but_not_undone(site, broker_url, project):
-    site = site(broker_url, {"slow": {"tasks": ["slow.*"], "memory_threshold": 80}}, MEMORY_FROM_A_FILE)
+    pools = {"slow": {"tasks": ["slow.*"], "memory_threshold": 80}}
+    # Neither setting may take the worker out of its pool, or hide the queue from it.
+    settings = {"worker_direct": True, "broker_transport_options": {"global_keyprefix": "shop:"}}
+    site = site(broker_url, pools, MEMORY_FROM_A_FILE, **settings)
     full = project.folder / "full"
     full.touch()
     project.worker("-Q", "slow", "--hostname=full@test", "--concurrency=3", env={"FULL": str(full)})
@@ -246,6 +229,10 @@ def test_an_overloaded_worker_leaves_work_to_others_but_not_undone(site, broker_
     full.unlink()
     assert sorted(site.started(7)[5:]) == ["b", "c"]
     assert site.standing()[2] is False
+
+    site.release(*"abc")
+    site.send("slow.work", "direct", queue=worker_direct("full@test"))
+    assert site.started(8)[7:] == ["direct"]
 
 
 def test_pools_are_isolated_take_plain_tasks_and_drain_on_sigterm(site, broker_url, project):

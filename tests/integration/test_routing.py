@@ -115,6 +115,16 @@ def test_a_sender_warns_once_if_urgency_has_no_effect(make_app, caplog, broker, 
     assert caplog.text.count("does not overtake") == warnings
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, 0), ({"task_default_priority": 2}, 2), ({"task_default_priority": "normal"}, 3)],
+)
+def test_on_redis_outside_pools_high_never_ranks_after_a_task_with_no_priority(make_app, settings, expected):
+    router = make_app(pools=None, **settings).amqp.router
+    numbers = [router.route({"priority": given}, "t")["priority"] for given in ("critical", "high", "low", 3)]
+    assert numbers == [0, expected, 9, 3]
+
+
 def test_an_unknown_priority_is_refused_before_anything_is_sent(make_app, redis_url):
     with pytest.raises(InvalidError, match="Did you mean 'high'"):
         make_app(redis_url).send_task("billing.charge", priority="HIGH")

@@ -2,9 +2,9 @@ import pytest
 from celery import Celery
 
 from celery_wheel import ConfigError
-from celery_wheel.pools.rules.commands import enclosure, next_backoff_s, worker_arguments
+from celery_wheel.pools.rules.commands import command_prefix, restart_delay_s, worker_arguments
 from celery_wheel.settings import read_settings
-from celery_wheel.settings.pools import Pool, claimant, pool_queues
+from celery_wheel.settings.pools import Pool, pool_of_task, pool_queues
 
 
 def read(pools):
@@ -66,11 +66,11 @@ def test_pools_that_clash_are_refused(pools, expected):
 
 def test_a_task_belongs_to_the_pool_that_claims_it_or_else_to_the_default():
     pools = read({"a": {"tasks": "mail.*"}, "b": {"tasks": ["*.report"], "queue": "q"}})
-    assert [claimant(pools, name) for name in ("mail.x.y", "s.report", "Mail.x")] == ["a", "b", "default"]
+    assert [pool_of_task(pools, name) for name in ("mail.x.y", "s.report", "Mail.x")] == ["a", "b", "default"]
     assert pool_queues(pools, "celery") == {"a": "a", "b": "q", "default": "celery"}
     assert pool_queues({}, "celery") == {}
     with pytest.raises(ConfigError, match=r"both claim 'mail\.report'"):
-        claimant(pools, "mail.report")
+        pool_of_task(pools, "mail.report")
     with pytest.raises(ConfigError, match="Celery's default queue"):
         pool_queues(pools, "q")
 
@@ -98,14 +98,10 @@ def test_each_key_becomes_an_option_that_celery_worker_has():
 
 def test_a_container_is_given_the_names_of_celerys_variables_and_no_value():
     pool = Pool(image="shop:1", engine="podman", engine_options="--memory 1g", prefix=["sudo"])
-    assert " ".join(enclosure(pool, {"CELERY_BROKER_URL": "secret", "HOME": "/"})) == (
+    assert " ".join(command_prefix(pool, {"CELERY_BROKER_URL": "secret", "HOME": "/"})) == (
         "sudo podman run --rm --interactive --init --env=CELERY_BROKER_URL --memory 1g shop:1"
     )
 
 
-def test_backoff_doubles_up_to_a_limit_and_starts_over_after_a_long_life():
-    waits_s = [0]
-    for _ in range(8):
-        waits_s.append(next_backoff_s(waits_s[-1], lived_s=1))
-    assert waits_s[1:] == [0.5, 1, 2, 4, 8, 16, 30, 30]
-    assert next_backoff_s(30, lived_s=3600) == 0.5
+def test_the_wait_before_a_restart_doubles_up_to_a_limit():
+    assert [restart_delay_s(exits) for exits in range(8)] == [0.5, 1, 2, 4, 8, 16, 30, 30]

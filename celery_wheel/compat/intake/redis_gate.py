@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 # A fetch ends with the message that takes it past this size.
 _BATCH_BYTES = 1 << 20
 _FIRST_LIST = 3
+_UNINDEX_EVERY_S = 0.05
+_PING_EVERY_S = 5.0
 # Whether each of kombu's own strategies moves a queue to the back once it has given a message.
 _ROTATES = {
     scheduling.round_robin_cycle: True,
@@ -66,6 +68,8 @@ class RedisGate:
         self._sources = lru_cache(maxsize=1024)(self._sources_of)
         self._waiting_on: list[str] = []
         self._acknowledged: list[str] = []
+        self._still_indexed: list[str] = []
+        self._unindex_at_s = self._ping_at_s = 0.0
         pipeline.connect(channel.pool)
 
         self._queues_in_turn, self._cycle.consume = self._cycle.consume, lambda _count: self._waiting_on
@@ -87,9 +91,8 @@ class RedisGate:
         count = self._fetch(asks, queues) if can_fetch else 0
         wanting = (queue for ask, its in zip(asks, queues, strict=True) if ask.up_to > count for queue in its)
         self._waiting_on = list(dict.fromkeys(wanting))
-        if count and not self._waiting_on and (idle := self._channel.client.connection):
-            # While the queues stay full no BRPOP is sent, and Redis may close a connection that is idle.
-            idle.check_health()
+        if count:
+            self._keep_alive()
 
     def queue_of(self, message: Any) -> str | None:
         source = getattr(message, "wheel_source", None)
@@ -107,16 +110,22 @@ class RedisGate:
         self._pipeline.flush(confirm=True)
 
     def flush(self) -> None:
+        entries, times = self._unacked
         if self._acknowledged:
             tags, self._acknowledged = self._acknowledged, []
-            entries, times = self._unacked
-            self._pipeline.queue(("HDEL", entries, *tags), ("ZREM", times, *tags))
+            self._pipeline.queue(("HDEL", entries, *tags))
+            self._still_indexed += tags
+        # A time without an entry restores nothing, so these are removed in batches.
+        if self._still_indexed and (now_s := time.monotonic()) >= self._unindex_at_s:
+            tags, self._still_indexed, self._unindex_at_s = self._still_indexed, [], now_s + _UNINDEX_EVERY_S
+            self._pipeline.queue(("ZREM", times, *tags))
         self._pipeline.flush()
 
     def close(self) -> None:
         self._waiting_on = []
         self._transport._deliver = self._deliver_plainly
         vars(self._qos).pop("ack", None)
+        self._unindex_at_s = 0.0
         self.flush()
         self._pipeline.close()
 
@@ -129,6 +138,14 @@ class RedisGate:
     def _can_consume(self) -> bool:
         # A pop under way must be read, since its message exists only in the socket. So must a broadcast.
         return bool(self._waiting_on or self._channel._in_poll or self._channel.active_fanout_queues)
+
+    def _keep_alive(self) -> None:
+        """While the queues stay full no BRPOP is sent, and Redis may close its connection for being idle."""
+        idle = self._channel.client.connection
+        if idle and idle._sock and (now_s := time.monotonic()) >= self._ping_at_s:
+            self._ping_at_s = now_s + _PING_EVERY_S
+            idle.send_command("PING", check_health=False)
+            idle.read_response()
 
     def _fetch(self, asks: Sequence[Ask], queues: Sequence[Sequence[str]]) -> int:
         sources: list[_Source] = []

@@ -98,6 +98,9 @@ class Pipeline:
         if last:
             commands.append(last)
         if commands:
+            if self._connection._sock is None:
+                # Sending would connect too, but in redis-py 8 without asking Sentinel for the master's address.
+                self._connection.connect()
             # A health check would take the reply of an earlier command for its own.
             self._connection.send_packed_command([b"".join(map(_packed, commands))], check_health=False)
 

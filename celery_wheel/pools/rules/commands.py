@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 
+from celery_wheel.base.backoff import backoff_s
 from celery_wheel.settings.pools import Pool
 
-_FIRST_BACKOFF_S = 0.5
-_LONGEST_BACKOFF_S = 30.0
-_STEADY_AFTER_S = 60.0
+_FIRST_RESTART_S = 0.5
+_LONGEST_RESTART_S = 30.0
+# A worker that lives this long has not exited too soon.
+STEADY_AFTER_S = 60.0
 
 
 def worker_arguments(name: str, pool: Pool, queue: str, host: str) -> list[str]:
-    """What follows `celery -A app`."""
+    """Return the arguments that follow `celery -A app` to run a pool's worker."""
     options = {
         "hostname": f"{name}@{host}",
         "queues": queue,
@@ -26,8 +28,11 @@ def worker_arguments(name: str, pool: Pool, queue: str, host: str) -> list[str]:
     return ["worker", *(f"--{option}={value}" for option, value in options.items() if value is not None)]
 
 
-def enclosure(pool: Pool, environment: Iterable[str]) -> list[str]:
-    """What precedes the program. A container is given the names of variables, never their values."""
+def command_prefix(pool: Pool, environment: Iterable[str]) -> list[str]:
+    """Return the words that run a program in the pool's sandbox.
+
+    A container is given the names of variables and never their values, which `ps` would show.
+    """
     if pool.image is None:
         return list(pool.prefix)
     passed = sorted(n for n in environment if n.startswith("CELERY_") or n == "DJANGO_SETTINGS_MODULE")
@@ -40,8 +45,6 @@ def enclosure(pool: Pool, environment: Iterable[str]) -> list[str]:
     ]
 
 
-def next_backoff_s(last_backoff_s: float, lived_s: float) -> float:
-    """Doubles while a worker keeps dying young."""
-    if lived_s >= _STEADY_AFTER_S:
-        return _FIRST_BACKOFF_S
-    return min(max(last_backoff_s * 2, _FIRST_BACKOFF_S), _LONGEST_BACKOFF_S)
+def restart_delay_s(early_exits: int) -> float:
+    """Return the wait before a worker starts again, after so many earlier exits in a row that came too soon."""
+    return backoff_s(early_exits, _FIRST_RESTART_S, _LONGEST_RESTART_S)

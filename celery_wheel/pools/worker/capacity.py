@@ -58,11 +58,11 @@ class PrefetchCapacity(Capacity):
         # A solo pool takes one message between tasks, so it has nothing to gain.
         gate = None if isinstance(consumer.pool, solo.TaskPool) else open_redis_gate(consumer, helped=())
         self._consumer = consumer
-        self._needs_slot = prefetch_is_disabled(consumer.app)
-        may_pass = (
-            gate and gate.can_fetch_ahead and not self._needs_slot and chosen_multiplier(consumer) is None
-        )
-        self._most_ahead = MOST_AHEAD if may_pass else 0
+        is_disabled = prefetch_is_disabled(consumer.app)
+        # A full gevent or eventlet pool blocks the consumer, which could then give nothing back.
+        self._needs_slot = is_disabled or consumer.pool.is_green
+        is_chosen = is_disabled or chosen_multiplier(consumer) is not None
+        self._most_ahead = MOST_AHEAD if gate and gate.can_fetch_ahead and not is_chosen else 0
         return gate
 
     def room(self, held: int) -> int:

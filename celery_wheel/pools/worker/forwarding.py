@@ -21,7 +21,7 @@ _RETRY_S = 1.0
 
 
 class Forwarding(bootsteps.StartStopStep):  # type: ignore[misc]
-    """A step of Celery's consumer. The body is passed on as it came, so its signature still holds."""
+    """The step of Celery's consumer that forwards. A body goes on as it came, so its signature still holds."""
 
     def include_if(self, consumer: Any) -> bool:
         member = member_of(consumer.controller)
@@ -61,7 +61,7 @@ class Forwarding(bootsteps.StartStopStep):  # type: ignore[misc]
         if delivery.delivery_info.get("routing_key") not in (here.name, here.routing_key):
             return False
         try:
-            return bool(amqp.wheel_routing.claimant(name) != DEFAULT_POOL)
+            return bool(amqp.wheel_routing.pool_of_task(name) != DEFAULT_POOL)
         except (ConfigError, TypeError):
             return True  # Routing it raises the same error, which `_receive` reports.
 

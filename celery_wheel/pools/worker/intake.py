@@ -124,7 +124,7 @@ class Intake:
         gate.admit(capacity.asks(count, room - len(held), (each.message for each in held)) if count else ())
         arrivals, self._arrivals = self._arrivals, 0
         if has_begun := bool(held) and room > 0:
-            self._begin_held(gate)
+            self._begin_held(gate, room)
         if held and capacity.must_give_back(waited_s=now_s - held[0].since_s):
             self._give_back_held(gate)
             return 0
@@ -139,15 +139,13 @@ class Intake:
             return _BUSY_POLL_S
         return None if count and not state.reserved_requests else _QUIET_POLL_S
 
-    def _begin_held(self, gate: Gate) -> None:
-        while self._held and (room := self._capacity.room(len(self._held))) > 0:
-            if not self._capacity.accept(self._held[0].message, room):
+    def _begin_held(self, gate: Gate, room: int) -> None:
+        # A solo pool runs the task on this thread, and its acknowledgement must not wait for the next to end.
+        for number in range(1 if self._is_solo else min(room, len(self._held))):
+            if not self._capacity.accept(self._held[0].message, room - number):
                 self._give_back_held(gate)
-                break
+                return
             self._handle(self._held.popleft().message)
-            if self._is_solo:
-                # The task has run on this thread, and its acknowledgement waits for the loop.
-                break
 
     def _give_back_held(self, gate: Gate) -> None:
         try:

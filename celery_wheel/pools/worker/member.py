@@ -87,7 +87,7 @@ class Member:
 
 
 def _ready_s(headers: Mapping[str, Any]) -> float | None:
-    """The latest of when it was built and was due: a burst is built early, and a retry keeps old headers."""
+    """When a task began to wait: the later of its building and its due time, since a burst is built early."""
     with suppress(ValueError, TypeError, KeyError):
         due = [maybe_iso8601(headers[name]) for name in ("eta", "wheel_due_at") if headers.get(name)]
         return max([float(headers[QUEUED_HEADER]), *(instant.timestamp() for instant in due)])

@@ -11,7 +11,7 @@ import signal
 # For `python -c`. With `-m`, this package would import Celery before gevent has patched the standard library.
 PROGRAM = (
     "from importlib.util import find_spec; "
-    "exec(open(find_spec('celery_wheel').submodule_search_locations[0] + '/pools/tether.py').read())"
+    "exec(open(find_spec('celery_wheel').submodule_search_locations[0] + '/pools/launcher.py').read())"
 )
 DRAIN = b"d"
 QUIT = b"q"
@@ -30,6 +30,7 @@ def _listen(pipe: int, nowhere: int) -> None:
 
 
 def main() -> None:
+    """Run `celery`, and turn each order on standard input into the signal that Celery expects."""
     pipe, nowhere = os.dup(0), os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
     _thread.start_new_thread(_listen, (pipe, nowhere))
