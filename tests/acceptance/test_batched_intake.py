@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 from kombu.common import Broadcast
-from tests.support.pool_site import SLOW, Site
 
 from tests.support import wait_for
+from tests.support.pool_site import SLOW, Site
 
 FLOOD = 600
 BROADCAST = """

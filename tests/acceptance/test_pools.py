@@ -11,8 +11,6 @@ import psutil
 import pytest
 from celery.utils.nodenames import worker_direct
 
-from celery_wheel import Wheel
-from celery_wheel.broker.queues import queue_depth
 from tests.support import Redis, wait_for
 from tests.support.pool_site import SLOW, Site
 from tests.support.reaper import is_alive
@@ -132,14 +130,23 @@ def test_pools_run_where_the_virtual_host_makes_quorum_queues(site, rabbitmq_ser
     assert site.started(4)[3] == "later"
 
 
-def test_a_helper_serves_pools_by_priority_within_their_time_limits_and_keeps_a_slot(site, broker_url, project):
+def test_a_helper_serves_pools_by_priority_within_their_time_limits_and_keeps_a_slot(
+    site, broker_url, project
+):
     pools = {
         "slow": {"tasks": ["slow.*"], "helps": ["fast", "default"]},
         "fast": {"tasks": ["fast.*"], "priority": "high", "soft_time_limit": 900},
         "default": {"priority": "low"},
     }
     site = site(broker_url, pools, LIMITS)
-    for task, label in [("other", "x"), ("other", "y"), ("slow", "a"), ("slow", "b"), ("fast", 1), ("fast", 2)]:
+    for task, label in [
+        ("other", "x"),
+        ("other", "y"),
+        ("slow", "a"),
+        ("slow", "b"),
+        ("fast", 1),
+        ("fast", 2),
+    ]:
         site.send(f"{task}.work", label, held=True, priority="critical" if task == "other" else "low")
     wait_for(lambda: site.depth("fast") == 2)
     project.worker("-Q", "slow", "--concurrency=2", "--time-limit=600")

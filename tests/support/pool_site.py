@@ -83,5 +83,3 @@ class Site:
 
     def supervisor(self, *arguments):
         return self.project.start("wheel", "pools", "--loglevel=info", *arguments)
-
-
