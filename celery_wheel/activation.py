@@ -83,6 +83,7 @@ def _before_tasks_are_imported(sender: Any, **_: object) -> None:
 def _switch_on(app: Any) -> None:
     from celery_wheel.context import Context
     from celery_wheel.contrib.http import register
+    from celery_wheel.interception import switch_on
 
-    Context.of(app).switch_on()
+    switch_on(Context.of(app))
     register(app)

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from sqlalchemy import Connection
 
@@ -33,6 +34,8 @@ OnVerdicts = Callable[[Sequence[Delivery], Sequence[Verdict | None]], object]
 _STALLED_AFTER_S = 1.0
 # How long a copy waits to see whether the run's holder is giving it back.
 _COPY_WAITS_S = 1.0
+# A node that records a run as sent locks it for a moment. Waiting that out keeps the tasks in their order.
+_LOCKED_PAUSES_S = (0, 0.002, 0.01, 0.03)
 _MOST_AT_ONCE = 500
 _START = Verdict(Answer.START)
 
@@ -69,10 +72,17 @@ class ClaimWriter(Service):
         rest = database.execute(lambda sql: claims.take_plain(sql, database, asked, self._worker_id))
         if not rest:
             return [_START] * len(batch)
-        judged, ended = database.transact(lambda connection: self._settle(connection, rest))
-        announce(ended)
         # By identity, since two copies make equal claims.
-        by_claim = dict(zip(map(id, rest), judged, strict=True))
+        by_claim: dict[int, Verdict] = {}
+        for pause_s in _LOCKED_PAUSES_S:
+            time.sleep(pause_s)
+            judged, ended = database.transact(partial(self._settle, asked=rest))
+            announce(ended)
+            by_claim.update(zip(map(id, rest), judged, strict=True))
+            if not (
+                rest := [one for one in rest if by_claim[id(one)] is claims.LOCKED and not one.has_waited]
+            ):
+                break
         verdicts = [by_claim.get(id(claim), _START) for claim in asked]
         for delivery, verdict in zip(batch, verdicts, strict=True):
             if verdict.is_replay and delivery.task is not None:
@@ -116,5 +126,5 @@ class ClaimWriter(Service):
         row = row._replace(task_id=fit_name(delivery.task_id))
         with suppress(InvalidError):
             message = Message.from_delivery(delivery.message, self._context.app)
-            row = RunRecord(**run_of(self._context, message, id, row.due_us)._asdict())
+            row = run_of(self._context, message, id, row.due_us)
         return row._replace(schedule=fit_name(headers.get(SCHEDULE_HEADER)))

@@ -20,9 +20,9 @@ from celery_wheel.compat.worker.loop import settle_soon
 from celery_wheel.compat.worker.requests import is_revoked
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
+from celery_wheel.interception import revoke
 from celery_wheel.runs.building import run_of
-from celery_wheel.runs.cancelling import revoke
-from celery_wheel.runs.delays.countdowns import Diverted, UnsureError
+from celery_wheel.runs.delays.countdowns import Diversion, Diverted, UnsureError
 from celery_wheel.runs.rules.states import PART_HEADER
 from celery_wheel.runs.rules.tickets import diverted_id, ticket_of
 
@@ -42,16 +42,14 @@ class CountdownDiverter(Service):
 
     def __init__(self, context: Context) -> None:
         super().__init__("storing of countdowns")
-        self._context = context
+        self._context, self._diversion = context, context.shared(Diversion)
         self._countdowns: deque[_Countdown] = deque()
         self._revoked: deque[object] = deque()
 
     def divert(self, consumer: Any, message: Any, handle: Handler) -> bool:
         """Take a message if its ETA is far off. If it cannot be stored after all, it goes to `handle`."""
         eta = message.headers.get("eta")
-        if not (
-            eta and self._context.diversion.is_long(eta=eta) and (row := self._row_of(consumer, message))
-        ):
+        if not (eta and self._diversion.is_long(eta=eta) and (row := self._row_of(consumer, message))):
             return False
         # As for any task with an ETA, so that a slow database holds up no other task.
         consumer.qos.increment_eventually()
@@ -80,7 +78,7 @@ class CountdownDiverter(Service):
         return 0 if self._countdowns or self._revoked else None
 
     def _keep(self, database: Database, countdowns: list[_Countdown]) -> bool | None:
-        diversion = self._context.diversion
+        diversion = self._diversion
         try:
             if is_open := diversion.is_open(database):
                 diversion.keep(database, [one.diverted for one in countdowns])

@@ -1,15 +1,12 @@
 """Settles the runs of workers that have died."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from kombu import Connection as Broker
 from sqlalchemy import Connection
 
-from celery_wheel.base.errors import BrokerError
-from celery_wheel.base.instants import SECOND_US
 from celery_wheel.broker.data_loss import is_connected, roll_call
 from celery_wheel.broker.queues import asking, queue_depth
 from celery_wheel.cluster.rules.workers import MISSES, MISSES_WHILE_CONNECTED, StoredWorker
@@ -22,7 +19,6 @@ from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.tickets import ticket_of
 from celery_wheel.runs.sql import sweeping
 from celery_wheel.runs.sql.endings import Ended
-from celery_wheel.runs.sql.sweeping import Survey
 from celery_wheel.workflows.sql import lifecycle
 
 logger = logging.getLogger(__name__)
@@ -32,37 +28,17 @@ _REDELIVERY_INTERVALS = 12
 
 
 class DeadWorkerReaper:
-    """A run whose message the broker still has goes on. Only one whose message was acknowledged is lost.
+    """A run whose message the broker still has goes on. Only one whose message was acknowledged is lost."""
 
-    `search` is then given the same survey, so that an idle node asks one statement for both.
-    """
-
-    def __init__(
-        self, app: Any, database: Database, interval_s: float, search: Callable[[Survey], None]
-    ) -> None:
-        self._app, self._database, self._search = app, database, search
-        self._interval_s, self._interval_us = interval_s, round(interval_s * SECOND_US)
-        self._steady_since_us = 0
-        self._expected_by_us: int | None = None
+    def __init__(self, app: Any, database: Database, interval_us: int) -> None:
+        self._app, self._database, self._interval_us = app, database, interval_us
         # When each worker that still has runs was found dead.
         self._died_us: dict[str | None, int] = {}
 
-    def run(self) -> float:
-        database, clock, patience_us = self._database, self._database.clock, MISSES * self._interval_us
-        expected_by_us, self._expected_by_us = self._expected_by_us, None
-        survey = database.execute(lambda sql: sweeping.survey(sql, database, clock.now_us(), patience_us))
-        # Silence means death only if the database was there to be told.
-        if expected_by_us is None or clock.local_us() > expected_by_us:
-            self._steady_since_us = clock.local_us()
-        is_steady = clock.local_us() - self._steady_since_us >= patience_us
-        # The dispatcher tells of the broker's failures.
-        with suppress(BrokerError):
-            if (survey.has_silent_workers or survey.has_orphans) and is_steady:
-                with asking(self._app) as broker:
-                    self._reap(broker)
-            self._search(survey)
-        self._expected_by_us = clock.local_us() + self._interval_us + max(self._interval_us, 2 * SECOND_US)
-        return self._interval_s
+    def reap(self) -> None:
+        """Look into the silent workers. Raises `BrokerError`, since nobody is judged without the broker's word."""
+        with asking(self._app) as broker:
+            self._reap(broker)
 
     def _reap(self, broker: Broker) -> None:
         database, now_us = self._database, self._database.clock.now_us()

@@ -5,7 +5,7 @@ from functools import partial
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.db.database import Database
 from celery_wheel.runs.rules.states import RunState
-from celery_wheel.runs.sql import sweeping
+from celery_wheel.runs.sql import keys, sweeping
 from celery_wheel.settings import Settings
 from celery_wheel.workflows.rules.progress import WORKFLOW_STATES
 from celery_wheel.workflows.sql import workflow_runs
@@ -50,5 +50,6 @@ class HistoryPruner:
                 connection, database, now_us - _SAFE_S * SECOND_US
             )
         )
+        has_more |= database.transact(lambda connection: keys.prune(connection, database, now_us))
         # Resting as long as it worked leaves the database to firing.
         return (database.clock.local_us() - began_us) / SECOND_US if has_more else self._every_s

@@ -8,10 +8,10 @@ from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.process.service import Service
 from celery_wheel.db.database import Database
 from celery_wheel.node.maintenance.clock_steps import ClockStepCorrector
-from celery_wheel.node.maintenance.dead_workers import DeadWorkerReaper
 from celery_wheel.node.maintenance.history import HistoryPruner
-from celery_wheel.node.maintenance.lost_messages import BrokerWatcher, LostMessageFinder
+from celery_wheel.node.maintenance.lost_messages import BrokerWatcher
 from celery_wheel.node.maintenance.retired_entries import RetiredEntryPruner
+from celery_wheel.node.maintenance.survey import Surveyor
 from celery_wheel.settings import Settings
 
 # How soon a node notices that it has become the caretaker.
@@ -45,10 +45,10 @@ class Maintenance(Service):
         if settings.url:
             interval_s = settings.heartbeat_interval
             self._watcher = BrokerWatcher(app, database, interval_s)
-            reaper = DeadWorkerReaper(
-                app, database, interval_s, LostMessageFinder(app, database, interval_s).search
+            self._jobs[:0] = (
+                _Job(self._watcher.run, is_caretakers=False),
+                _Job(Surveyor(app, database, interval_s).run),
             )
-            self._jobs[:0] = _Job(self._watcher.run, is_caretakers=False), _Job(reaper.run)
 
     def step(self) -> float:
         failure, waits_s = None, []

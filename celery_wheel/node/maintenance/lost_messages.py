@@ -86,8 +86,8 @@ class _Look:
 class LostMessageFinder:
     """Gathers the evidence on which `fate_of` decides. A run that merely waits in a backlog is left alone."""
 
-    def __init__(self, app: Any, database: Database, interval_s: float) -> None:
-        self._app, self._database, self._interval_us = app, database, round(interval_s * SECOND_US)
+    def __init__(self, app: Any, database: Database, interval_us: int) -> None:
+        self._app, self._database, self._interval_us = app, database, interval_us
         self._looks: dict[str | None, _Look] = {}
         # When a worker without wheel_url was last seen on each queue.
         self._plain_workers_us: dict[str | None, int] = {}

@@ -21,6 +21,8 @@ from celery_wheel.store.schema import CAN_BE_SENT, pruned_parts, runs, schedules
 _LATELY_US = 60 * SECOND_US
 _TURN_CHECK_US = SECOND_US
 
+LOCKED = Verdict(Answer.ASK_AGAIN, "is locked by another transaction")
+
 _TAKEN: dict[str, Any] = {
     **dict.fromkeys(("next_check_us", "pending", "finished_us", "redelivered", "held_by")),
     "worker": bindparam("by"),
@@ -79,7 +81,7 @@ def settle(connection: Connection, database: Database, claims: Sequence[Claim], 
         elif run and (obstacle := turns.obstacle(run)):
             can_be_resent = _can_be_resent(connection, database, run, now_us)
             around = around._replace(obstacle=obstacle, can_be_resent=can_be_resent)
-        verdict = Verdict(Answer.ASK_AGAIN) if claim.ticket.id in locked else judge(claim, run, around)
+        verdict = LOCKED if claim.ticket.id in locked else judge(claim, run, around)
         if run:
             found[run.id] = _after(run, claim, verdict, around)
             turns.note(found[run.id])

@@ -11,7 +11,7 @@ from celery_wheel.db.queries import CHUNK, Query, using
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import RunState
-from celery_wheel.runs.sql import rows
+from celery_wheel.runs.sql import revocations, rows
 from celery_wheel.runs.sql.moves import MoveStatement
 from celery_wheel.store.schema import CAN_BE_SENT, namespaces, pruned_parts, runs, workers
 
@@ -33,6 +33,7 @@ class Survey(NamedTuple):
     has_silent_workers: bool
     has_orphans: bool
     has_sent_runs: bool
+    has_revocations: bool
     possible_loss_us: int
 
 
@@ -40,7 +41,8 @@ def survey(connection: Connection, database: Database, now_us: int, patience_us:
     """Ask the one statement that an idle node repeats."""
     silent = select(workers.c.id).where(database.holds(workers), workers.c.expires_us <= now_us)
     ids = select(runs.c.id)
-    questions = (silent, _orphans(ids, database, now_us, patience_us), _in(ids, database, "sent"))
+    orphaned, sent = _orphans(ids, database, now_us, patience_us), _in(ids, database, "sent")
+    questions = (silent, orphaned, sent, revocations.due(database, now_us))
     query = select(*(question.exists() for question in questions), namespaces.c.possible_loss_us)
     return Survey._make(connection.execute(query.where(database.holds(namespaces))).one())
 
