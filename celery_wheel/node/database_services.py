@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from celery_wheel.base.process.service import Service
 from celery_wheel.db.database import Database
 from celery_wheel.node.beat.entry_sync import EntrySync
-from celery_wheel.node.firing.commit import Terms
+from celery_wheel.node.firing.bursts.preparer import BurstPreparer
 from celery_wheel.node.firing.committer import Committer
 from celery_wheel.node.firing.custom_schedules import CustomSchedulePoller
-from celery_wheel.node.firing.preparer import Preparer
+from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.node.maintenance.loop import Maintenance
 from celery_wheel.node.membership.heartbeat import Heartbeat
@@ -26,8 +26,10 @@ class Lane:
         shared = bool(settings.url)
         app_name = app.main if shared and app.main != "__main__" else None
 
-        def terms() -> Terms:
-            return Terms(database, self.ledger, entries, store.id, app.conf.beat_cron_starting_deadline)
+        def context() -> CommitContext:
+            return CommitContext(
+                database, self.ledger, entries, store.id, app.conf.beat_cron_starting_deadline
+            )
 
         self.database = database
         self.heartbeat = Heartbeat(
@@ -43,9 +45,9 @@ class Lane:
             database, store.partitions_of(database), node.state, self.heartbeat, self._on_ownership_changed
         )
         self.registrar = EntrySync(store, database, entries, self.heartbeat, self.ownership, node.last_runs)
-        self.ledger = SendRecorder(database, node.meter, tracked=shared)
-        self.committer = Committer(terms, self.ownership, node.dispatcher, node.meter)
-        self.preparer = Preparer(store, database, self.ownership, node.composer)
+        self.ledger = SendRecorder(database, node.meter)
+        self.preparer = BurstPreparer(context, self.ownership, node.dispatcher)
+        self.committer = Committer(context, self.ownership, node.dispatcher, node.meter, self.preparer)
         self.poller = CustomSchedulePoller(
             node.scheduler, database, entries, self.ownership, self.committer.wake
         )

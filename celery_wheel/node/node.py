@@ -22,7 +22,7 @@ from celery_wheel.monitor.metrics import Metrics
 from celery_wheel.node.beat.entries import Entries
 from celery_wheel.node.beat.entry_sync import LastRuns
 from celery_wheel.node.database_services import Lane
-from celery_wheel.node.firing.composer import Composer
+from celery_wheel.node.firing.builder import MessageBuilder
 from celery_wheel.node.firing.dispatcher import Dispatcher
 from celery_wheel.node.firing.meter import Meter
 from celery_wheel.node.membership.health_monitor import HealthMonitor
@@ -66,8 +66,8 @@ class Node:
         self.store, self.clock, self.publisher = store, store.clock, publisher
         self.state = NodeState(self.environment.node_id, uses_zookeeper=settings.zookeeper is not None)
         self.meter = Meter()
-        self.composer = Composer(scheduler, entries, publisher, self.clock, tracked=bool(settings.url))
-        self.dispatcher = Dispatcher(publisher, self.composer, self.clock)
+        builder = MessageBuilder(scheduler, entries, publisher, self.clock, tracked=bool(settings.url))
+        self.dispatcher = Dispatcher(publisher, builder, self.clock)
         self.lanes = [Lane(self, database) for database in store.databases]
         self.vitals = HealthMonitor(self)
         self.sending: list[Service] = [self.dispatcher.early, self.dispatcher.late, self.dispatcher]

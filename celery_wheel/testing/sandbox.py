@@ -22,7 +22,7 @@ from celery_wheel.broker.message import Message
 from celery_wheel.broker.recorder import Recorder
 from celery_wheel.context import Context
 from celery_wheel.db.store import Store
-from celery_wheel.runs.cancelling import try_to_revoke
+from celery_wheel.interception import switch_on, try_to_revoke
 
 
 class StoppedClock(Clock):
@@ -66,7 +66,10 @@ def sandbox(
             revoked(task_id)
 
     replacements: list[tuple[object, dict[str, object]]] = [
-        (context, {"settings": settings, "clock": clock, "_store": store, "_is_on": False}),
+        (
+            context,
+            {"settings": settings, "clock": clock, "_store": store, "_is_on": False, "has_broker": False},
+        ),
         (app, {"now": lambda: to_datetime(clock.now_us()).astimezone(app.timezone)}),
         (app, {"_backend_cache": CacheBackend(app=app, backend="memory")}),
         (app.amqp, {"_producer_pool": _catching_pool(app, published)}),
@@ -77,7 +80,7 @@ def sandbox(
         for owner, attributes in replacements:
             for name, value in attributes.items():
                 stack.enter_context(patch.object(owner, name, value))
-        context.switch_on()
+        switch_on(context)
         yield
 
 

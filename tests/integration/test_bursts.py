@@ -60,7 +60,7 @@ class Stage:
         """Go to just before the last second, when the rows have been inserted."""
         while self.services.preparer.step() == 0:
             continue
-        self.move_to(-0.96)
+        self.move_to(-1.01)
         wait_for(lambda: self._keep_alives > 2 or self.database.engine.name == "sqlite")
 
     def commit(self):

@@ -50,7 +50,7 @@ class Committer(Service):
         ownership: Ownership,
         dispatcher: Dispatcher,
         meter: Meter,
-        bursts: BurstPreparer | None = None,
+        bursts: BurstPreparer,
     ) -> None:
         super().__init__()
         self._context, self._ownership, self._dispatcher = context, ownership, dispatcher
@@ -100,7 +100,7 @@ class Committer(Service):
         database, (passed_over, limit) = context.database, self._pages[table]
         horizon_us = database.clock.now_us() + ahead_us
         rows = range(passed_over, passed_over + limit)
-        reserved = self._bursts.reserved(horizon_us) if self._bursts and table is schedules else None
+        reserved = self._bursts.reserved(horizon_us) if table is schedules else None
         found = database.execute(
             lambda connection: due.candidates(connection, database, table, scope, horizon_us, rows, reserved)
         )

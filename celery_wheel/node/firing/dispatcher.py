@@ -55,6 +55,15 @@ class Dispatcher(Service):
     def reaches_broker(self) -> bool:
         return self.has_begun and self.failure is None and self.busy_s < _FROZEN_AFTER_S
 
+    @property
+    def busy_s(self) -> float:
+        """How long the step under way has taken. A wait in the broker's alarm does not count as being stuck."""
+        return min(super().busy_s, self._publisher.since_blocked_s)
+
+    @property
+    def blocked_reason(self) -> str | None:
+        return self._publisher.blocked_reason
+
     def held_up(self) -> dict[Hashable, int]:
         """Return, for each entry whose code is slow, how many more of its firings are waiting for it."""
         return self.early.held_up() | self.late.held_up()

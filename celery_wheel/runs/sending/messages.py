@@ -8,6 +8,7 @@ from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker.links.link import Parcel
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.publisher import Publisher
+from celery_wheel.runs.building import stored_message
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import DUE_HEADER, PART_HEADER, RUN_HEADER
 
@@ -37,14 +38,10 @@ def pack(
     return PackedRun(run, publisher.prepare(marked), task_id, queue, is_claimable)
 
 
-def pack_stored(publisher: Publisher, run: RunRecord) -> PackedRun:
+def pack_stored(publisher: Publisher, run: RunRecord, now_us: int) -> PackedRun:
     """Pack a run whose finished message is stored with it, as a delay's is. None of the app's code is called."""
-    assert run.message is not None
     headers = {DUE_HEADER: due_header(run.due_us), RUN_HEADER: run.ticket}
-    message = Message.from_bytes(run.message).with_headers(**headers)
-    if message.ttl_ms is not None or message.expires_us is not None:
-        # As in Celery, a countdown expires in the worker, which tells its signals and chord. A broker would not.
-        message = message._replace(ttl_ms=None, expires_us=None)
+    message = stored_message(run, now_us).with_headers(**headers)
     return PackedRun(run, publisher.prepare([message]), message.task_id, message.queue, True)
 
 

@@ -19,7 +19,7 @@ from celery_wheel.node.firing.bursts.batch import Batch
 from celery_wheel.node.firing.bursts.sql import Crowd
 from celery_wheel.node.firing.dispatcher import Dispatcher
 from celery_wheel.node.firing.firing import BuildTime, Firing, entry_of
-from celery_wheel.node.firing.planning import MOST_LEAD_US, CommitContext
+from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.runs.rules.states import GRACE_US
 from celery_wheel.schedules import sql as schedules
@@ -62,7 +62,7 @@ class Burst:
         self._ownership, self._dispatcher = ownership, dispatcher
         self._runtime = runtime
         self._epochs = ownership.held.epochs
-        self._commit_us = crowd.at_us - MOST_LEAD_US
+        self._commit_us = crowd.at_us - SECOND_US
         self._insert_us = self._commit_us - _INSERT_US
         self._stale_us = crowd.at_us + GRACE_US + size * _SEND_PER_RUN_US
         self._batches: list[Batch] = []
