@@ -1,6 +1,7 @@
 """Stand-ins for what surrounds a node: its clocks, its links, the broker and ZooKeeper."""
 
 import json
+import math
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -96,6 +97,8 @@ class Arrival:
 
 class BrokerLink:
     """In the place of a `Publisher`."""
+
+    since_blocked_s, blocked_reason = math.inf, None
 
     def __init__(self, world, host):
         self._world, self._host = world, host

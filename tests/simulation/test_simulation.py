@@ -6,8 +6,7 @@ from collections import Counter
 import pytest
 
 from celery_wheel.cluster.sql import partitions
-from celery_wheel.node.firing import committer
-from celery_wheel.runs.sql import firing
+from celery_wheel.node.firing import commit, committer
 from tests.simulation.kernel import SECOND_US
 from tests.simulation.story import Story
 from tests.simulation.world import World
@@ -44,7 +43,7 @@ def test_a_seed_replays_exactly(tmp_path_factory):
     ("where", "name", "spoiled", "finding"),
     [
         (partitions, "fence", lambda *_: set(), "not fenced"),
-        (firing, "add_sending", lambda *_: None, "lost"),
+        (commit, "insert_runs", lambda *_: None, "lost"),
         (committer, "LEAST_LEAD_US", 5 * SECOND_US, "sent though withdrawn"),
     ],
     ids=["no fence", "no record before sending", "commits too early"],

@@ -210,3 +210,12 @@ def test_what_makes_every_node_late_moves_nothing(tmp_path, mode, upset):
             world.kernel.frozen.clear()
             world.kernel.run(3)
             assert world.epochs == before
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_idle_node_sends_no_more_than_six_statements_a_second(tmp_path, mode):
+    with cluster(tmp_path, mode) as world:
+        world.kernel.run(3)
+        before = [host.statements for host in world.running]
+        world.kernel.run(20)
+        assert max(host.statements - old for host, old in zip(world.running, before, strict=True)) <= 6 * 20

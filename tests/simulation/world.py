@@ -52,7 +52,6 @@ class World:
         # Each length has a stream of its own, since libraries draw other lengths only once in a process.
         streams = defaultdict(partial(random.Random, rng.random()))
         self._stack.enter_context(patch("os.urandom", lambda length: streams[length].randbytes(length)))
-        self._stack.enter_context(patch("celery_wheel.node.firing.builder.time", kernel))
         self.wheel = Wheel(self.app(TrueClock(self)))
         store = self._stack.enter_context(closing(self.wheel.context.store))
         wire_database(self, store.databases[0])

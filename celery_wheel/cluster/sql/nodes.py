@@ -12,7 +12,7 @@ from celery_wheel.cluster.rules.nodes import NodeStatus, Sample, StoredNode
 from celery_wheel.cluster.sql.overdue import OVERDUE_AFTER_US, any_unsent
 from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database
-from celery_wheel.db.engine import DatabaseNow
+from celery_wheel.db.functions import DatabaseNow
 from celery_wheel.store.schema import namespaces, nodes, partitions, samples
 
 _OWNED = (

@@ -32,7 +32,8 @@ class HealthMonitor(Service):
         # Why this node must not run at all.
         self.refusal: str | None = None
         self._node = node
-        self._stuck_after_s = node.scheduler.app.conf.beat_remote_control_max_tick_age or STUCK_AFTER_S
+        # Celery has this setting from 5.7 on.
+        self._stuck_after_s = node.scheduler.app.conf.get("beat_remote_control_max_tick_age") or STUCK_AFTER_S
         self._ticked_us: int | None = None
         self._measured_us: int | None = None
         self._sampled_us = node.clock.local_us()
@@ -53,6 +54,8 @@ class HealthMonitor(Service):
         """Answer the probes from memory. Any thread may call this."""
         node, view, dead = self._node, self._node.state.view, self.blockage()
         problems = [self.refusal, dead, self._own_problem(), *map(self._problem_of, node.lanes)]
+        # A broker with an alarm blocks every node alike, and a new owner would only repeat messages.
+        problems.append(node.dispatcher.blocked_reason)
         if node.state.uses_zookeeper and not view.connected:
             problems.append(view.error or "It has not joined the cluster in ZooKeeper.")
         return Health(dead, next(filter(None, problems), None))

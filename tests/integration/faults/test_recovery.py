@@ -1,6 +1,5 @@
 """A node recovers in the same process, and meanwhile gives its partitions to one that can fire them."""
 
-import threading
 import time
 
 import pytest
@@ -125,24 +124,13 @@ def test_a_node_that_is_cut_off_gives_up_its_partitions(
     wait_for(lambda: first.is_ready() and first.partitions + second.partitions == 256)
 
 
-def test_a_node_whose_builder_is_blocked_gives_up_its_partitions_and_is_not_live(
-    host, mariadb_url, redis_url, zookeeper_hosts, watch
-):
-    def entries(function):
-        return {"lazy": {"task": "tick", "schedule": 0.25, "args": [BeatLazyFunc(function)]}}
-
-    watcher, release = watch(redis_url), threading.Event()
-    blocked = host(mariadb_url, redis_url, zookeeper_hosts)
-    blocked.start(entries(release.wait), beat_remote_control_max_tick_age=4)
-    try:
-        blocked.wait_until_unready("The due-time builder has")
-        host(mariadb_url, redis_url, zookeeper_hosts).start(entries(str)).wait_until_it_owns()
-        watcher.wait(1)
-        wait_for(lambda: "due-time builder has been blocked" in blocked.get("/live")[1])
-        assert blocked.get("/live")[0] == 503
-    finally:
-        release.set()
-    wait_for(blocked.is_ready)
+def test_a_node_whose_own_thread_is_blocked_is_not_live_until_it_goes_on(host, mariadb_url, redis_url):
+    only = host(mariadb_url, redis_url).start(beat_remote_control_max_tick_age=2).wait_until_it_owns()
+    only.freeze("sql")
+    wait_for(lambda: (answer := only.get("/live"))[0] == 503 and "has been blocked" in answer[1])
+    only.heal()
+    wait_for(only.is_live)
+    only.wait_until_it_owns()
 
 
 def test_an_entry_that_calls_exit_or_has_an_endless_id_harms_no_other(host, mariadb_url, redis_url, watch):
