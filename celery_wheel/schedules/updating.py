@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from celery_wheel.base.errors import ConflictError, InvalidError
-from celery_wheel.calendars import SPEC_KEYS
+from celery_wheel.calendars import SPEC_KEYS, Excluding
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.schedules import sql as schedules
@@ -48,13 +48,16 @@ def updated_definition(schedule: Schedule, keywords: Mapping[str, Any]) -> dict[
     old: dict[str, Any] = {"task": schedule.task}
     if not schedule.stored.spoilage():
         old = schedule.to_dict(markers=True)
-    # Without the keyword a pause stays as it is, even one that is made or lifted meanwhile.
-    old.pop("paused", None)
+    # Without these keywords a schedule stays in its group, and a pause stays even if it is made or lifted meanwhile.
+    old |= {"group": None, "paused": None}
     if "task" in keywords or "workflow" in keywords:
         old |= {"task": None, "workflow": None}
-    changes = dict(keywords)
-    if "schedule" in old and "schedule" not in changes:
-        old["schedule"] |= {key: changes.pop(key) for key in SPEC_KEYS.intersection(keywords)}
+    changes, spec = dict(keywords), old.get("schedule", {})
+    if "schedule" not in changes:
+        old["schedule"] = spec | {key: changes.pop(key) for key in SPEC_KEYS.intersection(keywords)}
+    elif not isinstance(changes["schedule"], Mapping | Excluding) and changes.get("exclude", True):
+        # These are keywords of their own, unless the new calendar is in a form that says what it excludes.
+        old |= {key: spec.get(key) for key in ("exclude", "if_excluded")}
     return old | changes | {"name": schedule.name}
 
 

@@ -105,7 +105,7 @@ class _Action(Generic[T]):
         seen: Annotated[list[str], Field(max_length=MOST_AT_ONCE)] | None = None,
         matching: Json | None = None,
         confirmed: bool = False,
-        **typed: str,
+        **typed: Any,
     ) -> Done | Fragment:
         """Ask about the rows that were `seen` or are `matching` some filters, or once confirmed act on them."""
         if matching is not None and not confirmed:
@@ -114,13 +114,15 @@ class _Action(Generic[T]):
             raise InvalidError(f"Tick at least one {self.listing.noun}.", "seen")
         seen = list(dict.fromkeys(seen))
         items = self._unchanged(wheel, seen)
+        notes = self._worded(Counter({"changed since it was shown.": len(seen) - len(items)}))
         if not confirmed:
-            return self._ask(wheel, items, self._passed_over(len(seen) - len(items)))
+            return self._ask(wheel, items, notes)
         items, reasons = self._possible(wheel, items)
         count = self.verb.apply(
-            wheel, items, **{box.name: typed.get(box.name, "") for box in self.verb.boxes}
+            wheel, items, **{box.name: str(typed.get(box.name, "")) for box in self.verb.boxes}
         )
-        notes = [*self._passed_over(len(seen) - count - reasons.total()), *self._worded(reasons)]
+        reasons["changed just now, or not in a state that allows this."] = len(items) - count
+        notes += self._worded(reasons)
         what = self._named(items) if count == len(items) else show_count(count, self.listing.noun)
         done = self.verb.done.format(what) if count else "Nothing was changed."
         return Done(" ".join([done, *notes]), "warning" if notes else "success")
@@ -173,9 +175,6 @@ class _Action(Generic[T]):
         }
         reasons |= verb.obstacles(wheel, items)
         return [one for one in items if listing.id(one) not in reasons], Counter(reasons.values())
-
-    def _passed_over(self, count: int) -> list[str]:
-        return self._worded(Counter({"changed since it was shown.": count}))
 
     def _worded(self, reasons: Counter[str]) -> list[str]:
         noun = self.listing.noun

@@ -13,7 +13,7 @@ from tests.acceptance.flower.conftest import NOTE, agree, press
 MARKUP = "<img src=x onerror=alert(1)>\"'{{1}}"
 
 
-def test_flowers_own_page_leads_to_the_overview_and_its_charts(page, api):
+def test_flowers_own_page_leads_to_the_overview_and_its_charts(page, api, site):
     api("POST", "/runs", {"task": "proj.note"})
     page.goto("tasks")
     press(page, "Scheduler", "link")
@@ -23,6 +23,9 @@ def test_flowers_own_page_leads_to_the_overview_and_its_charts(page, api):
     expect(page.locator("#nodes tbody")).to_contain_text("leader")
     expect(page.locator(".wheel-map rect:not(.unowned)")).to_have_count(256)
     expect(page.locator("#workers tbody")).to_contain_text("@test")
+    site.visitor.get("/api/workers?refresh=1").raise_for_status()
+    page.locator("#workers tbody a").click()
+    expect(page.locator("main")).to_contain_text("Pool")
 
 
 def test_a_schedule_is_created_with_a_preview(page, api, name):

@@ -155,12 +155,19 @@ def test_each_mistake_is_shown_beside_its_box_which_takes_the_focus(page, name):
 
 def test_a_used_key_starts_nothing_and_says_so(page, api, name):
     api("PUT", f"/workflows/{name}", {"steps": {"a": "proj.note"}})
-    assert [api("POST", f"/workflows/{name}/start", {"key": "k"})["began"] for _ in range(2)] == [True, False]
+    assert [api("POST", f"/workflows/{name}/start", {"key": f"k{name}"})["began"] for _ in range(2)] == [
+        True,
+        False,
+    ]
     page.goto(f"wheel/workflows/{name}")
     press(page, "Start")
-    page.get_by_label("Key", exact=True).fill("k")
+    page.get_by_label("Key", exact=True).fill(f"k{name}")
     page.keyboard.press("Enter")
     expect(page.locator("dialog [role=alert]")).to_contain_text("Nothing was started")
+    page.goto(f"wheel/runs?q=k{name}")
+    expect(page.locator("#runs tbody tr")).to_contain_text(["proj.note"])
+    press(page, f"A run of the workflow {name}", "link")
+    expect(page.locator("dl")).to_contain_text(f"k{name}")
 
 
 def test_a_task_that_cannot_be_stopped_is_shown_running_until_it_ends(page, api, name, await_run, site):

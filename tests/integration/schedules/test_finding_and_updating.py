@@ -59,6 +59,9 @@ def test_an_update_changes_only_what_it_names(wheel):
     assert (after.to_dict(), after.note) == (before | {"jitter": 60}, "why")
     assert wheel.schedules.update("a", tz="UTC", group="h").calendar == cron("0 9 * * *", tz="UTC")
     assert wheel.schedules.get("a").group == "h"
+    wheel.schedules.update("a", exclude=["weekends"])
+    assert wheel.schedules.update("a", schedule=calendar).to_dict()["schedule"]["exclude"] == ["weekends"]
+    assert wheel.schedules.update("a", exclude=None).calendar == calendar
     for wrong in ({"args": []}, {"jiter": 1}, {"overlap": "skp"}, {"schedule": None}):
         with pytest.raises(InvalidError):
             wheel.schedules.update("a", **wrong)

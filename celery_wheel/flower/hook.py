@@ -1,5 +1,0 @@
-"""Until `activation` has moved."""
-
-from celery_wheel.compat.flower import before_listening
-
-__all__ = ["before_listening"]
