@@ -14,6 +14,7 @@ from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import to_datetime, to_us
 from celery_wheel.calendars import Custom, Excluding, upcoming
 from celery_wheel.context import Context
+from celery_wheel.interception import canceller, switch_on_at_first_send
 from celery_wheel.runs.rules.keywords import check_workflow_name
 from celery_wheel.runs.rules.policy import RunKeywords
 from celery_wheel.schedules.drafting import Drafter
@@ -60,7 +61,7 @@ class Wheel:
     def __init__(self, app: Celery) -> None:
         self.app = app
         self.context = Context.of(app)
-        self.context.switch_on_at_first_send()
+        switch_on_at_first_send(self.context)
 
     # The parts that need SQLAlchemy load when first used, so that defining an app stays quick.
 
@@ -79,8 +80,9 @@ class Wheel:
     @cached_property
     def runs(self) -> "Runs":
         from celery_wheel.runs.api import Runs
+        from celery_wheel.workflows.sql import lifecycle
 
-        return Runs(self.context)
+        return Runs(self.context, lifecycle.replay)
 
     @cached_property
     def workflows(self) -> "Workflows":
@@ -143,9 +145,7 @@ class Wheel:
 
         `force` also takes a run that is being sent or is running. Its task is stopped where the pool allows.
         """
-        from celery_wheel.runs.cancelling import cancel
-
-        return cancel(self.context, id, key, force, connection)
+        return canceller(self.context).cancel(id, key, force, connection)
 
     def periodic(
         self, schedule: Any, **keywords: Unpack[PeriodicKeywords]

@@ -13,7 +13,7 @@ from celery_wheel.base.page import Page
 from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
 from celery_wheel.db.queries import using
-from celery_wheel.runs.api import Runs
+from celery_wheel.runs.api import find_run
 from celery_wheel.runs.rules.states import RUN_STATES, RunState
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import history
@@ -102,6 +102,6 @@ def read_page(context: Context, ids: Page[str]) -> Page[Run]:
 
 def _with_id(context: Context, text: str) -> Run | None:
     try:
-        return Runs(context).get(text)
+        return Run.from_row(find_run(context, text))
     except NotFoundError:
         return None

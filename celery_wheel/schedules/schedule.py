@@ -9,12 +9,13 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
+from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.instants import optional_datetime, to_datetime
 from celery_wheel.calendars import Calendar
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.rules.policy import Policy
-from celery_wheel.schedules.rules.stored import CORRUPT_ROW_ERRORS, ScheduleState, StoredSchedule
+from celery_wheel.schedules.rules.stored import ScheduleState, StoredSchedule
 
 
 class ScheduleJson(TypedDict):

@@ -21,7 +21,7 @@ from celery_wheel.contrib.files.problems import (
     syntax_problem,
 )
 from celery_wheel.contrib.files.yaml_scalars import UnclearError, read_plain
-from celery_wheel.schedules.rules.definition import DEEPEST_NESTING
+from celery_wheel.runs.rules.call import DEEPEST_NESTING
 
 # Aliases may stand for this many characters, and so many more for each character of the file.
 _ALIASED_CHARACTERS = 2_000_000

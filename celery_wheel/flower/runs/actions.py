@@ -59,7 +59,7 @@ _VERBS: list[Verb[Run]] = [
         "Replay",
         "Replayed {}.",
         _can_replay,
-        lambda wheel, runs: wheel.runs.replay_many(run.id for run in runs),
+        lambda wheel, runs: wheel.runs.replay_many(runs),
         "The task is sent again now, with the same arguments.",
     ),
     Verb(

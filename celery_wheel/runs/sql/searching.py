@@ -1,6 +1,5 @@
 """Searches that no index can answer, made cheap by reading only a bounded stretch of an index for each page."""
 
-import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,16 +11,10 @@ from celery_wheel.base.page import Page
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, together, using
 from celery_wheel.db.store import Store
+from celery_wheel.runs.rules.search import Position, position_of
 
 MOST_READ = 10_000
 _ENDED = "end"
-
-
-class Position(NamedTuple):
-    """A row's place in the order of a scan."""
-
-    at_us: int
-    id: str
 
 
 class Scan(NamedTuple):
@@ -57,11 +50,11 @@ def find_ids(store: Store, scans: Sequence[Scan], after: str | None, limit: int)
     """
     cursors = [""] * len(scans) if after is None else after.split("~")
     if len(cursors) != len(scans):
-        raise _bad_cursor(after)
+        raise InvalidError(f"after is {after!r}, but must be the `next` of an earlier page.", "after")
     page = Page[str]()
     for number, scan in enumerate(scans):
         if cursors[number] != _ENDED:
-            found, stop = _step(store, scan, _position(cursors[number]), limit)
+            found, stop = _step(store, scan, position_of(cursors[number] or None), limit)
             page += [one.id for one in found]
             cursors[number] = f"{stop.at_us}_{stop.id}" if stop else _ENDED
     page.next = None if set(cursors) <= {_ENDED} else "~".join(cursors)
@@ -118,15 +111,3 @@ def _not_beyond(scan: Scan, stop: Position) -> list[ColumnElement[bool]]:
     if scan.oldest_first:
         return [time <= stop.at_us, or_(time != stop.at_us, id <= stop.id)]
     return [time >= stop.at_us, or_(time != stop.at_us, id >= stop.id)]
-
-
-def _position(cursor: str) -> Position | None:
-    if not cursor:
-        return None
-    if not (found := re.fullmatch(r"(-?[0-9]{1,18})_([0-9a-f-]{36})", cursor)):
-        raise _bad_cursor(cursor)
-    return Position(int(found[1]), found[2])
-
-
-def _bad_cursor(after: str | None) -> InvalidError:
-    return InvalidError(f"after is {after!r}, but must be the `next` of an earlier page.", "after")

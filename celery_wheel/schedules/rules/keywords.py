@@ -11,7 +11,6 @@ from celery_wheel.base.errors import InvalidError, suggest
 from celery_wheel.base.text import check_name
 from celery_wheel.calendars import IfExcluded
 from celery_wheel.runs.rules.keywords import CallKeywords, check_policy, check_workflow_name
-from celery_wheel.runs.rules.keywords import call_of as call_of
 from celery_wheel.runs.rules.record import task_of_workflow
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.rules.policy import Policy, PolicyKeywords
