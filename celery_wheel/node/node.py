@@ -71,7 +71,8 @@ class Node:
         self.lanes = [Lane(self, database) for database in store.databases]
         self.vitals = HealthMonitor(self)
         self.sending: list[Service] = [self.dispatcher.early, self.dispatcher.late, self.dispatcher]
-        self.services = [*(one for lane in self.lanes for one in lane.services), *self.sending, self.vitals]
+        of_databases = [service for lane in self.lanes for service in lane.services]
+        self.services = [*of_databases, *self.sending, self.vitals]
         self._revision = entries.revision
         self._server: HealthServer | None = None
         self._metrics = Metrics(Context.of(scheduler.app).with_store(store), self._describe)
