@@ -13,6 +13,7 @@ from celery_wheel.cli.output import print_json, print_line, print_table, progres
 from celery_wheel.cluster.moving.move import StoreMove
 from celery_wheel.cluster.sql import nodes
 from celery_wheel.context import Context
+from celery_wheel.runs.sql import keys
 from celery_wheel.store import migrations
 
 
@@ -89,4 +90,4 @@ def _cancel(context: Context, as_json: bool) -> None:
 
 
 def _move_to(context: Context, urls: Sequence[str]) -> StoreMove:
-    return StoreMove(context.store, urls, context.settings, progress)
+    return StoreMove(context.store, urls, context.settings, progress, keys.index_holders)

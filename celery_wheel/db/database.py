@@ -18,7 +18,6 @@ from celery_wheel.base.errors import StoreError
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.db.breaker import Breaker, unlimited
 from celery_wheel.db.drivers import driver_of
-from celery_wheel.db.drivers.base import ANSWER_TIMEOUT_S
 from celery_wheel.db.engine import label_of, open_engine, parse_url, set_patience
 from celery_wheel.db.failures import Failure, failure_of, store_error
 from celery_wheel.db.forking import between_forks
@@ -27,6 +26,9 @@ from celery_wheel.db.pooling import PoolGuard
 from celery_wheel.db.watchdog import Watchdog, in_background
 from celery_wheel.settings import Settings
 from celery_wheel.store.schema import runs
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S, transaction
+
+__all__ = ["CLOCK_STALE_S", "Database", "transaction"]
 
 T = TypeVar("T")
 
@@ -288,24 +290,3 @@ class Database:
             self.try_writing(connection)
             if time.monotonic() - began_s > (self._breaker.timeout_s or 0) / 4:
                 raise StoreError(f"The database {self.label} is slow.")
-
-
-@contextmanager
-def transaction(connection: Connection) -> Iterator[None]:
-    """Make the block one transaction. BEGIN costs no round trip of its own."""
-    try:
-        # SQLite has no row locks, so a transaction takes its one write lock at the start.
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.dialect.name == "sqlite" else "BEGIN")
-        yield
-        connection.exec_driver_sql("COMMIT")
-    except BaseException:
-        _roll_back(connection)
-        raise
-
-
-def _roll_back(connection: Connection) -> None:
-    with suppress(SQLAlchemyError):
-        connection.exec_driver_sql("ROLLBACK")
-        return
-    # Whatever state it is in, it must not return to the pool.
-    connection.invalidate()

@@ -15,9 +15,10 @@ from sqlalchemy.exc import ArgumentError
 from celery_wheel.base.errors import ConfigError, StoreError
 from celery_wheel.db.breaker import Breaker
 from celery_wheel.db.drivers import driver_of
-from celery_wheel.db.drivers.base import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S, Session
+from celery_wheel.db.drivers.base import Session
 from celery_wheel.db.functions import DatabaseNow
 from celery_wheel.db.watchdog import Watchdog, in_background
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S
 
 __all__ = [
     "ANSWER_TIMEOUT_S",

@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from sqlalchemy import Engine
 
-from celery_wheel.db.drivers.base import ANSWER_TIMEOUT_S
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S
 
 
 class _ForkLock:

@@ -10,10 +10,11 @@ from sqlalchemy import Connection, Row, bindparam, select, update
 from celery_wheel.base.errors import ConfigError, StoreError
 from celery_wheel.base.ids import PARTITIONS
 from celery_wheel.db.bulk import insert_rows
-from celery_wheel.db.database import Database, transaction
+from celery_wheel.db.database import Database
 from celery_wheel.db.functions import DatabaseNow, IsReadOnly
 from celery_wheel.store import migrations
 from celery_wheel.store.schema import namespaces, partitions
+from celery_wheel.store.transactions import transaction
 
 # A new list goes from founding to ready. In a move, the old list is leaving and the rest of the new one is
 # arriving, until all are copied. Each is then ready, or has moved. Only a ready database is used.

@@ -2,7 +2,7 @@ import pytest
 from sqlalchemy import make_url, select, update
 
 from celery_wheel.db.engine import open_engine
-from celery_wheel.db.statements.bulk import using
+from celery_wheel.db.queries import using
 from celery_wheel.store.schema import metadata, runs
 
 

@@ -33,7 +33,11 @@ Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], ob
 
 
 class StoreMove:
-    """One attempt to move a store to the list `new`. A later attempt takes over from an earlier one."""
+    """One attempt to move a store to the list `new`. A later attempt takes over from an earlier one.
+
+    `before_copy` is called with a `connection` to each old `database` once nobody writes there. It saves whatever
+    state is in the tables that stay behind.
+    """
 
     def __init__(
         self,
@@ -41,12 +45,14 @@ class StoreMove:
         new: Sequence[str],
         settings: Settings,
         progress: Progress,
+        before_copy: Callable[..., None],
         *,
         writers_wait_s: int = 20,
         # A row may hold some megabytes.
         chunk_rows: int = 250,
     ) -> None:
         self._progress, self._writers_wait_s, self._chunk_rows = progress, writers_wait_s, chunk_rows
+        self._before_copy = before_copy
         self._lease_s, clock = store.databases[0].lease_s, Clock()
         old = [database.url.render_as_string(hide_password=False) for database in store.databases]
         kind = parse_url(old[0]).get_backend_name()
@@ -79,6 +85,8 @@ class StoreMove:
             self._add_places(first)
             self._claim()
             self._close_old()
+            for database in self.old:
+                self._write(database, partial(self._before_copy, database=database))
             for table in TABLES:
                 self._copy(table)
             if differing := [table.name for table in TABLES if self._uncopied(table)]:

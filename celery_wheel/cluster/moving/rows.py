@@ -7,9 +7,10 @@ from sqlalchemy import Column, Connection, Row, Table, and_, delete, func, liter
 from sqlalchemy.sql import ColumnElement
 
 from celery_wheel.db.bulk import insert_rows
-from celery_wheel.db.database import Database, transaction
+from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, using
 from celery_wheel.store import schema
+from celery_wheel.store.transactions import transaction
 
 PARTITIONED = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
 # Every database has all the rows of these, which count as partition 0 here.

@@ -20,7 +20,8 @@ from celery_wheel.calendars import once
 from celery_wheel.calendars.zones import checked_zone, load_zone
 from celery_wheel.contrib.importers.adoption import Past
 from celery_wheel.contrib.importers.importing import UNREADABLE, Foreign, unreadable
-from celery_wheel.db.engine import ANSWER_TIMEOUT_S, label_of, open_engine, parse_url
+from celery_wheel.db.engine import label_of, open_engine, parse_url
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S
 
 # In the order in which django-celery-beat looks for a task's schedule.
 _KINDS = ("interval", "crontab", "solar", "clocked")

@@ -14,7 +14,7 @@ from celery_wheel.context import Context
 from celery_wheel.contrib.importers import receipts as imports
 from celery_wheel.contrib.importers.adoption import Arrival, Past, Verdict, adopt
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import chunks
+from celery_wheel.db.queries import chunks
 from celery_wheel.node.beat.chosen import scheduler_class_of
 from celery_wheel.node.beat.entries import stored_name_of
 from celery_wheel.schedules import sql as schedules

@@ -6,8 +6,9 @@ from sqlalchemy import Connection, delete, select
 
 from celery_wheel.base.ids import partition_of
 from celery_wheel.contrib.importers.adoption import Receipt
+from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database
-from celery_wheel.db.statements.bulk import chunks, insert_many
+from celery_wheel.db.queries import chunks
 from celery_wheel.store.schema import imports
 
 
@@ -20,5 +21,5 @@ def receipts(connection: Connection, database: Database, source: str) -> dict[st
 def save(connection: Connection, database: Database, source: str, by_name: Mapping[str, Receipt]) -> None:
     for names in chunks(list(by_name), 500):
         connection.execute(delete(imports).where(database.holds(imports), imports.c.name.in_(names)))
-    rows = [(database.namespace, name, partition_of(name), source, *one) for name, one in by_name.items()]
-    insert_many(connection, imports, ("namespace", "name", "partition", "source", *Receipt._fields), rows)
+    rows = [{"name": name, "partition": partition_of(name), **one._asdict()} for name, one in by_name.items()]
+    insert_rows(connection, imports, rows, namespace=database.namespace, source=source)

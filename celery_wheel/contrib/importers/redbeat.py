@@ -15,7 +15,7 @@ from celery_wheel.calendars import Calendar, rrule
 from celery_wheel.calendars.rrules.parts import FREQUENCIES, WEEKDAYS
 from celery_wheel.contrib.importers.adoption import Past
 from celery_wheel.contrib.importers.importing import UNREADABLE, Foreign, unreadable
-from celery_wheel.db.statements.bulk import chunks
+from celery_wheel.db.queries import chunks
 
 _TIMEOUT_S = 30
 

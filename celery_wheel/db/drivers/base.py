@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from sqlalchemy import Connection
 
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S
+
 CONNECT_TIMEOUT_S = 5
-ANSWER_TIMEOUT_S = 30
-LOCK_TIMEOUT_S = 25
 # Ends a write whose count of rows nobody reads, and whose failure nobody handles before rolling back.
 RESULT_UNUSED = "/* result unused */"
 _MOST_HELD_CHARACTERS = 20_000
@@ -33,6 +33,8 @@ class Session:
     tag: str = field(default_factory=lambda: f"celery_wheel {token_hex(6)}")
     in_transaction: bool = False
     owes_begin: bool = False
+    # MySQL's SET TRANSACTION applies to the next one, which must then begin even if it is empty.
+    has_set_next: bool = False
     held: list[str] = field(default_factory=list)
     # The error of a message that had held writes. A caller may take it for that of its own statement and go on,
     # so it is raised again until the transaction is rolled back.
@@ -49,9 +51,10 @@ class Session:
             raise self.failure
         if statement in ("COMMIT", "ROLLBACK"):
             self.in_transaction = False
-            if self.owes_begin and not self.held:
+            if self.owes_begin and not self.held and not self.has_set_next:
                 self.owes_begin = False
                 return []
+        self.has_set_next = statement.startswith("SET TRANSACTION")
         self.held.append(f"/* {self.tag} */ {statement}")
         may_wait = self.in_transaction and statement.endswith(RESULT_UNUSED)
         if may_wait and sum(map(len, self.held)) < _MOST_HELD_CHARACTERS:

@@ -11,9 +11,10 @@ from sqlalchemy import Connection
 
 from celery_wheel.base.errors import ConfigError
 from celery_wheel.compat import pymysql as compat
-from celery_wheel.db.drivers.base import CONNECT_TIMEOUT_S, LOCK_TIMEOUT_S, Driver, OnSilence, Session
+from celery_wheel.db.drivers.base import CONNECT_TIMEOUT_S, Driver, OnSilence, Session
 from celery_wheel.db.functions import MYSQL_IS_READ_ONLY
 from celery_wheel.db.watchdog import TICK_S
+from celery_wheel.store.transactions import LOCK_TIMEOUT_S
 
 # The first versions with SKIP LOCKED and with the collation that names are stored in.
 _OLDEST = {"MariaDB": (10, 6), "MySQL": (8, 0, 17)}

@@ -18,14 +18,8 @@ from sqlalchemy.exc import DBAPIError
 
 from celery_wheel.base.errors import ConfigError
 from celery_wheel.compat.psycopg import WatchedConnection
-from celery_wheel.db.drivers.base import (
-    ANSWER_TIMEOUT_S,
-    CONNECT_TIMEOUT_S,
-    LOCK_TIMEOUT_S,
-    Driver,
-    OnSilence,
-    Session,
-)
+from celery_wheel.db.drivers.base import CONNECT_TIMEOUT_S, Driver, OnSilence, Session
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S
 
 _ISOLATION = "ISOLATION LEVEL READ COMMITTED"
 _LOCK_TIMEOUT = f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT_S}s'"

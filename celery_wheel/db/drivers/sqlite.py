@@ -4,7 +4,8 @@ import sqlite3
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from celery_wheel.db.drivers.base import ANSWER_TIMEOUT_S, Driver, OnSilence, Session
+from celery_wheel.db.drivers.base import Driver, OnSilence, Session
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S
 
 
 class SQLite(Driver):

@@ -17,6 +17,7 @@ from celery_wheel.cluster.moving.move import StoreMove
 from celery_wheel.cluster.rules.nodes import NodeStatus, StoredNode
 from celery_wheel.cluster.sql import nodes
 from celery_wheel.db.engine import parse_url
+from celery_wheel.runs.sql import keys
 from celery_wheel.store import migrations, schema
 from tests.support import wait_for
 
@@ -52,7 +53,9 @@ def start(wheel, *urls, watch=lambda description: None, **options):
         watch(description)
         return nullcontext(lambda done: None)
 
-    with closing(StoreMove(wheel.context.store, urls, wheel.context.settings, progress, **options)) as move:
+    with closing(
+        StoreMove(wheel.context.store, urls, wheel.context.settings, progress, keys.index_holders, **options)
+    ) as move:
         return move.run()
 
 
@@ -146,6 +149,19 @@ def test_a_move_that_is_killed_at_any_write_resumes(client, fill, files, monkeyp
     assert fatal > 15
     for connection in (*live, *saved):
         connection.close()
+
+
+def test_a_key_that_was_used_again_is_still_held_after_a_move(client, command, files, mariadb_url):
+    wheel = client(mariadb_url)
+    engine, tick = sa.create_engine(mariadb_url, poolclass=sa.NullPool), wheel.app.tasks["tick"]
+    wheel.delay(tick, after=3600, key="order")
+    wheel.cancel(key="order")
+    with engine.begin() as connection:
+        again = wheel.delay(tick, after=3600, key="order", connection=connection)
+
+    command(wheel, *to(files[0]))
+
+    assert client(files[0]).delay(tick, after=3600, key="order").id == again.id
 
 
 def test_repeating_a_finished_move_changes_nothing(client, fill, command, files):

@@ -19,6 +19,7 @@ from celery_wheel.db.engine import parse_url
 from celery_wheel.db.store import Store
 from celery_wheel.settings import Settings
 from celery_wheel.store.schema import groups
+from celery_wheel.store.transactions import transaction
 from tests.support import PASSWORD, USER, mysql_family, wait_for
 from tests.support.checking import app_with, problems, run
 
@@ -154,6 +155,16 @@ def test_writes_that_were_held_back_come_before_a_copy_and_roll_back_with_it(ser
     with pytest.raises(StoreError, match=r"(?i)duplicate"):
         database.transact(work)
     assert not group_names(database)
+
+
+def test_an_empty_transaction_uses_up_what_mysql_was_told_of_the_next_one(mariadb_url):
+    with database_at(mariadb_url).connect() as connection:
+        connection.exec_driver_sql("SET TRANSACTION READ ONLY")
+        with transaction(connection):
+            pass
+        with transaction(connection):
+            add_group(connection, "a")
+        assert connection.scalar(select(groups.c.name)) == "a"
 
 
 class SteppedClock(Clock):

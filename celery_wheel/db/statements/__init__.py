@@ -1,1 +1,0 @@
-"""Ways to read and write many rows quickly."""
