@@ -108,7 +108,8 @@ def test_outside_pools_long_tasks_after_quick_ones_are_held_only_up_to_celerys_p
     site.started(1)
     wait_for(lambda: sorted(left_in(redis_server)[1]) == prefetched)
 
-    site.send("slow.work", "everyone", queue=Broadcast("all"))
+    everyone = Broadcast("all")
+    site.send("slow.work", "everyone", queue=everyone, declare=[everyone.exchange])
     site.release(*range(30))
     assert [label for label in site.started(31) if label != "everyone"] == list(range(30))
     assert not any(entry["redelivered"] for entry in project.journal("start"))
