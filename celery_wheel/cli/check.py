@@ -1,7 +1,7 @@
 """The command `celery wheel check`."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from celery_wheel.context import Context
 from celery_wheel.monitor import checks
 from celery_wheel.node.beat.chosen import scheduler_class_of
 from celery_wheel.schedules.rules.definition import Definition
+from celery_wheel.settings import has_django_celery_beat
 
 _COLORS = {"ok": None, "warning": "yellow", "error": "red"}
 
@@ -32,7 +33,7 @@ def check(context: click.Context, strict: bool, as_json: bool) -> None:
     app.loader.import_default_modules()
     logging.getLogger("kazoo").addHandler(logging.NullHandler())
     findings = []
-    for finding in checks.check(Context.of(app), partial(_entries_of, app)):
+    for finding in _findings(app):
         findings.append(finding)
         if not as_json:
             print_line(f"{finding.level:8} {finding.subject:11} {finding.text}", _COLORS[finding.level])
@@ -40,6 +41,18 @@ def check(context: click.Context, strict: bool, as_json: bool) -> None:
     if as_json:
         print_json({"ok": not has_failed, "findings": [asdict(finding) for finding in findings]})
     context.exit(int(has_failed))
+
+
+def _findings(app: Any) -> Iterator[checks.Finding]:
+    context, subjects = Context.of(app), set()
+    for finding in checks.check(context, partial(_entries_of, app)):
+        subjects.add(finding.subject)
+        yield finding
+    # The nodes are looked at only if the store can be read.
+    if "nodes" in subjects and (context.settings.follow or has_django_celery_beat()):
+        from celery_wheel.contrib.importers.django_celery_beat.drift import findings
+
+        yield from findings(context)
 
 
 def _entries_of(app: Any) -> list[Definition | WheelError]:

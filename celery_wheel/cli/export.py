@@ -78,6 +78,8 @@ def _workflows(schedules: dict[str, Any], filters: dict[str, Any]) -> dict[str, 
 def _why_left_out(schedule: Schedule, wanted_state: str | None) -> str | None:
     if schedule.group == CODE_GROUP:
         return "defined in code"
+    if schedule.is_followed:
+        return "followed from django-celery-beat"
     if schedule.stored.spoilage():
         return "unreadable (see `schedules list --state flagged`)"
     if schedule.state == "finished" != wanted_state:

@@ -24,8 +24,10 @@ from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import rows
 from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import PAUSED, Application, Progressed, refuse_if_in_code
+from celery_wheel.schedules.applying import PAUSED, Application, Progressed, refuse_if_read_only
 from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.definition import DISABLED_NOTE
+from celery_wheel.base.errors import ConflictError
 from celery_wheel.schedules.rules.keywords import ScheduleKeywords, UpdateKeywords, check_group
 from celery_wheel.schedules.rules.occurrences import backfill_runs, runs_by_hand
 from celery_wheel.schedules.rules.stored import SCHEDULE_STATES, Draft, ScheduleState, StoredSchedule
@@ -216,7 +218,7 @@ class Schedules:
         """Delete a schedule, and cancel the runs that it has not sent. `if_version` is as in `update`."""
 
         def delete(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> None:
-            refuse_if_in_code(stored)
+            refuse_if_read_only(stored)
             check_version(Schedule(stored, now_us), if_version)
             Application(connection, database).delete([stored])
 
@@ -267,6 +269,8 @@ class Schedules:
             connection: Connection, database: Database, stored: StoredSchedule, now_us: int
         ) -> Schedule:
             if (new := changed(stored, now_us)) is not stored:
+                if stored.note == DISABLED_NOTE and self._context.settings.follow:
+                    raise ConflictError(f"Schedule {name!r} is disabled in django-celery-beat. Enable it there.")
                 schedules.save(connection, database, [new], now_us)
             if withdrawal:
                 outcomes.withdraw(connection, database, [name], now_us, withdrawal)

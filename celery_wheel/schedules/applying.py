@@ -11,7 +11,7 @@ from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.blackouts import sql as blackouts
 from celery_wheel.schedules.blackouts.lookup import periods_of, unknown_blackout
-from celery_wheel.schedules.rules.definition import CODE_GROUP
+from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP, CODE_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.schedule import Changes, Schedule
 
@@ -104,7 +104,7 @@ class Application:
         return StoredSchedule(definition, *alike[1:])
 
     def edited(self, stored: StoredSchedule, draft: Draft) -> StoredSchedule:
-        refuse_if_in_code(stored)
+        refuse_if_read_only(stored)
         if stored.group not in (None, CODE_GROUP, draft.group):
             if draft.group is None:
                 draft = draft._replace(group=stored.group)
@@ -123,7 +123,12 @@ class Application:
         return Schedule(stored, self.now_us)
 
 
-def refuse_if_in_code(stored: StoredSchedule) -> None:
+def refuse_if_read_only(stored: StoredSchedule) -> None:
+    if stored.group == FOLLOWED_GROUP:
+        raise ConflictError(
+            f"Schedule {stored.definition.name!r} follows its row in django-celery-beat, so change or delete it there. "
+            "It can be paused."
+        )
     if stored.group == CODE_GROUP and stored.retired_us is None:
         raise ConflictError(
             f"Schedule {stored.definition.name!r} is defined in code, so only a deploy can change or delete it. "

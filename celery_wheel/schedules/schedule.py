@@ -13,7 +13,7 @@ from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.instants import optional_datetime, to_datetime
 from celery_wheel.calendars import Calendar
 from celery_wheel.runs.rules.call import Call
-from celery_wheel.schedules.rules.definition import CODE_GROUP
+from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP, CODE_GROUP
 from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.stored import ScheduleState, StoredSchedule
 
@@ -67,6 +67,11 @@ class Schedule:
     def in_code(self) -> bool:
         """Whether it is defined in code. It can then be paused, but only a deploy can edit or delete it."""
         return self.group == CODE_GROUP and self.stored.retired_us is None
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether it follows a row of django-celery-beat. It can then be paused, but only edited or deleted there."""
+        return self.group == FOLLOWED_GROUP
 
     @property
     def calendar(self) -> Calendar:

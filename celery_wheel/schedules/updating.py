@@ -11,7 +11,7 @@ from celery_wheel.calendars import SPEC_KEYS, Excluding
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import Application, refuse_if_in_code
+from celery_wheel.schedules.applying import Application, refuse_if_read_only
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.keywords import check_keywords
 from celery_wheel.schedules.rules.stored import Draft
@@ -32,7 +32,7 @@ def try_update(
     The definition is checked before the row is locked, since that can import tasks and read other tables.
     """
     check_version(schedule, if_version)
-    refuse_if_in_code(schedule.stored)
+    refuse_if_read_only(schedule.stored)
     draft = Drafter(context).draft(updated_definition(schedule, keywords))
     database = context.store.of_name(schedule.name)
     database.now_us()

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
@@ -35,6 +35,7 @@ class Settings(Model):
     delay_threshold: Seconds | None = 5
     history: Seconds = 86_400
     failure_history: Seconds = 30 * 86_400
+    follow: Literal["django-celery-beat"] | None = None
     pools: Pools = Field(default_factory=dict)
     connections: dict[str, Connection] = Field(default_factory=dict)
 
@@ -45,10 +46,17 @@ class Settings(Model):
         # SQLAlchemy's own URL, such as `engine.url`, hides its password when it is made text.
         return [one.render_as_string(False) if hasattr(one, "render_as_string") else one for one in urls]
 
-    @field_validator("django_database", "zookeeper", "node_address", mode="before")
+    @field_validator("django_database", "zookeeper", "node_address", "follow", mode="before")
     @classmethod
     def _blank_is_unset(cls, value: object) -> object:
         return value or None
+
+    @field_validator("follow")
+    @classmethod
+    def _following_needs_django(cls, follow: str | None) -> str | None:
+        if follow and not uses_django():
+            raise ValueError("it needs Django's settings, to find the tables. Set DJANGO_SETTINGS_MODULE.")
+        return follow
 
     @model_validator(mode="after")
     def _shared_parts_need_a_shared_store(self) -> "Settings":
@@ -119,3 +127,8 @@ def uses_django() -> bool:
     """Whether this process has Django and settings for it. It imports nothing."""
     conf = sys.modules.get("django.conf")
     return bool(conf and (conf.settings.configured or os.environ.get(conf.ENVIRONMENT_VARIABLE)))
+
+
+def has_django_celery_beat() -> bool:
+    """Whether django-celery-beat is among Django's installed apps."""
+    return "django_celery_beat.models" in sys.modules

@@ -3,11 +3,11 @@
 from hashlib import blake2b
 from typing import Literal, NamedTuple
 
-from celery_wheel.schedules.rules.definition import CODE_GROUP, Definition
+from celery_wheel.schedules.rules.definition import CODE_GROUP, DISABLED_NOTE, FOLLOWED_GROUP, Definition
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.rules.timetable import Progress
 
-Verdict = Literal["created", "updated", "unchanged", "skipped", "failed"]
+Verdict = Literal["created", "updated", "unchanged", "deleted", "skipped", "failed"]
 
 
 class Past(NamedTuple):
@@ -62,6 +62,11 @@ def adopt(
     elif draft and draft.group == CODE_GROUP:
         why = "It is in the app's code, but a schedule of that name was made at run time. Delete that one."
         return Adoption("failed", why, stored, receipt)
+    elif draft and stored.group == FOLLOWED_GROUP:
+        # It was followed until now, and becomes a schedule like any other.
+        digest, adopted = _digest(draft.definition), stored.edit(draft, now_us)
+        adopted = adopted._replace(note="") if adopted.note == DISABLED_NOTE else adopted
+        overwrite = overwrite or stored.note == DISABLED_NOTE
     elif draft and (overwrite or _digest(stored.definition) in (digest, _digest(draft.definition))):
         digest, adopted = _digest(draft.definition), stored.edit(draft._replace(group=stored.group), now_us)
     elif receipt is None and arrival.task != stored.definition.task:
@@ -71,7 +76,7 @@ def adopt(
         note = "Its definition here differs, and was kept."
 
     if receipt is None and stored.progress.last_us is None:
-        adopted = _with(adopted, _progress(adopted, past, now_us), now_us)
+        adopted = _with(adopted, progress_from(adopted, past, now_us), now_us)
     elif past.last_run_us is not None and min(past.last_run_us, now_us) > (adopted.progress.last_us or 0):
         fired = max(adopted.progress.fired, past.run_count)
         adopted = _with(adopted, adopted.progress._replace(fired=fired), now_us).follow(
@@ -84,6 +89,14 @@ def adopt(
     )
 
 
+def has_changed(arrival: Arrival, receipt: Receipt | None, is_in_code: bool) -> bool:
+    """Whether an import would take anything from an entry, other than its last run."""
+    if receipt is None:
+        return not (arrival.past.paused or arrival.is_obsolete or is_in_code or arrival.draft is None)
+    is_edited = not is_in_code and arrival.draft is not None and _digest(arrival.draft.definition) != receipt.digest
+    return is_edited or arrival.past.paused != receipt.paused
+
+
 def _create(arrival: Arrival, receipt: Receipt | None, now_us: int) -> Adoption:
     draft, past = arrival.draft, arrival.past
     if receipt and not (draft and draft.group == CODE_GROUP):
@@ -91,11 +104,12 @@ def _create(arrival: Arrival, receipt: Receipt | None, now_us: int) -> Adoption:
     if arrival.is_obsolete or draft is None:
         return Adoption("skipped" if arrival.is_obsolete else "failed", arrival.note, None, None)
     created = StoredSchedule.create(draft._replace(paused=past.paused or draft.paused), now_us)
-    created = _with(created, _progress(created, past, now_us), now_us)
+    created = _with(created, progress_from(created, past, now_us), now_us)
     return Adoption("created", arrival.note, created, Receipt(_digest(draft.definition), past.paused))
 
 
-def _progress(stored: StoredSchedule, past: Past, now_us: int) -> Progress:
+def progress_from(stored: StoredSchedule, past: Past, now_us: int) -> Progress:
+    """Work out how far a schedule has come, from what the other scheduler has done."""
     timetable, progress = stored.timetable, Progress(fired=past.run_count)
     if past.last_run_us is not None:
         return timetable.follow(progress, min(past.last_run_us, now_us))

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.errors import ConfigError, InvalidError
 from celery_wheel.base.ids import partition_of
 from celery_wheel.base.text import describe_error
 from celery_wheel.context import Context
@@ -18,7 +19,10 @@ from celery_wheel.db.queries import chunks
 from celery_wheel.node.beat.chosen import scheduler_class_of
 from celery_wheel.node.beat.entries import stored_name_of
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import Progressed
+from celery_wheel.schedules.applying import Application, Progressed
+from celery_wheel.cluster.sql import nodes
+from celery_wheel.store import migrations
+from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
@@ -63,18 +67,23 @@ def import_entries(
     *,
     dry_run: bool = False,
     overwrite: bool = False,
+    prune: bool = False,
     progressed: Progressed | None = None,
 ) -> list[Outcome]:
-    """One transaction stores all that can be carried over. The outcomes are in the order of their names."""
-    context = Context.of(app)
-    store, in_code, drafter = context.store, _drafts_from_code(app), Drafter(context)
-    arrivals = [_arrival(app, drafter, in_code, entry) for entry in entries]
-    shares = store.spread(sorted(arrivals, key=lambda one: one.name), lambda one: partition_of(one.name))
+    """Store all that can be carried over, in one transaction. The outcomes are in the order of their names.
+
+    With `prune`, what was imported before and is gone from the source is deleted.
+    """
+    store, arrivals = Context.of(app).store, arrivals_of(app, entries)
+    if dry_run and not all(map(_is_set_up, store.databases)):
+        # Reading the store would make its tables.
+        return preview(arrivals, store.clock.now_us())
+    shares = store.spread(arrivals, lambda one: partition_of(one.name))
     now_us = store.now_us()
+    hold = schedules.load if dry_run else schedules.lock
 
     def share(connection: Connection, database: Database) -> list[Outcome]:
         receipts, outcomes = imports.receipts(connection, database, source), []
-        hold = schedules.load if dry_run else schedules.lock
         for some in chunks(shares.get(database, ())):
             before = {one.definition.name: one for one in hold(connection, database, [a.name for a in some])}
             created, changed, new_receipts = list[StoredSchedule](), list[StoredSchedule](), {}
@@ -93,21 +102,56 @@ def import_entries(
                 imports.save(connection, database, source, new_receipts)
             if progressed:
                 progressed(len(some))
-        # These are not deleted, or tidying up the old scheduler's data would take the schedules with it.
-        gone = f"It is no longer in {source}. Delete it here if it should not run."
-        return outcomes + [
-            Outcome(one.definition.name, "unchanged", gone, shown)
-            for one in schedules.load(connection, database, list(receipts))
-            if not (shown := Schedule(one, now_us)).in_code
-        ]
+        return outcomes + gone(connection, database, list(receipts), {one.name for one in outcomes})
+
+    def gone(connection: Connection, database: Database, names: list[str], present: set[str]) -> list[Outcome]:
+        if source == FOLLOWED_GROUP:
+            names = list({*names, *schedules.names_in(connection, database, FOLLOWED_GROUP)} - present)
+        found = [Schedule(one, now_us) for one in hold(connection, database, names)]
+        found = [one for one in found if not one.in_code]
+        if not prune:
+            # Or tidying up the old scheduler's data would take the schedules with it.
+            note = f"It is no longer in {source}. Use --prune if it should not run."
+            return [Outcome(one.name, "unchanged", note, one) for one in found]
+        Application(connection, database, dry_run).delete([one.stored for one in found])
+        if not dry_run:
+            imports.remove(connection, database, names)
+        return [Outcome(one.name, "deleted", f"It is no longer in {source}.", None) for one in found]
 
     return sorted(
         (one for part in store.transact(store.databases, share) for one in part), key=lambda o: o.name
     )
 
 
-def _drafts_from_code(app: Any) -> dict[str, Draft]:
-    """What a node would store at its start."""
+def arrivals_of(app: Any, entries: Sequence[Foreign]) -> list[Arrival]:
+    """Check entries against the app, in the order of their names. One that is also in its code stays there."""
+    in_code, drafter = drafts_from_code(app), Drafter(Context.of(app))
+    arrivals = (arrival_of(app, drafter, entry, in_code.get(stored_name_of(entry.name))) for entry in entries)
+    return sorted(arrivals, key=lambda one: one.name)
+
+
+def preview(arrivals: Sequence[Arrival], now_us: int) -> list[Outcome]:
+    """Say what an import into an empty store would do."""
+    adoptions = ((one.name, adopt(one, None, None, now_us, overwrite=False)) for one in arrivals)
+    return [
+        Outcome(name, one.verdict, one.note, one.stored and Schedule(one.stored, now_us)) for name, one in adoptions
+    ]
+
+
+def _is_set_up(database: Database) -> bool:
+    """Whether a database has our tables and this namespace. It creates neither."""
+    if database.url.get_backend_name() == "sqlite" and not Path(str(database.url.database)).exists():
+        return False
+    with database.connect_as_it_is() as connection:
+        if (version := migrations.stored_version(connection)) is None:
+            return False
+        if version < migrations.HEAD:
+            raise ConfigError(f"A dry run cannot read the older tables in {database.label}. Run `celery wheel migrate`.")
+        return nodes.has_namespace(connection, database)
+
+
+def drafts_from_code(app: Any) -> dict[str, Draft]:
+    """List what a node would store at its start."""
     app.loader.import_default_modules()
     app.finalize()
     scheduler = scheduler_class_of(app)(app, lazy=True)
@@ -115,9 +159,10 @@ def _drafts_from_code(app: Any) -> dict[str, Draft]:
     return {local.draft.definition.name: local.draft for local in scheduler.schedule.locals()}
 
 
-def _arrival(app: Any, drafter: Drafter, in_code: dict[str, Draft], entry: Foreign) -> Arrival:
+def arrival_of(app: Any, drafter: Drafter, entry: Foreign, draft: Draft | None = None) -> Arrival:
+    """Check one entry. `draft` is the entry of its name in the app's code, if there is one."""
     arrival = Arrival(stored_name_of(entry.name), entry.task, entry.past)
-    if draft := in_code.get(arrival.name):
+    if draft:
         return arrival._replace(draft=draft, note=f"It stays an entry in code.{_left_behind(entry, draft)}")
     if entry.name == entry.task == "celery.backend_cleanup":
         return arrival._replace(note="It is Celery's own entry, and this app needs none.", is_obsolete=True)

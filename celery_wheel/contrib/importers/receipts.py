@@ -1,6 +1,7 @@
 """The receipts that `celery wheel import` keeps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, select
 
@@ -8,8 +9,16 @@ from celery_wheel.base.ids import partition_of
 from celery_wheel.contrib.importers.adoption import Receipt
 from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database
+from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.queries import chunks
 from celery_wheel.store.schema import imports
+
+
+class _Row(NamedTuple):
+    name: str
+    partition: int
+    digest: str
+    paused: bool
 
 
 def receipts(connection: Connection, database: Database, source: str) -> dict[str, Receipt]:
@@ -19,7 +28,11 @@ def receipts(connection: Connection, database: Database, source: str) -> dict[st
 
 
 def save(connection: Connection, database: Database, source: str, by_name: Mapping[str, Receipt]) -> None:
-    for names in chunks(list(by_name), 500):
-        connection.execute(delete(imports).where(database.holds(imports), imports.c.name.in_(names)))
-    rows = [{"name": name, "partition": partition_of(name), **one._asdict()} for name, one in by_name.items()]
+    remove(connection, database, list(by_name))
+    rows = [_Row(name, partition_of(name), *one) for name, one in by_name.items()]
     insert_rows(connection, imports, rows, namespace=database.namespace, source=source)
+
+
+def remove(connection: Connection, database: Database, names: Sequence[str]) -> None:
+    for some in chunks(names, 500):
+        connection.execute(delete(imports).where(database.holds(imports), imports.c.name.in_(some)))

@@ -15,7 +15,7 @@ from celery_wheel.node.membership.heartbeat import Heartbeat
 from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.applying import Application, Progressed
-from celery_wheel.schedules.rules.definition import CODE_GROUP
+from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.workflows.sql import definitions as workflows
 
@@ -99,7 +99,7 @@ class _CodeApplication(Application):
         self._problems[name] = f"It cannot fire: {problem}"
 
     def edited(self, stored: StoredSchedule, draft: Draft) -> StoredSchedule:
-        if stored.group == CODE_GROUP:
+        if stored.group in (CODE_GROUP, FOLLOWED_GROUP):
             # `paused` says how an entry begins. After that it is the operator's to say.
             if draft.paused and stored.note is None:
                 logger.warning(

@@ -16,6 +16,9 @@ from celery_wheel.runs.rules.record import workflow_of
 
 # The group of the entries that are defined in code. Nothing else may use it.
 CODE_GROUP = "beat_schedule"
+# The group of the schedules that `wheel_follow` keeps, and the note of one whose row is disabled.
+FOLLOWED_GROUP = "django-celery-beat"
+DISABLED_NOTE = "It is disabled in django-celery-beat."
 # What MySQL's TEXT holds.
 LONGEST_CALENDAR = 65_535
 

@@ -1,4 +1,4 @@
-"""The tables of django-celery-beat, read by plain SQL so that neither it nor Django need be installed."""
+"""What the rows of django-celery-beat mean, in our keywords."""
 
 import time
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typing import Any
 
 from celery.schedules import crontab
 from kombu.utils import json
-from sqlalchemy import MetaData, Table
+from sqlalchemy import Column
 from sqlalchemy.exc import NoSuchTableError, SQLAlchemyError
 
 from celery_wheel.base.errors import ConfigError, InvalidError, StoreError
@@ -24,7 +24,7 @@ from celery_wheel.db.engine import label_of, open_engine, parse_url
 from celery_wheel.store.transactions import ANSWER_TIMEOUT_S
 
 # In the order in which django-celery-beat looks for a task's schedule.
-_KINDS = ("interval", "crontab", "solar", "clocked")
+KINDS = ("interval", "crontab", "solar", "clocked")
 
 Row = Mapping[str, Any]
 
@@ -53,27 +53,33 @@ class Conventions:
             return None
         zone: tzinfo = load_zone(checked_zone(self.time_zone))
         stored = stored.astimezone(zone) if stored.tzinfo else stored.replace(tzinfo=zone)
-        # Without USE_TZ the scheduler writes and compares naive times as UTC, though Django's own are local.
-        is_utc = column == "clocked_time" or (column != "date_changed" and not self.tz_aware)
-        return stored.replace(tzinfo=timezone.utc) if is_utc and not self.use_tz else stored
+        return stored.replace(tzinfo=timezone.utc) if self._is_naive_utc(column) else stored
+
+    def stored(self, at: datetime, column: Column[Any]) -> datetime:
+        """Write a time as `instant` reads it."""
+        zone = load_zone(checked_zone(self.time_zone))
+        shown = at.astimezone(timezone.utc if self._is_naive_utc(column.name) else zone)
+        return shown.replace(tzinfo=zone if getattr(column.type, "timezone", False) else None)
+
+    def _is_naive_utc(self, column: str) -> bool:
+        """Without USE_TZ the scheduler writes and compares naive times as UTC, though Django's own are local."""
+        is_djangos = column in ("date_changed", "last_update")
+        return not self.use_tz and (column == "clocked_time" or not (is_djangos or self.tz_aware))
 
 
-def read(url: str, connect_args: Mapping[str, Any], conventions: Conventions, now_us: int) -> list[Foreign]:
-    tasks, *others = _tables(url, connect_args)
-    by_id = {kind: {row["id"]: row for row in rows} for kind, rows in zip(_KINDS, others, strict=True)}
-    entries = []
-    for task in tasks:
-        try:
-            kind = next((kind for kind in _KINDS if task[f"{kind}_id"] is not None), None)
-            if kind is None or (rule := by_id[kind].get(task[f"{kind}_id"])) is None:
-                raise InvalidError("It has no schedule.")
-            entries.append(_entry(task, kind, rule, conventions, to_datetime(now_us)))
-        except UNREADABLE as error:
-            entries.append(unreadable(task["name"], error))
-    return entries
+def read_entry(
+    task: Row, kind: str | None, rule: Row | None, conventions: Conventions, now_us: int, known_start_us: int | None = None
+) -> Foreign:
+    """Read a task with its schedule. A start that is known already stays in force, although it has run since."""
+    try:
+        if kind is None or rule is None:
+            raise InvalidError("It has no schedule.")
+        return _entry(task, kind, rule, conventions, to_datetime(now_us), known_start_us)
+    except UNREADABLE as error:
+        return unreadable(task["name"], error)
 
 
-def _entry(task: Row, kind: str, rule: Row, conventions: Conventions, now: datetime) -> Foreign:
+def _entry(task: Row, kind: str, rule: Row, conventions: Conventions, now: datetime, known_start_us: int | None) -> Foreign:
     last_run, changed, start, end = (
         conventions.instant(task, column)
         for column in ("last_run_at", "date_changed", "start_time", "expires")
@@ -97,6 +103,9 @@ def _entry(task: Row, kind: str, rule: Row, conventions: Conventions, now: datet
         if start and (last_run is None or last_run < start):
             keywords["start_at"] = start
             past = past._replace(since_us=to_us(start) - 1)
+        elif start and to_us(start) == known_start_us:
+            keywords["start_at"] = start
+        has_run = has_run or (task["one_off"] and past.paused and not (start and start > now))
     obsolete = (
         "It has expired." if end and end <= now else "It is a one-off that is over." if has_run else None
     )
@@ -135,29 +144,3 @@ def _decode(task: Row, column: str) -> Any:
         return json.loads(task[column] or "null")
     except ValueError as error:
         raise InvalidError(f"{column} is not JSON: {error}.", column) from None
-
-
-def _tables(text: str, connect_args: Mapping[str, Any]) -> list[list[Row]]:
-    try:
-        url = parse_url(text)
-        engine = open_engine(url, {"connect_args": connect_args}, time.time_ns, ANSWER_TIMEOUT_S)
-    except ConfigError as error:
-        raise ConfigError(str(error).replace("wheel_url", "--url")) from None
-    label, metadata = label_of(url), MetaData()
-    if url.get_backend_name() == "sqlite" and not Path(str(url.database)).is_file():
-        raise ConfigError(f"There is no file {url.database}.")
-    names = [
-        f"django_celery_beat_{name}" for name in ("periodictask", *(f"{kind}schedule" for kind in _KINDS))
-    ]
-    try:
-        with engine.connect() as connection:
-            tables = [Table(name, metadata, autoload_with=connection) for name in names]
-            return [[dict(row) for row in connection.execute(table.select()).mappings()] for table in tables]
-    except NoSuchTableError as error:
-        raise ConfigError(
-            f"{label} has no table {error}. Name the right one with --database or --url."
-        ) from None
-    except (SQLAlchemyError, ValueError) as error:
-        raise StoreError(f"The database {label} cannot be read: {getattr(error, 'orig', error)}") from None
-    finally:
-        engine.dispose()
