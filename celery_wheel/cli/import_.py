@@ -26,7 +26,9 @@ compare_option = click.option(
 _shared_options = options(
     click.option("--dry-run", is_flag=True, help="Show what would happen, and write nothing."),
     click.option("--overwrite", is_flag=True, help="Undo edits, pauses and deletions made here."),
-    click.option("--prune", is_flag=True, help="Delete what was imported before and is gone from the source."),
+    click.option(
+        "--prune", is_flag=True, help="Delete what was imported before and is gone from the source."
+    ),
     click.option("--force", is_flag=True, help="Do not look whether the old scheduler is running."),
     compare_option,
     json_option,
@@ -57,7 +59,9 @@ def import_(context: click.Context, compare: str | None, as_json: bool) -> None:
 
 
 @import_.command("django-celery-beat")
-@click.option("--database", "alias", metavar="ALIAS", help="An alias in DATABASES. [default: where Django has them]")
+@click.option(
+    "--database", "alias", metavar="ALIAS", help="An alias in DATABASES. [default: where Django has them]"
+)
 @click.option("--url", help="A database URL, instead of an alias.")
 @click.option(
     "--without-use-tz",
@@ -66,7 +70,9 @@ def import_(context: click.Context, compare: str | None, as_json: bool) -> None:
     help="Where Django's settings are not at hand: the project has USE_TZ off, and this TIME_ZONE.",
 )
 @_shared_options
-def from_django_celery_beat(alias: str | None, url: str | None, naive_zone: str | None, **shared: Any) -> None:
+def from_django_celery_beat(
+    alias: str | None, url: str | None, naive_zone: str | None, **shared: Any
+) -> None:
     """From its tables."""
     from celery_wheel.calendars.zones import checked_zone
     from celery_wheel.contrib.importers.django_celery_beat.rows import Conventions
@@ -79,12 +85,23 @@ def from_django_celery_beat(alias: str | None, url: str | None, naive_zone: str 
     if not url and not uses_django():
         raise click.UsageError("This app has no Django settings. Give the tables' database with --url.")
     if context.settings.follow and not shared["compare"]:
-        raise click.UsageError("wheel_follow is set, so the nodes read these tables themselves. Remove it to import.")
-    tables = Tables(url, {}, Conventions.of_django(None) if uses_django() else Conventions()) if url else Tables.of_django(alias)
+        raise click.UsageError(
+            "wheel_follow is set, so the nodes read these tables themselves. Remove it to import."
+        )
+    tables = (
+        Tables(url, {}, Conventions.of_django(None) if uses_django() else Conventions())
+        if url
+        else Tables.of_django(alias)
+    )
     if naive_zone:
         tables.conventions = Conventions(use_tz=False, time_zone=checked_zone(naive_zone), tz_aware=False)
     with closing(tables):
-        _import("django-celery-beat", tables.entries(context.clock.now_us()), tables.scheduler_is_running, **shared)
+        _import(
+            "django-celery-beat",
+            tables.entries(context.clock.now_us()),
+            tables.scheduler_is_running,
+            **shared,
+        )
 
 
 @import_.command("redbeat")
@@ -140,12 +157,22 @@ def _import(
         raise SystemExit(1)
 
 
-def _compare(stored: "Sequence[StoredSchedule]", within: str, as_json: bool, starts_at_once: bool = False) -> None:
+def _compare(
+    stored: "Sequence[StoredSchedule]", within: str, as_json: bool, starts_at_once: bool = False
+) -> None:
     from celery_wheel.contrib.importers.comparing import compare
 
     wheel = current_wheel()
     now_us = wheel.context.clock.now_us()
-    found = list(compare(wheel.app, stored, now_us, now_us + duration_us(within, "--compare"), starts_at_once=starts_at_once))
+    found = list(
+        compare(
+            wheel.app,
+            stored,
+            now_us,
+            now_us + duration_us(within, "--compare"),
+            starts_at_once=starts_at_once,
+        )
+    )
     if as_json:
         print_json({"compared": len(stored), "differences": [one._asdict() for one in found]})
         return

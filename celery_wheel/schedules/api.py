@@ -27,7 +27,6 @@ from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.applying import PAUSED, Application, Progressed, refuse_if_read_only
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import DISABLED_NOTE
-from celery_wheel.base.errors import ConflictError
 from celery_wheel.schedules.rules.keywords import ScheduleKeywords, UpdateKeywords, check_group
 from celery_wheel.schedules.rules.occurrences import backfill_runs, runs_by_hand
 from celery_wheel.schedules.rules.stored import SCHEDULE_STATES, Draft, ScheduleState, StoredSchedule
@@ -270,7 +269,9 @@ class Schedules:
         ) -> Schedule:
             if (new := changed(stored, now_us)) is not stored:
                 if stored.note == DISABLED_NOTE and self._context.settings.follow:
-                    raise ConflictError(f"Schedule {name!r} is disabled in django-celery-beat. Enable it there.")
+                    raise ConflictError(
+                        f"Schedule {name!r} is disabled in django-celery-beat. Enable it there."
+                    )
                 schedules.save(connection, database, [new], now_us)
             if withdrawal:
                 outcomes.withdraw(connection, database, [name], now_us, withdrawal)

@@ -11,7 +11,7 @@ from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.blackouts import sql as blackouts
 from celery_wheel.schedules.blackouts.lookup import periods_of, unknown_blackout
-from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP, CODE_GROUP
+from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.schedule import Changes, Schedule
 

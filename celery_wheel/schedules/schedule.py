@@ -13,7 +13,7 @@ from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.instants import optional_datetime, to_datetime
 from celery_wheel.calendars import Calendar
 from celery_wheel.runs.rules.call import Call
-from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP, CODE_GROUP
+from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.policy import Policy
 from celery_wheel.schedules.rules.stored import ScheduleState, StoredSchedule
 

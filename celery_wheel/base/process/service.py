@@ -37,6 +37,9 @@ class Service:
         """Do what is due. Return the seconds until the next step, or None to wait for `wake`."""
         raise NotImplementedError
 
+    def finish(self) -> None:
+        """Do what is left once the service is stopped, on its own thread."""
+
     def start(self, runtime: Runtime = REAL_RUNTIME) -> None:
         self.runtime, self._woken = runtime, runtime.event()
         self._thread = runtime.start_thread(self._run, self.name)
@@ -88,8 +91,12 @@ class Service:
         while True:
             self._woken.clear()
             if self._stopping:
-                return
+                break
             self._woken.wait(self._attempt())
+        try:
+            self.finish()
+        except WheelError as error:
+            logger.warning("The %s could not finish: %s", self.name, error)
 
     def _report(self, error: Exception) -> None:
         if self.failure is None:

@@ -93,7 +93,9 @@ def has_changed(arrival: Arrival, receipt: Receipt | None, is_in_code: bool) -> 
     """Whether an import would take anything from an entry, other than its last run."""
     if receipt is None:
         return not (arrival.past.paused or arrival.is_obsolete or is_in_code or arrival.draft is None)
-    is_edited = not is_in_code and arrival.draft is not None and _digest(arrival.draft.definition) != receipt.digest
+    is_edited = (
+        not is_in_code and arrival.draft is not None and _digest(arrival.draft.definition) != receipt.digest
+    )
     return is_edited or arrival.past.paused != receipt.paused
 
 

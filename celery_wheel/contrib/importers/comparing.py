@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import islice, takewhile, zip_longest
 from typing import Any, NamedTuple
 
-from celery_wheel.base.instants import SECOND_US, to_datetime, to_us
+from celery_wheel.base.instants import SECOND_US, optional_datetime, to_datetime, to_us
 from celery_wheel.calendars import Calendar, Crontab, Every, Solar
 from celery_wheel.calendars.base import occurrences_after
 from celery_wheel.calendars.zones import Span, load_zone, span_at
@@ -34,7 +34,9 @@ def compare(
 
     With `starts_at_once` the other scheduler sends an entry that has never run as soon as its start has come.
     """
-    of_calendar = lru_cache(maxsize=None)(lambda calendar, until_us: _first_difference(app, calendar, now_us, until_us))
+    of_calendar = lru_cache(maxsize=None)(
+        lambda calendar, until_us: _first_difference(app, calendar, now_us, until_us)
+    )
     for stored in schedules:
         timetable, name, due_us = stored.timetable, stored.definition.name, stored.progress.due_us
         if stored.note is not None or due_us is None:
@@ -43,21 +45,27 @@ def compare(
         if starts_at_once and start_us and now_us < start_us < min(due_us, until_us):
             why = "The old scheduler sends it at its start time. Here it waits for its first occurrence after that."
             yield Difference(name, to_datetime(start_us), to_datetime(due_us), why)
-        elif isinstance(calendar, Crontab | Every | Solar) and timetable.policy.max_runs is None:
-            if found := of_calendar(calendar, min(until_us, timetable.end_us or until_us)):
-                yield found._replace(name=name)
+            continue
+        is_celerys = isinstance(calendar, Crontab | Solar) or (
+            isinstance(calendar, Every) and calendar.relative
+        )
+        if is_celerys and (found := of_calendar(calendar, min(until_us, timetable.end_us or until_us))):
+            yield found._replace(name=name)
 
 
 def _first_difference(app: Any, calendar: Calendar, now_us: int, until_us: int) -> Difference | None:
     changes = list(_clock_changes(calendar.zone or "UTC", now_us, until_us))
-    for from_us in (now_us, *(max(now_us, span.start_s * SECOND_US - _BEFORE_A_CHANGE_US) for span in changes)):
+    for from_us in (
+        now_us,
+        *(max(now_us, span.start_s * SECOND_US - _BEFORE_A_CHANGE_US) for span in changes),
+    ):
         both = (_by_celery(app, calendar, from_us), occurrences_after(calendar, from_us, from_us))
         theirs, ours = (islice(takewhile(lambda at_us: at_us <= until_us, one), _COMPARED) for one in both)
         for their_us, our_us in zip_longest(theirs, ours):
             # Celery's solar events are not rounded to the second.
             if their_us is None or our_us is None or abs(their_us - our_us) >= SECOND_US:
                 at_us = min(one for one in (their_us, our_us) if one is not None)
-                their_at, our_at = (one and to_datetime(one) for one in (their_us, our_us))
+                their_at, our_at = map(optional_datetime, (their_us, our_us))
                 return Difference("", their_at, our_at, _why(changes, at_us))
     return None
 

@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from celery_wheel.base.errors import ConfigError, InvalidError
 from celery_wheel.base.ids import partition_of
 from celery_wheel.base.text import describe_error
+from celery_wheel.cluster.sql import nodes
 from celery_wheel.context import Context
 from celery_wheel.contrib.importers import receipts as imports
 from celery_wheel.contrib.importers.adoption import Arrival, Past, Verdict, adopt
@@ -20,14 +21,13 @@ from celery_wheel.node.beat.chosen import scheduler_class_of
 from celery_wheel.node.beat.entries import stored_name_of
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.applying import Application, Progressed
-from celery_wheel.cluster.sql import nodes
-from celery_wheel.store import migrations
-from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP
 from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP
 from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.schedule import Schedule
 from celery_wheel.settings.connections import HTTP_TASK
+from celery_wheel.store import migrations
 
 # What reading an entry that was spoiled by hand can raise.
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -104,7 +104,9 @@ def import_entries(
                 progressed(len(some))
         return outcomes + gone(connection, database, list(receipts), {one.name for one in outcomes})
 
-    def gone(connection: Connection, database: Database, names: list[str], present: set[str]) -> list[Outcome]:
+    def gone(
+        connection: Connection, database: Database, names: list[str], present: set[str]
+    ) -> list[Outcome]:
         if source == FOLLOWED_GROUP:
             names = list({*names, *schedules.names_in(connection, database, FOLLOWED_GROUP)} - present)
         found = [Schedule(one, now_us) for one in hold(connection, database, names)]
@@ -134,7 +136,8 @@ def preview(arrivals: Sequence[Arrival], now_us: int) -> list[Outcome]:
     """Say what an import into an empty store would do."""
     adoptions = ((one.name, adopt(one, None, None, now_us, overwrite=False)) for one in arrivals)
     return [
-        Outcome(name, one.verdict, one.note, one.stored and Schedule(one.stored, now_us)) for name, one in adoptions
+        Outcome(name, one.verdict, one.note, one.stored and Schedule(one.stored, now_us))
+        for name, one in adoptions
     ]
 
 
@@ -146,7 +149,9 @@ def _is_set_up(database: Database) -> bool:
         if (version := migrations.stored_version(connection)) is None:
             return False
         if version < migrations.HEAD:
-            raise ConfigError(f"A dry run cannot read the older tables in {database.label}. Run `celery wheel migrate`.")
+            raise ConfigError(
+                f"A dry run cannot read the older tables in {database.label}. Run `celery wheel migrate`."
+            )
         return nodes.has_namespace(connection, database)
 
 

@@ -9,7 +9,6 @@ from celery_wheel.base.ids import partition_of
 from celery_wheel.contrib.importers.adoption import Receipt
 from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database
-from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.queries import chunks
 from celery_wheel.store.schema import imports
 

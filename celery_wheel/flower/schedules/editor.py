@@ -21,7 +21,7 @@ from celery_wheel.flower.web.dialogs import Box, Done, Fragment, ask, read_json
 from celery_wheel.flower.web.routing import Json, Routes
 from celery_wheel.flower.web.view import readable_json
 from celery_wheel.runs.rules.record import task_of_workflow
-from celery_wheel.schedules.applying import refuse_if_in_code
+from celery_wheel.schedules.applying import refuse_if_read_only
 from celery_wheel.schedules.blackouts.lookup import with_stored_blackouts
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import calendar_text, read_calendar
@@ -45,7 +45,7 @@ _OTHER_BOXES = ("task", "args", "kwargs", "options", *Policy.model_fields)
 def editor(wheel: Wheel, name: str | None = None) -> Json:
     found = None if name is None else wheel.schedules.get(name)
     if found:
-        refuse_if_in_code(found.stored)
+        refuse_if_read_only(found.stored)
     texts = _texts(entry_of(found) if found else {})
     boxes = {key: _box(_KEYWORDS[key], texts[key]) for key in (*_CALENDAR_OPTIONS, *_OTHER_BOXES)}
     tasks = sorted(task for task in wheel.app.tasks if not task.startswith("celery."))

@@ -12,7 +12,7 @@ from celery_wheel.base.text import check_name
 from celery_wheel.calendars import IfExcluded
 from celery_wheel.runs.rules.keywords import CallKeywords, check_policy, check_workflow_name
 from celery_wheel.runs.rules.record import task_of_workflow
-from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP, CODE_GROUP
+from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.policy import Policy, PolicyKeywords
 
 
@@ -92,7 +92,9 @@ def check_group(group: object) -> str:
     if group == CODE_GROUP:
         raise InvalidError(f"group is {CODE_GROUP!r}, which is kept for entries defined in code.", "group")
     if group == FOLLOWED_GROUP:
-        raise InvalidError(f"group is {FOLLOWED_GROUP!r}, which is kept for what wheel_follow follows.", "group")
+        raise InvalidError(
+            f"group is {FOLLOWED_GROUP!r}, which is kept for what wheel_follow follows.", "group"
+        )
     return check_name(group, "group")
 
 

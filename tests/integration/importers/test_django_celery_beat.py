@@ -8,11 +8,11 @@ import pytest
 from celery import Celery
 
 from celery_wheel import ConfigError, Wheel
-from celery_wheel.contrib.importers import django_celery_beat as tables
+from celery_wheel.contrib.importers.django_celery_beat.rows import Conventions
+from celery_wheel.contrib.importers.django_celery_beat.tables import Tables
 from celery_wheel.contrib.importers.importing import import_entries
 from celery_wheel.testing import Timeline
 from tests.support.django_project import write_django
-from tests.support.manual import example
 
 SETTINGS = {
     "INSTALLED_APPS": ["django_celery_beat", "celery_wheel"],
@@ -47,6 +47,7 @@ task("expires", **ran, expires=NOON + 2 * HOUR)
 task("expired", **ran, expires=NOON - HOUR / 2)
 task("one interval", interval=two_hours, one_off=True, start_time=NOON + HOUR)
 task("one done", **ran, one_off=True)
+task("one spent", interval=two_hours, one_off=True, enabled=False)
 task("clocked", clocked=clocked(NOON + 3 * HOUR), one_off=True)
 task("clocked late", clocked=clocked(NOON - HOUR), one_off=True)
 task("clocked done", clocked=clocked(NOON - HOUR), one_off=True, enabled=False)
@@ -63,14 +64,14 @@ def test_each_kind_goes_on_where_it_was_left(project, database_url, closing):
     write_django(project, database_url, **SETTINGS).python(BEGINNING + EVERY_KIND)
     app = Celery("shop", broker="memory://", set_as_current=False)
     timeline, schedules = closing(Timeline(app, NOON)), Wheel(app).schedules
-    entries = tables.read(database_url, {}, tables.Conventions(), int(NOON.timestamp() * 1e6))
+    entries = Tables(database_url, {}, Conventions()).entries(int(NOON.timestamp() * 1e6))
 
     outcomes = import_entries(app, "tables", entries)
     sent = timeline.advance("4h")
 
     assert {one.name: one.verdict for one in outcomes if one.verdict != "created"} == {
         **dict.fromkeys(("bad args", "bad crontab"), "failed"),
-        **dict.fromkeys(("expired", "one done", "clocked done"), "skipped"),
+        **dict.fromkeys(("expired", "one done", "one spent", "clocked done"), "skipped"),
     }
     assert {
         one.name: [round((task.at - NOON) / HOUR, 1) for task in sent if task.schedule == one.name]
@@ -137,7 +138,7 @@ assert PeriodicTask.objects.get(name="ran").total_run_count == 1
 """
     project.python(BEGINNING + scheduling)
 
-    done = project.run("wheel", "import", "django-celery-beat", "--json")
+    done = project.run("wheel", "import", "django-celery-beat", "--json", "--force")
 
     entries = {one["name"]: one for one in json.loads(done.stdout)["entries"]}
     assert "add end_at=" in entries["in code"]["note"]
@@ -151,25 +152,55 @@ assert PeriodicTask.objects.get(name="ran").total_run_count == 1
         assert began_s - 1 < next_s - 7200 < time.time(), name
 
 
-def test_the_manuals_way_back_carries_last_runs_and_pauses(project, sqlite_url):
-    checks = """
-assert {one.name: (one.enabled, one.last_run_at) for one in PeriodicTask.objects.all()} == {
-    "ran": (True, ran_at), "paused": (False, None)
-}
-"""
-    preparation = """
-from celery_wheel.schedules.drafting import Drafter
-from celery_wheel.contrib.django import wheel
-from celery_wheel.base.instants import to_us
-ran_at = datetime.now(timezone.utc) - HOUR
-for name in ("ran", "paused"):
-    task(name, interval=two_hours)
-    fields = dict(name=name, task="note", schedule=7200, external=True, paused=name == "paused")
-    last_run_us = to_us(ran_at) if name == "ran" else None
-    wheel.schedules.apply([Drafter(wheel.context).draft(fields)._replace(last_run_us=last_run_us)])
-"""
+def test_an_import_is_refused_while_the_old_scheduler_runs(project, sqlite_url):
     write_django(project, sqlite_url, **SETTINGS, CELERY_WHEEL_DJANGO_DATABASE="default")
-    project.python(BEGINNING + preparation + example("switching.md", "import PeriodicTask") + checks)
+    project.python(
+        BEGINNING + 'task("often", interval=IntervalSchedule.objects.create(every=1, period="seconds"))'
+    )
+    project.beat("--max-interval=1", scheduler="django").wait_for_log("Sending due task often")
+
+    done = project.run("wheel", "import", "django-celery-beat", check=False)
+
+    assert (done.returncode, "seems to be running" in done.stderr) == (1, True)
+
+
+def test_changes_after_an_import_are_pointed_out_and_taken_by_the_next(project, sqlite_url):
+    """The commands share one process, since starting Django is most of this test's time."""
+    write_django(project, sqlite_url, **SETTINGS, CELERY_WHEEL_DJANGO_DATABASE="default")
+    project.python(
+        BEGINNING
+        + """
+from types import SimpleNamespace
+from click.testing import CliRunner
+from celery_wheel.cli import wheel as command
+
+def run(*arguments):
+    return json.loads(CliRunner().invoke(command, [*arguments, "--json"], obj=SimpleNamespace(app=app)).stdout)
+
+def warnings():
+    return [one["text"] for one in run("check")["findings"] if one["subject"] == "follow"]
+
+for name in ("kept", "disabled", "deleted"):
+    task(name, interval=two_hours)
+task("quarterly", crontab=CrontabSchedule.objects.create(minute="*/15", timezone="America/New_York"))
+
+assert run("import", "django-celery-beat", "--dry-run")["counts"] == {"created": 4}
+(difference,) = run("import", "--compare=366d", "django-celery-beat")["differences"]
+assert difference["name"] == "quarterly" and "repeated hour" in difference["why"], difference
+assert [name for name in connection.introspection.table_names() if "wheel" in name] == []
+
+run("import", "django-celery-beat", "--force")
+assert warnings() == []
+PeriodicTask.objects.filter(name="disabled").update(enabled=False)
+PeriodicTask.objects.filter(name="deleted").delete()
+assert "2 rows such as 'deleted'" in warnings()[0]
+counts = run("import", "django-celery-beat", "--force", "--prune")["counts"]
+assert counts == {"unchanged": 2, "updated": 1, "deleted": 1}, counts
+assert warnings() == []
+task("new", interval=two_hours)
+"""
+    )
+    project.beat().wait_for_log("in 1 row such as 'new'")
 
 
 def test_a_wrong_source_is_refused(tmp_path, mariadb_url):
@@ -179,5 +210,5 @@ def test_a_wrong_source_is_refused(tmp_path, mariadb_url):
         ("nonsense", "--url is not a URL"),
     ]:
         with pytest.raises(ConfigError, match=words):
-            tables.read(url, {}, tables.Conventions(), 0)
+            Tables(url, {}, Conventions()).entries(0)
     assert not (tmp_path / "none").exists()

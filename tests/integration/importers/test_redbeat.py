@@ -220,7 +220,7 @@ def test_the_command_reports_and_warns_of_a_running_redbeat(app, project, redis_
     command = ("wheel", "import", "redbeat", "--url", redis_url)
 
     assert "no entries there" in project.run(*command, check=False).stderr
-    done = project.run(*command, "--prefix=old:", "--json", check=False)
+    assert "seems to be running" in project.run(*command, "--prefix=old:", check=False).stderr
+    done = project.run(*command, "--prefix=old:", "--json", "--force", check=False)
 
     assert (done.returncode, json.loads(done.stdout)["counts"]) == (1, {"created": 1, "failed": 1})
-    assert "seems to be running" in done.stderr

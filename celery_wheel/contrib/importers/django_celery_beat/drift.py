@@ -6,14 +6,14 @@ from contextlib import closing, suppress
 from functools import partial
 
 from celery_wheel.base.errors import ConfigError, WheelError
-from celery_wheel.monitor.checks import Finding
 from celery_wheel.base.process.service import Service
-from celery_wheel.base.wording import counted
+from celery_wheel.base.wording import show_count
 from celery_wheel.context import Context
 from celery_wheel.contrib.importers import receipts
 from celery_wheel.contrib.importers.adoption import has_changed
 from celery_wheel.contrib.importers.django_celery_beat.tables import Tables
 from celery_wheel.contrib.importers.importing import arrival_of
+from celery_wheel.monitor.checks import Finding
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
@@ -33,17 +33,21 @@ def drift_warning(context: Context) -> str | None:
     in_code = set(store.gather(partial(schedules.names_in, group=CODE_GROUP)))
     with closing(Tables.of_django()) as tables:
         arrivals = [arrival_of(context.app, drafter, entry) for entry in tables.entries(store.now_us())]
-    changed = [one.name for one in arrivals if has_changed(one, known.pop(one.name, None), one.name in in_code)]
+    changed = [
+        one.name for one in arrivals if has_changed(one, known.pop(one.name, None), one.name in in_code)
+    ]
     deleted = [name for name in known if name not in in_code]
     changed += (one.definition.name for one in store.gather(partial(schedules.load, names=deleted)))
     mend = f'Set wheel_follow = "{SOURCE}", or run `celery wheel import {SOURCE} --prune`.'
     if followed := store.gather(partial(schedules.names_in, group=FOLLOWED_GROUP)):
-        return f"{counted(len(followed), 'schedule')} came from {SOURCE}, which is no longer followed. {mend}"
+        return (
+            f"{show_count(len(followed), 'schedule')} came from {SOURCE}, which is no longer followed. {mend}"
+        )
     if not changed:
         return None
     return (
         f"{SOURCE} has changes that were not imported and have no effect, "
-        f"in {counted(len(changed), 'row')} such as {min(changed)!r}. {mend}"
+        f"in {show_count(len(changed), 'row')} such as {min(changed)!r}. {mend}"
     )
 
 

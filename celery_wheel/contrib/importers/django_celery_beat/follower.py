@@ -56,7 +56,7 @@ class Follower(Service):
             raise StoreError(str(error)) from None
 
     def finish(self) -> None:
-        """Write back the last runs, as this node stops following."""
+        """Write back the last runs, since this node is no longer the one that follows."""
         if session := self._session:
             self._session = None
             try:
@@ -153,7 +153,9 @@ class _Session:
         for name, task_row in found.items():
             row, stored = self._followed_row(drafter, task_row, old.get(name), now_us), old.get(name)
             if is_name_taken(row, stored):
-                logger.error("The PeriodicTask %r is not followed, since another schedule has its name.", name)
+                logger.error(
+                    "The PeriodicTask %r is not followed, since another schedule has its name.", name
+                )
             elif new := follow(row, stored, now_us):
                 rows.append(row)
                 self.write_back.compare(row, new)

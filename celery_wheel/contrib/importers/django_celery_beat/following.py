@@ -40,7 +40,9 @@ def follow(row: FollowedRow, stored: StoredSchedule | None, now_us: int) -> Stor
         followed = _caught_up(stored.edit(draft, now_us), row, now_us)
     else:
         followed = StoredSchedule.create(draft, now_us)
-        followed = followed._replace(progress=progress_from(followed, past, now_us), note=stored and stored.note)
+        followed = followed._replace(
+            progress=progress_from(followed, past, now_us), note=stored and stored.note
+        )
     if row.is_one_off and row.is_enabled and followed.note == DISABLED_NOTE:
         # As in its own scheduler, a one-off that is enabled again runs again, and at once if its time has passed.
         progress = followed.timetable.begin(Progress(), now_us)
@@ -57,7 +59,9 @@ def _caught_up(stored: StoredSchedule, row: FollowedRow, now_us: int) -> StoredS
         return stored
     if (followed := stored.follow(past.last_run_us, now_us)) is stored:
         return stored
-    return followed._replace(progress=followed.progress._replace(fired=max(stored.progress.fired, past.run_count)))
+    return followed._replace(
+        progress=followed.progress._replace(fired=max(stored.progress.fired, past.run_count))
+    )
 
 
 def _switched(stored: StoredSchedule, is_enabled: bool, now_us: int) -> StoredSchedule:
@@ -71,9 +75,13 @@ def _flagged(arrival: Arrival, stored: StoredSchedule | None, now_us: int) -> St
     """Keep a bad row's schedule in sight, with the reason, and let it fire nothing."""
     error = clip(_BAD_ROW + arrival.note)
     if stored is None:
-        unknown = Definition(arrival.name, "?", '{"custom":"a row that cannot be read"}', "{}", "[[],{},{}]", 0)
+        unknown = Definition(
+            arrival.name, "?", '{"custom":"a row that cannot be read"}', "{}", "[[],{},{}]", 0
+        )
         stored = StoredSchedule(unknown, Progress(), FOLLOWED_GROUP, now_us, now_us)
     if stored.error == error:
         return stored
     progress = stored.progress._replace(due_us=None)
-    return stored._replace(progress=progress, group=FOLLOWED_GROUP, retired_us=None, error=error, changed_us=now_us)
+    return stored._replace(
+        progress=progress, group=FOLLOWED_GROUP, retired_us=None, error=error, changed_us=now_us
+    )

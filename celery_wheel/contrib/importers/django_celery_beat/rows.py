@@ -1,27 +1,22 @@
 """What the rows of django-celery-beat mean, in our keywords."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from celery.schedules import crontab
 from kombu.utils import json
 from sqlalchemy import Column
-from sqlalchemy.exc import NoSuchTableError, SQLAlchemyError
 
-from celery_wheel.base.errors import ConfigError, InvalidError, StoreError
+from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import optional_us, to_datetime, to_us
 from celery_wheel.base.text import clip
 from celery_wheel.calendars import once
 from celery_wheel.calendars.zones import checked_zone, load_zone
 from celery_wheel.contrib.importers.adoption import Past
 from celery_wheel.contrib.importers.importing import UNREADABLE, Foreign, unreadable
-from celery_wheel.db.engine import label_of, open_engine, parse_url
-from celery_wheel.store.transactions import ANSWER_TIMEOUT_S
 
 # In the order in which django-celery-beat looks for a task's schedule.
 KINDS = ("interval", "crontab", "solar", "clocked")
@@ -68,7 +63,12 @@ class Conventions:
 
 
 def read_entry(
-    task: Row, kind: str | None, rule: Row | None, conventions: Conventions, now_us: int, known_start_us: int | None = None
+    task: Row,
+    kind: str | None,
+    rule: Row | None,
+    conventions: Conventions,
+    now_us: int,
+    known_start_us: int | None = None,
 ) -> Foreign:
     """Read a task with its schedule. A start that is known already stays in force, although it has run since."""
     try:
@@ -79,7 +79,9 @@ def read_entry(
         return unreadable(task["name"], error)
 
 
-def _entry(task: Row, kind: str, rule: Row, conventions: Conventions, now: datetime, known_start_us: int | None) -> Foreign:
+def _entry(
+    task: Row, kind: str, rule: Row, conventions: Conventions, now: datetime, known_start_us: int | None
+) -> Foreign:
     last_run, changed, start, end = (
         conventions.instant(task, column)
         for column in ("last_run_at", "date_changed", "start_time", "expires")

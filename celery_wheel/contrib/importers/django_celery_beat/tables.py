@@ -38,7 +38,9 @@ class Tables:
     def __init__(self, url: str, connect_args: Mapping[str, Any], conventions: Conventions) -> None:
         try:
             self._url = parse_url(url)
-            self._engine = open_engine(self._url, {"connect_args": connect_args}, time.time_ns, ANSWER_TIMEOUT_S)
+            self._engine = open_engine(
+                self._url, {"connect_args": connect_args}, time.time_ns, ANSWER_TIMEOUT_S
+            )
         except ConfigError as error:
             raise ConfigError(str(error).replace("wheel_url", "--url")) from None
         prepare_checksums(self._engine)
@@ -52,7 +54,9 @@ class Tables:
 
         if alias is None and apps.is_installed("django_celery_beat"):
             alias = router.db_for_write(apps.get_model("django_celery_beat", "PeriodicTask"))
-        return cls(*django_database(alias or "default", "--database"), Conventions.of_django(alias or "default"))
+        return cls(
+            *django_database(alias or "default", "--database"), Conventions.of_django(alias or "default")
+        )
 
     def close(self) -> None:
         self._engine.dispose()
@@ -67,9 +71,13 @@ class Tables:
             with self._engine.connect() as connection:
                 yield connection
         except NoSuchTableError as error:
-            raise ConfigError(f"{label} has no table {error}. Migrate it, or name the right database.") from None
+            raise ConfigError(
+                f"{label} has no table {error}. Migrate it, or name the right database."
+            ) from None
         except (SQLAlchemyError, ValueError) as error:
-            raise StoreError(f"The database {label} cannot be used: {getattr(error, 'orig', error)}") from None
+            raise StoreError(
+                f"The database {label} cannot be used: {getattr(error, 'orig', error)}"
+            ) from None
 
     @cached_property
     def tasks(self) -> Table:
@@ -88,12 +96,17 @@ class Tables:
     def rows(self, ids: Sequence[int] | None = None) -> list[TaskRow]:
         """Read these tasks, or all, with their schedules."""
         found = self._read(self.tasks, ids)
-        kinds = {id: next((k for k in KINDS if task[f"{k}_id"] is not None), None) for id, task in found.items()}
+        kinds = {
+            id: next((k for k in KINDS if task[f"{k}_id"] is not None), None) for id, task in found.items()
+        }
         rules = {
             kind: self._read(table, list({found[id][f"{kind}_id"] for id in found if kinds[id] == kind}))
             for kind, table in self.rules.items()
         }
-        return [TaskRow(found[id], kind, rules[kind].get(found[id][f"{kind}_id"]) if kind else None) for id, kind in kinds.items()]
+        return [
+            TaskRow(found[id], kind, rules[kind].get(found[id][f"{kind}_id"]) if kind else None)
+            for id, kind in kinds.items()
+        ]
 
     def entries(self, now_us: int) -> list[Foreign]:
         return [read_entry(*row, self.conventions, now_us) for row in self.rows()]
@@ -139,6 +152,10 @@ class Tables:
             return Table(_PREFIX + name, self._metadata, autoload_with=connection, resolve_fks=False)
 
     def _read(self, table: Table, ids: Sequence[int] | None) -> dict[int, Row]:
-        queries = [table.select()] if ids is None else [table.select().where(table.c.id.in_(s)) for s in chunks(ids)]
+        queries = (
+            [table.select()]
+            if ids is None
+            else [table.select().where(table.c.id.in_(s)) for s in chunks(ids)]
+        )
         with self.connect() as connection:
             return {row["id"]: dict(row) for query in queries for row in connection.execute(query).mappings()}

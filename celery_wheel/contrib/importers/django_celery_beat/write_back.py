@@ -23,7 +23,9 @@ _ROWS_AT_ONCE = 200
 class WriteBack:
     """It writes by plain SQL, so no signal is sent and no row counts as changed."""
 
-    def __init__(self, tables: Tables, database: Database, changes: ChangeFinder, ids: Mapping[str, int]) -> None:
+    def __init__(
+        self, tables: Tables, database: Database, changes: ChangeFinder, ids: Mapping[str, int]
+    ) -> None:
         self._tables, self._database, self._changes, self._ids = tables, database, changes, ids
         self._since_us = database.clock.now_us()
         # Schedules that may have fired for a time before `_since_us`, as one does that is overdue.
@@ -35,7 +37,9 @@ class WriteBack:
         name, progress = row.arrival.name, stored.progress
         (self._one_offs.add if row.is_one_off else self._one_offs.discard)(name)
         is_overdue = progress.due_us is not None and progress.due_us <= self._since_us
-        if row.is_enabled and (is_overdue or row.is_one_off or progress.last_us != row.arrival.past.last_run_us):
+        if row.is_enabled and (
+            is_overdue or row.is_one_off or progress.last_us != row.arrival.past.last_run_us
+        ):
             self._watched.add(name)
 
     def write(self) -> None:
