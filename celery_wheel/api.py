@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast
 
 from celery import Celery, Task
 from celery.local import Proxy
 from typing_extensions import Unpack
 
+from celery_wheel.aio import AsyncTwin
 from celery_wheel.base.durations import Duration
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import to_datetime, to_us
@@ -22,6 +23,7 @@ from celery_wheel.schedules.rules.keywords import CalendarKeywords, PeriodicKeyw
 from celery_wheel.workflows.rules.keywords import Steps
 
 if TYPE_CHECKING:
+    from celery_wheel.aio import AsyncWheel
     from celery_wheel.monitor.overview import Overview
     from celery_wheel.runs.api import Runs
     from celery_wheel.runs.delays.api import Delays
@@ -95,6 +97,11 @@ class Wheel:
         from celery_wheel.monitor.overview import Overview
 
         return Overview(self.context)
+
+    @cached_property
+    def aio(self) -> "AsyncWheel":
+        """Each call here has an awaitable twin there, as in `await wheel.aio.schedules.put(...)`."""
+        return cast("AsyncWheel", AsyncTwin(self))
 
     @cached_property
     def _delays(self) -> "Delays":

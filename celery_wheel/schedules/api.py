@@ -196,7 +196,7 @@ class Schedules:
         page.next = page.next or until
         return page
 
-    def scan(self, **filters: Any) -> Iterator[Schedule]:
+    def scan(self, /, **filters: Any) -> Iterator[Schedule]:
         """Like `list`, but reads a page at a time as it is iterated."""
         page = self.list(limit=CHUNK, **filters)
         yield from page

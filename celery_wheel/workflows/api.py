@@ -73,46 +73,46 @@ class Workflows:
         refuse_if_in_code(self._context, self.get(name).name)
         self._store.transact(self._store.databases, lambda c, database: delete_workflow(c, database, name))
 
-    @fail_fast()
     def start(
         self, name: str, kwargs: Mapping[str, Any] | None = None, *, key: str | None = None
     ) -> WorkflowRun:
         """If a run of this workflow in the history has the `key`, that one is returned and nothing starts."""
-        input, store = Call.of(kwargs=kwargs).kwargs, self._store
-        text = to_json(input, "kwargs")
-        self._store_from_code(check_name(name))
-        partition = random.SystemRandom().randrange(PARTITIONS)
-        if key is not None:
-            partition = partition_of(f"{name}\n{check_name(key, 'key')}")
-        database = store.of_partition(partition)
-        workflow, now_us = self._load(database, name), database.now_us()
-        self._check_input(workflow, input)
-        start = Start(workflow, run_id(now_us, partition), text, now_us, key)
+        with fail_fast():
+            input, store = Call.of(kwargs=kwargs).kwargs, self._store
+            text = to_json(input, "kwargs")
+            self._store_from_code(check_name(name))
+            partition = random.SystemRandom().randrange(PARTITIONS)
+            if key is not None:
+                partition = partition_of(f"{name}\n{check_name(key, 'key')}")
+            database = store.of_partition(partition)
+            workflow, now_us = self._load(database, name), database.now_us()
+            self._check_input(workflow, input)
+            start = Start(workflow, run_id(now_us, partition), text, now_us, key)
 
-        def begin(connection: Connection) -> WorkflowRun:
-            if key is not None and (tx := Transaction.on(connection, database)).locks_gaps:
-                keys.lock(tx, [f"{name}\n{key}"])
-                if tx.is_callers:
-                    # An insert that met the key would lock its neighbours until the caller commits.
-                    with tx.searching() as searching:
-                        if found := find(searching):
-                            return found[0]
-            advancer = Advancer(connection, database, now_us)
-            advancer.start(start)
-            advancer.write()
-            row = SimpleNamespace(**advancer.new_row(start.id))
-            return replace(WorkflowRun.from_row(row, {run.id: run for run in advancer.begun}), began=True)
+            def begin(connection: Connection) -> WorkflowRun:
+                if key is not None and (tx := Transaction.on(connection, database)).locks_gaps:
+                    keys.lock(tx, [f"{name}\n{key}"])
+                    if tx.is_callers:
+                        # An insert that met the key would lock its neighbours until the caller commits.
+                        with tx.searching() as searching:
+                            if found := find(searching):
+                                return found[0]
+                advancer = Advancer(connection, database, now_us)
+                advancer.start(start)
+                advancer.write()
+                row = SimpleNamespace(**advancer.new_row(start.id))
+                return replace(WorkflowRun.from_row(row, {run.id: run for run in advancer.begun}), began=True)
 
-        def find(connection: Connection) -> builtins.list[WorkflowRun]:
-            row = workflow_runs.by_key(connection, database, name, key or "")
-            return _shown(connection, database, [] if row is None else [row])
+            def find(connection: Connection) -> builtins.list[WorkflowRun]:
+                row = workflow_runs.by_key(connection, database, name, key or "")
+                return _shown(connection, database, [] if row is None else [row])
 
-        while True:
-            with suppress(KeyTakenError):
-                return database.transact(begin)
-            # The run that had the key may have been pruned this instant.
-            if found := database.execute(find):
-                return found[0]
+            while True:
+                with suppress(KeyTakenError):
+                    return database.transact(begin)
+                # The run that had the key may have been pruned this instant.
+                if found := database.execute(find):
+                    return found[0]
 
     def get_run(self, id: str) -> WorkflowRun:
         database = self._database_of(id)

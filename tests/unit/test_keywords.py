@@ -38,6 +38,12 @@ sync(7)  # no
 sync.delay(region="eu")
 sync.delay(regoin="eu")  # no
 wheel.periodic(60, overlap="skp")  # no
+
+async def in_a_view() -> None:
+    name: str = (await wheel.aio.schedules.put("a", sync, 60, overlap="skip")).name
+    await wheel.aio.delay(sync, retrys=3)  # no
+    count: int = await wheel.aio.workflows.start("a")  # no
+
 wheel.periodic(60, retrys=3)  # no
 wheel.periodic(60, group="a")  # no
 
