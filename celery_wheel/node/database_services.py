@@ -2,7 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from celery.utils.imports import symbol_by_name
+
 from celery_wheel.base.process.service import Service
+from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.node.beat.entry_sync import EntrySync
 from celery_wheel.node.firing.bursts.preparer import BurstPreparer
@@ -13,6 +16,7 @@ from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.node.maintenance.loop import Maintenance
 from celery_wheel.node.membership.heartbeat import Heartbeat
 from celery_wheel.node.membership.ownership import Ownership
+from celery_wheel.settings import has_django_celery_beat
 
 if TYPE_CHECKING:
     from celery_wheel.node.node import Node
@@ -52,6 +56,11 @@ class Lane:
             node.scheduler, database, entries, self.ownership, self.committer.wake
         )
         self.maintenance = Maintenance(app, database, settings, lambda: self.ownership.is_caretaker)
+        self._contributed: list[Service] = []
+        if settings.follow or has_django_celery_beat():
+            # `contrib` builds on the node, so the node does not import it.
+            make = symbol_by_name("celery_wheel.contrib.importers.django_celery_beat.service:services")
+            self._contributed = make(Context.of(app).with_store(store), database, self._leads_for_contrib)
 
     @property
     def essential(self) -> list[Service]:
@@ -72,7 +81,11 @@ class Lane:
 
     @property
     def services(self) -> list[Service]:
-        return [self.heartbeat, self.ledger, *self.producing]
+        return [self.heartbeat, self.ledger, *self.producing, *self._contributed]
+
+    def _leads_for_contrib(self) -> bool:
+        """Whether this node is the database's caretaker, and the entries from code are stored."""
+        return self.ownership.is_caretaker and self.registrar.has_registered
 
     def _on_entries_defined(self) -> None:
         self.registrar.wake()

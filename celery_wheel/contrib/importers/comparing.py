@@ -1,6 +1,5 @@
 """`celery wheel import --compare`: where the coming firings by Celery's own rules would differ from ours."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from functools import lru_cache
@@ -72,7 +71,7 @@ def _first_difference(app: Any, calendar: Calendar, now_us: int, until_us: int) 
 
 def _by_celery(app: Any, calendar: Calendar, last_us: int) -> Iterator[int]:
     """Yield the firings of Celery's own schedule, if it ran at this time and beat is never late."""
-    schedule, zone = copy.copy(calendar.to_celery(app)), load_zone(calendar.zone or "UTC")
+    schedule, zone = calendar.to_celery(app), load_zone(calendar.zone or "UTC")
     schedule.nowfun = lambda: to_datetime(last_us).astimezone(zone)
     while (wait := schedule.remaining_estimate(schedule.nowfun())) > timedelta(0):
         last_us = to_us(to_datetime(last_us) + wait)

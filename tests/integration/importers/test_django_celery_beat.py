@@ -166,7 +166,8 @@ def test_an_import_is_refused_while_the_old_scheduler_runs(project, sqlite_url):
 
 def test_changes_after_an_import_are_pointed_out_and_taken_by_the_next(project, sqlite_url):
     """The commands share one process, since starting Django is most of this test's time."""
-    write_django(project, sqlite_url, **SETTINGS, CELERY_WHEEL_DJANGO_DATABASE="default")
+    settings = SETTINGS | {"INSTALLED_APPS": ["django_celery_beat"], "CELERY_WHEEL_URL": sqlite_url}
+    write_django(project, sqlite_url, **settings)
     project.python(
         BEGINNING
         + """

@@ -67,7 +67,6 @@ async def order(request):
 urlpatterns = [path("order", order)]
 
 @pytest.mark.django_db
-@pytest.mark.urls(__name__)
 @pytest.mark.parametrize("turn", [1, 2])
 def test_a_view_writes_in_the_tests_transaction(async_client, turn):
     assert list(wheel.runs.list()) == []
@@ -84,7 +83,12 @@ def test_an_async_view_under_pytest_django(project, sqlite_url, tmp_path):
     }
     source = "@app.task\ndef note(): ..."
     write_django(
-        project, sqlite_url, source, CELERY_WHEEL_DJANGO_DATABASE="default", DATABASES={"default": database}
+        project,
+        sqlite_url,
+        source,
+        CELERY_WHEEL_DJANGO_DATABASE="default",
+        ROOT_URLCONF="test_views",
+        DATABASES={"default": database},
     )
     (project.folder / "test_views.py").write_text(DJANGO_TESTS)
     assert "2 passed" in project.execute(sys.executable, "-m", "pytest", "test_views.py").stdout
