@@ -28,8 +28,6 @@ from celery_wheel.settings import Settings
 from celery_wheel.store.schema import runs
 from celery_wheel.store.transactions import ANSWER_TIMEOUT_S, transaction
 
-__all__ = ["CLOCK_STALE_S", "Database", "transaction"]
-
 T = TypeVar("T")
 
 # How often work is tried in all, by how it failed.

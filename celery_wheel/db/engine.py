@@ -16,19 +16,8 @@ from celery_wheel.base.errors import ConfigError, StoreError
 from celery_wheel.db.breaker import Breaker
 from celery_wheel.db.drivers import driver_of
 from celery_wheel.db.drivers.base import Session
-from celery_wheel.db.functions import DatabaseNow
 from celery_wheel.db.watchdog import Watchdog, in_background
-from celery_wheel.store.transactions import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S
-
-__all__ = [
-    "ANSWER_TIMEOUT_S",
-    "LOCK_TIMEOUT_S",
-    "DatabaseNow",
-    "label_of",
-    "open_engine",
-    "parse_url",
-    "set_patience",
-]
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S
 
 _DRIVER_NAMES = {
     "mysql": "mysql+pymysql",

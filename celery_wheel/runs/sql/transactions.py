@@ -15,12 +15,13 @@ from sqlalchemy import Connection
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.cluster.sql import partitions
 from celery_wheel.db.borrowing import within
-from celery_wheel.db.database import Database, transaction
+from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, using
 from celery_wheel.db.store import Store
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sql import rows
 from celery_wheel.store.schema import runs
+from celery_wheel.store.transactions import transaction
 
 T = TypeVar("T")
 

@@ -17,8 +17,7 @@ from sqlalchemy import Connection, column, inspect, select, table
 from sqlalchemy.exc import OperationalError
 
 from celery_wheel.base.errors import ConfigError, StoreError
-from celery_wheel.db.database import transaction
-from celery_wheel.db.engine import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S, LOCK_TIMEOUT_S, transaction
 
 logger = logging.getLogger(__name__)
 

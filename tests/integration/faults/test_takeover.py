@@ -4,7 +4,7 @@ import pytest
 
 from celery_wheel import StoreError
 from celery_wheel.cluster.sql import partitions, sessions
-from celery_wheel.db.database import transaction
+from celery_wheel.store.transactions import transaction
 from tests.support import wait_for
 
 # No heartbeat expires and no server ends a session while a test lasts, so only the takeover can pass it.

@@ -15,9 +15,10 @@ from celery_wheel.base.errors import ConfigError, StoreError
 from celery_wheel.contrib.importers.django_celery_beat.checksums import prepare_checksums
 from celery_wheel.contrib.importers.django_celery_beat.rows import KINDS, Conventions, Row, read_entry
 from celery_wheel.contrib.importers.importing import Foreign
-from celery_wheel.db.engine import ANSWER_TIMEOUT_S, label_of, open_engine, parse_url
+from celery_wheel.db.engine import label_of, open_engine, parse_url
 from celery_wheel.db.queries import chunks
 from celery_wheel.settings import django_database
+from celery_wheel.store.transactions import ANSWER_TIMEOUT_S
 
 _PREFIX = "django_celery_beat_"
 # Its scheduler looks for a change every 5 s, and saves its last runs when it finds one.

@@ -12,7 +12,6 @@ from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.process.runtime import Runtime
 from celery_wheel.base.process.threads import ThreadPool
 from celery_wheel.cluster.sql import partitions
-from celery_wheel.db.database import transaction
 from celery_wheel.db.queries import CHUNK
 from celery_wheel.node.firing.bursts import sql
 from celery_wheel.node.firing.bursts.batch import Batch
@@ -23,6 +22,7 @@ from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.runs.rules.states import GRACE_US
 from celery_wheel.schedules import sql as schedules
+from celery_wheel.store.transactions import transaction
 
 logger = logging.getLogger(__name__)
 
