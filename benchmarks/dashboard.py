@@ -23,6 +23,7 @@ PATHS = [
     "/wheel/runs",
     "/wheel/runs?state=failed",
     "/wheel/runs?q=order-0000503",
+    "/wheel/runs?q=no-such-task",
     "/wheel/workflows",
     "/wheel/cluster",
     "/api/wheel/status",

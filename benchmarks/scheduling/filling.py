@@ -73,7 +73,8 @@ class Filler:
 
     def _model(self, table, **where):
         with self._engine.connect() as connection:
-            return connection.execute(select(table).filter_by(**where)).one()._asdict()
+            row = connection.execute(select(table).filter_by(**where)).one()
+        return dict(zip(table.c.keys(), row, strict=True))
 
     def _moved(self, model, anchor, at_us):
         """The row with all its instants shifted alike, and with the id that it would have then."""

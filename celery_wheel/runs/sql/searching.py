@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Table, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, Table, and_, case, func, or_, select
 
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.page import Page
@@ -62,12 +62,14 @@ def find_ids(store: Store, scans: Sequence[Scan], after: str | None, limit: int)
 
 
 def count(store: Store, scan: Scan, most: int) -> int:
-    """Count the rows that meet a scan's conditions, up to `most`."""
+    """Count the rows that meet a scan's conditions. It gives `most` once it has read so many, whatever they are."""
 
     def read(connection: Connection, database: Database) -> list[int]:
         (value,) = scan.values
-        found = _along(database, scan, value, None).where(*scan.conditions).limit(most).subquery()
-        return [connection.scalar(select(func.count()).select_from(found)) or 0]
+        meets = case((and_(*scan.conditions), 1), else_=0).label("meets")
+        rows = _along(database, scan, value, None).add_columns(meets).limit(most).subquery()
+        seen, found = connection.execute(select(func.count(), func.sum(rows.c.meets))).one()
+        return [most if seen == most else int(found or 0)]
 
     return min(sum(store.gather(read)), most)
 

@@ -1,5 +1,6 @@
 """The pages on each kind of server, with one database down, and behind a real OAuth login."""
 
+import re
 import time
 from urllib.parse import parse_qs, urlencode, urlsplit
 
@@ -32,6 +33,7 @@ def cancel_replay_and_resume(visitor, name):
     id = api("POST", f"/workflows/{name}/start", {"key": f"{name}-key"})["id"]
     reach(f"/workflow-runs/{id}", "failed")
     assert visitor.get(f"/wheel/workflow-runs/{id}/steps/a").text.count("ValueError: no") == 3
+    assert re.search(r"\d+ runs failed in the last day", visitor.get("/wheel").text)
     assert visitor.press(f"workflows?q={name}-k", "Resume all") == f"Resumed a run of {name}."
     reach(f"/workflow-runs/{id}", "succeeded")
 

@@ -188,6 +188,11 @@ def test_a_task_that_cannot_be_stopped_is_shown_running_until_it_ends(page, api,
 
 
 def test_a_scheduled_workflow_fails_once_and_leads_to_its_failed_shard(page, api, name, await_run):
+    def failures():
+        page.goto("wheel/runs?state=failed")
+        return int(page.locator(".task-state-filter.active").inner_text().removeprefix("Failed").strip() or 0)
+
+    before = failures()
     steps = {
         "a": {"task": "proj.note", "args": [7]},
         "b": {"task": "proj.fail_shard", "shards": 3, "needs": "a"},
@@ -195,7 +200,7 @@ def test_a_scheduled_workflow_fails_once_and_leads_to_its_failed_shard(page, api
     api("PUT", f"/workflows/{name}", {"steps": steps})
     api("PUT", f"/schedules/{name}", {"workflow": name, "every": "1h"})
     id = await_run(api("POST", f"/schedules/{name}/trigger")["id"], "failed")["id"]
-    page.goto("wheel/runs?state=failed")
+    assert failures() == before + 1
     failure = page.locator(f"#runs tr:has(a[href$='workflow-runs/{id}'])")
     expect(failure).to_have_count(1)
     press(failure, "graph", "link")

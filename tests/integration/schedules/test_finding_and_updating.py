@@ -44,6 +44,15 @@ def test_a_search_finds_each_run_once_however_little_a_page_reads(anywhere):
         search_runs(wheel.context, text="a", after="1~2~3")
 
 
+def test_a_replay_passes_over_a_run_that_has_changed_since_it_was_read(wheel):
+    id = wheel.delay(wheel.app.signature("shop.report"), after="1h").id
+    wheel.cancel(id)
+    seen = wheel.runs.get(id)
+    assert wheel.runs.replay_many([seen]) == 1
+    wheel.cancel(id)
+    assert [wheel.runs.replay_many([one]) for one in (seen, wheel.runs.get(id))] == [0, 1]
+
+
 def test_schedules_are_found_in_any_case_beyond_ascii(anywhere):
     for name in ("ÉCHÉANCE", "Échéance 2", "echeance"):
         anywhere.schedules.put(name, "shop.report", 60)
