@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.harness import Bench, charts, machine, report
+from benchmarks.harness.figures import medians_of
 
 FOLDER = Path(__file__).parent
 
@@ -24,7 +25,7 @@ def discover():
     return found
 
 
-def run_here(name, summary, quick, only, output):
+def run_here(name, summary, quick, only, output, repeats):
     """Run one benchmark. What it measured is reported even if it then fails."""
     print(f"\n## {name}: {summary}\n", flush=True)
     context = {"benchmark": name, "quick": quick, "only": only, **machine.describe()}
@@ -33,9 +34,12 @@ def run_here(name, summary, quick, only, output):
     complete = False
     try:
         with closing(bench):
-            import_module(f"benchmarks.{name}").run(bench)
+            for _ in range(repeats):
+                with bench.trial():
+                    import_module(f"benchmarks.{name}").run(bench)
         complete = True
     finally:
+        bench.figures = medians_of(bench.figures)
         if (grids := [grid for grid in bench.grids if grid.rows]) or bench.figures:
             tables = report.tables(bench.figures, grids)
             print(f"\n{tables}\n\nTook {time.monotonic() - began:.0f} s.", flush=True)
@@ -53,7 +57,14 @@ def main():
     parser.add_argument("names", nargs="*", help="the benchmarks to run (default: all)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to show that they work")
     parser.add_argument(
-        "--only", default="", metavar="TEXT", help="of a benchmark's cases, those with this text"
+        "--only",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="of a benchmark's cases, those with this text",
+    )
+    parser.add_argument(
+        "--repeats", type=int, default=1, help="report the median of so many runs, with its spread"
     )
     parser.add_argument("--list", action="store_true", help="list the benchmarks")
     parser.add_argument("--output", type=Path, help="folder for tables, JSON and charts")
@@ -68,7 +79,7 @@ def main():
         for name in names:
             print(f"{name:<20}{benchmarks[name]}")
     elif options.child:
-        run_here(names[0], benchmarks[names[0]], options.quick, options.only, output)
+        run_here(names[0], benchmarks[names[0]], options.quick, options.only, output, options.repeats)
     else:
         for key, value in machine.describe().items():
             print(f"{key}: {value}", flush=True)
@@ -78,7 +89,8 @@ def main():
             "benchmarks",
             "--child",
             f"--output={output}",
-            f"--only={options.only}",
+            f"--repeats={options.repeats}",
+            *(f"--only={text}" for text in options.only),
         ]
         command += ["--quick"] if options.quick else []
         failed = [name for name in names if subprocess.run([*command, name], cwd=FOLDER.parent).returncode]

@@ -66,7 +66,7 @@ def measure(bench, contender_class, variant, count):
             began_s = time.time()
             due_s = math.ceil(began_s + setup_s + settle_s)
             contender = contender_class(bench, variant, minute_starts_at_s=due_s)
-            contender.store(Burst(count, due_s, variant.argument_bytes, variant.zones))
+            contender.store(Burst(count, due_s, variant.argument_bytes, variant.zones, variant.rules))
             contender.start()
             if time.time() + settle_s <= due_s:
                 return _time_burst(contender, count, due_s)

@@ -13,9 +13,9 @@ _SERVERS = {"mariadb": MariaDB, "postgresql": PostgreSQL, "rabbitmq": RabbitMQ, 
 class Bench:
     """Servers start when first asked for, keep their default durability, and end with the benchmark."""
 
-    def __init__(self, quick, only=""):
+    def __init__(self, quick, only=()):
         self.quick = quick
-        self._only = only.lower()
+        self._only = [text.lower() for text in only] or [""]
         self.figures = []
         self.grids = []
         self._servers = {}
@@ -27,7 +27,9 @@ class Bench:
 
     def cases(self, by_label):
         """Those of a benchmark's cases that --only selects."""
-        return {label: case for label, case in by_label.items() if self._only in label.lower()}
+        return {
+            label: case for label, case in by_label.items() if any(t in label.lower() for t in self._only)
+        }
 
     def record(self, work, ours, unit, **details):
         """Add a row to the table. `details` are `Figure`'s: peers, better, target and note."""

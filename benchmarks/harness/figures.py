@@ -1,7 +1,9 @@
 """Measured figures, and how they compare: with a peer's, or across setups."""
 
 import math
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from statistics import median, median_low
 from typing import Literal
 
 OURS = "celery_wheel"
@@ -9,6 +11,18 @@ OURS = "celery_wheel"
 
 class AtLeast(float):
     """A measurement that was cut off: the true value is greater."""
+
+
+class Median(float):
+    """The middle one of several measurements, which remembers their `spread`: the least and the greatest."""
+
+    @classmethod
+    def of(cls, values):
+        if len(values) == 1 or any(isinstance(value, AtLeast) for value in values):
+            return median_low(values)
+        middle = cls(median(values))
+        middle.spread = min(values), max(values)
+        return middle
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,23 @@ class Figure:
         return f"{bound}{rounded(above / below)}x"
 
     def show(self, value):
-        return f"{shown(value)} {self.unit}".strip()
+        spread = " ({} to {})".format(*map(rounded, value.spread)) if isinstance(value, Median) else ""
+        return f"{shown(value)} {self.unit}".strip() + spread
+
+
+def medians_of(figures):
+    """One figure for each work, of those that repeats of a benchmark recorded."""
+    by_work = defaultdict(list)
+    for figure in figures:
+        by_work[figure.work].append(figure)
+    return [
+        replace(
+            repeats[-1],
+            ours=Median.of([one.ours for one in repeats]),
+            peers={name: Median.of([one.peers[name] for one in repeats]) for name in repeats[-1].peers},
+        )
+        for repeats in by_work.values()
+    ]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 
-from benchmarks.harness.figures import OURS, AtLeast
+from benchmarks.harness.figures import OURS, AtLeast, Median
 
 
 def tables(figures, grids):
@@ -37,7 +37,9 @@ def _markdown(rows):
 
 def save_json(path, figures, grids, **context):
     rows = [
-        asdict(figure) | {"cut_off": [name for name, value in figure.values if isinstance(value, AtLeast)]}
+        asdict(figure)
+        | {"cut_off": [name for name, value in figure.values if isinstance(value, AtLeast)]}
+        | {"spread": {name: value.spread for name, value in figure.values if isinstance(value, Median)}}
         for figure in figures
     ]
     path.write_text(

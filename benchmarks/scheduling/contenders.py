@@ -83,6 +83,7 @@ class Variant:
     tracer: str | None = None
     argument_bytes: int = 0
     zones: int = 0
+    rules: bool = False
     result_backend: bool = False
     events: bool = False
     latency_s: float = 0
@@ -149,6 +150,11 @@ class Contender:
     def logs(self):
         return "\n".join(node.tail() for node in self.nodes)
 
+    def set_up_django(self):
+        url = make_url(self._link(self.bench.database("mariadb")))
+        parts = {"NAME": url.database, "USER": url.username, "PASSWORD": url.password}
+        self.source += f"storing.set_up_django({parts | {'HOST': url.host, 'PORT': url.port}!r})\n"
+
     def _link(self, url):
         if not self.variant.latency_s:
             return url
@@ -206,6 +212,4 @@ class DjangoBeat(Contender):
     setup_per_entry_s = 0.001
 
     def _configure(self):
-        url = make_url(self._link(self.bench.database("mariadb")))
-        parts = {"NAME": url.database, "USER": url.username, "PASSWORD": url.password}
-        self.source += f"storing.set_up_django({parts | {'HOST': url.host, 'PORT': url.port}!r})\n"
+        self.set_up_django()

@@ -4,6 +4,7 @@ import struct
 import zoneinfo
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
+from functools import cache
 
 from celery.schedules import crontab
 
@@ -26,6 +27,17 @@ def _entry(name, schedule, *args, **options):
     return {"name": name, "task": TASK, "schedule": schedule, "args": list(args), **options}
 
 
+@cache
+def _places_at_work(day):
+    import holidays
+
+    return [
+        place
+        for place in ("DE", "FR", "US", "GB", "JP", "BR", "IN", "AU")
+        if day not in holidays.country_holidays(place)
+    ]
+
+
 @dataclass(frozen=True)
 class Burst:
     """Daily entries that are all due at `due_s`. The app must be in the shifted zone."""
@@ -34,16 +46,31 @@ class Burst:
     due_s: int
     argument_bytes: int = 0
     zones: int = 0  # If set, each entry has a cron line of its own, in one of so many real zones.
+    rules: bool = False  # With `zones`: a recurrence rule that excludes holidays, in place of each line.
 
     def entries(self):
         local = datetime.fromtimestamp(self.due_s, zoneinfo.ZoneInfo(SHIFTED_ZONE))
         zones = sorted(name for name in zoneinfo.available_timezones() if "/" in name) if self.zones else []
         for n in range(self.count):
             if self.zones:
-                schedule = self._own_line(n, zones[n % self.zones * len(zones) // self.zones])
+                zone = zones[n % self.zones * len(zones) // self.zones]
+                schedule = self._own_rule(n, zone) if self.rules else self._own_line(n, zone)
             else:
                 schedule = crontab(local.minute, local.hour)
             yield _entry(f"burst-{n}", schedule, n, "x" * self.argument_bytes)
+
+    def _own_rule(self, n, zone):
+        at = datetime.fromtimestamp(self.due_s, zoneinfo.ZoneInfo(zone))
+        places = _places_at_work(at.date())
+        interval, kind = divmod(n // self.zones, 4)
+        days = ("DAILY", f"WEEKLY;BYDAY={f'{at:%a}'[:2]},WE", f"MONTHLY;BYMONTHDAY={at.day},-1", "MONTHLY")[
+            kind
+        ]
+        spec = {"rrule": f"FREQ={days};INTERVAL={interval + 1}", "start": at, "tz": zone}
+        return spec | {
+            "exclude": [f"holidays:{places[n % len(places)]}"],
+            "if_excluded": ("skip", "next")[n % 2],
+        }
 
     def _own_line(self, n, zone):
         from celery_wheel import cron

@@ -13,6 +13,7 @@ from celery_wheel.contrib.importers.django_celery_beat.tables import Tables
 from celery_wheel.contrib.importers.importing import import_entries
 from celery_wheel.testing import Timeline
 from tests.support.django_project import write_django
+from tests.support.manual import example
 
 SETTINGS = {
     "INSTALLED_APPS": ["django_celery_beat", "celery_wheel"],
@@ -202,6 +203,27 @@ task("new", interval=two_hours)
 """
     )
     project.beat().wait_for_log("in 1 row such as 'new'")
+
+
+def test_the_manuals_way_back_carries_last_runs_and_pauses(project, sqlite_url):
+    checks = """
+assert {one.name: (one.enabled, one.last_run_at) for one in PeriodicTask.objects.all()} == {
+    "ran": (True, ran_at), "paused": (False, None)
+}
+"""
+    preparation = """
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.contrib.django import wheel
+from celery_wheel.base.instants import to_us
+ran_at = datetime.now(timezone.utc) - HOUR
+for name in ("ran", "paused"):
+    task(name, interval=two_hours)
+    fields = dict(name=name, task="note", schedule=7200, external=True, paused=name == "paused")
+    last_run_us = to_us(ran_at) if name == "ran" else None
+    wheel.schedules.apply([Drafter(wheel.context).draft(fields)._replace(last_run_us=last_run_us)])
+"""
+    write_django(project, sqlite_url, **SETTINGS, CELERY_WHEEL_DJANGO_DATABASE="default")
+    project.python(BEGINNING + preparation + example("switching.md", "import PeriodicTask") + checks)
 
 
 def test_a_wrong_source_is_refused(tmp_path, mariadb_url):
