@@ -46,7 +46,7 @@ def measure(bench, wheel, duration_s):
     load = Steady(rate(bench), PERIOD_S, math.floor(time.time()), wheel.variant.argument_bytes)
     wheel.store(load)
     # By then the nodes have caught up on what fell due while the entries were being stored.
-    first_s = math.ceil(time.time()) + 2
+    first_s = math.ceil(time.time()) + 2 + wheel.variant.argument_bytes // 2500
     firings = range((first_s - load.start_s) * load.rate, (first_s + duration_s - load.start_s) * load.rate)
     with Arrivals(wheel.broker_url) as arrivals:
         sleep_until(first_s - 0.2)

@@ -88,7 +88,7 @@ class MessageBuilder:
         if firing.packed is not None:
             self._retime(firing)
         elif run.message is not None:
-            firing.packed = pack_stored(self._publisher, run, max(firing.fire_us, self._clock.now_us()))
+            firing.packed = pack_stored(self._publisher, run, self._clock.now_us())
         elif run.is_step:
             firing.packed = pack(self._publisher, run, [self._step_message(run)])
         elif name := run.workflow:

@@ -32,8 +32,8 @@ HORIZON_US = 45 * SECOND_US
 _INSERT_US, _INSERT_PER_RUN_US, _INSERT_PER_KB_US = 300_000, 120, 40
 # The time allowed for publishing and recording each run, beyond the usual grace.
 _SEND_PER_RUN_US = 50
-# From this many runs on, two transactions work side by side.
-_FEWEST_FOR_TWO = 20_000
+# A burst that takes longer than this to insert is shared between two transactions, which work side by side.
+_MOST_FOR_ONE_US = 2 * SECOND_US
 # The server ends a transaction that falls silent for a second or more.
 _KEEP_ALIVE_S = 0.25
 _FIRST_PAGE, _MOST_PAGE_BYTES = 100, 16_000_000
@@ -109,7 +109,7 @@ class Burst:
 
     def start(self) -> None:
         batches, self._batches = [batch for batch in self._batches if batch.firings], []
-        is_large = sum(len(batch.firings) for batch in batches) >= _FEWEST_FOR_TWO
+        is_large = self._commit_us - self._insert_us > _MOST_FOR_ONE_US
         half = len(batches) // 2 if is_large and not self._has_one_writer else 0
         shares = [share for share in (batches[:half], batches[half:]) if share]
         self._threads = [self._runtime.start_thread(partial(self._run, share), "burst") for share in shares]
