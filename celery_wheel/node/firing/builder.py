@@ -1,7 +1,6 @@
 """Has Celery build the messages of a firing, by way of the beat class, so that its overrides and patches apply."""
 
 import threading
-import time  # noqa: F401 - until the simulation no longer patches it
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
