@@ -49,7 +49,7 @@ def candidates(
     if reserved is not None:
         query = query.where((table.c.rank < reserved.rank) | (table.c.next_check_us < reserved.from_us))
     values = {"namespace": database.namespace, "until_us": until_us, "offset": rows.start, "limit": len(rows)}
-    return [(key, partition) for key, partition in connection.execute(query, values)]
+    return [(row[0], row[1]) for row in connection.execute(query, values).all()]
 
 
 def soonest(connection: Connection, database: Database, table: Table, limit: int) -> list[tuple[int, str]]:
@@ -60,12 +60,21 @@ def soonest(connection: Connection, database: Database, table: Table, limit: int
 
 def due_in(table: Table, scope: Scope, *columns: Any, until: Any = _UNTIL) -> Query:
     """Select from the rows that are due by `until_us`. That and `namespace` are parameters."""
-    query = using(select(*columns), table, "look").where(
+    query = using(select(*columns, *range_stop(table)), table, "look").where(
         table.c.rank.bool_op("IN")(_listed(range(scope.ranks))),
         table.c.namespace == bindparam("namespace"),
         table.c.next_check_us <= until,
     )
     return scope.narrow(query, table)
+
+
+def range_stop(table: Table) -> list[Any]:
+    """Return the columns to add to a search of an index, so that InnoDB stops at the end of its range.
+
+    When the index alone can answer, MariaDB looks for the range's end only among the rows that it may see. It would
+    then read through all the runs that a burst has inserted and not committed. Any column outside the index cures it.
+    """
+    return [runs.c.attempt] if table is runs else []
 
 
 @cache

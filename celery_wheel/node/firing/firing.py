@@ -74,6 +74,9 @@ class RankedQueue:
     def __len__(self) -> int:
         return sum(map(len, self._ranks))
 
+    def __bool__(self) -> bool:
+        return any(self._ranks)
+
     def extend(self, firings: Iterable[Firing]) -> None:
         for firing in firings:
             self._ranks[firing.run.rank].append(firing)

@@ -37,7 +37,7 @@ _MOST_FOR_ONE_US = 2 * SECOND_US
 # The server ends a transaction that falls silent for a second or more.
 _KEEP_ALIVE_S = 0.25
 _FIRST_PAGE, _MOST_PAGE_BYTES = 100, 16_000_000
-_BYTES_PER_FIRING, _COPIES_OF_ARGUMENTS = 3000, 4
+_BYTES_PER_FIRING, _COPIES_OF_ARGUMENTS = 4500, 4
 
 
 class _GivenUpError(Exception):

@@ -18,7 +18,7 @@ _LOOK_EVERY_US = 3 * SECOND_US
 _NEAREST_US = 1_500_000
 _PREPARE_PER_SCHEDULE_US = 800
 # Past these, the rest of a burst or a further one is left to ordinary commits.
-_MOST_BYTES, _MOST_BURSTS = 512_000_000, 8
+_MOST_BYTES, _MOST_BURSTS = 600_000_000, 8
 
 
 class BurstPreparer(Service):
