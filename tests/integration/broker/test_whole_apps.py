@@ -60,7 +60,7 @@ def test_nodes_sit_out_an_alarm_on_one_connection_and_repeat_nothing(closing, pr
     )
     watcher, nodes = watch(server.url), [project.beat(), project.beat()]
     for node in nodes:
-        node.wait_for_log("This node owns 128 ")
+        node.wait_for_log("beat: Starting")
     watcher.wait(len(watcher.messages) + 2)
     with server.memory_alarm():
         wait_for(server.blocked_connections)
