@@ -102,18 +102,6 @@ class Context:
                     install_routing(self.app, self.settings)
                 self._is_on = True
 
-    def __getattr__(self, name: str) -> Any:
-        # Until the callers have moved to `interception` and `shared`.
-        if name not in ("switch_on", "switch_on_at_first_send", "diversion"):
-            raise AttributeError(name)
-        from celery_wheel import interception
-
-        if name == "diversion":
-            from celery_wheel.runs.delays.countdowns import Diversion
-
-            return self.shared(Diversion)
-        return lambda: getattr(interception, name)(self)
-
 
 def default_file(schedule_filename: str) -> Path:
     """Return the store's path while `wheel_url` is unset, beside the file that beat itself would keep."""

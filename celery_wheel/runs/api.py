@@ -19,9 +19,7 @@ from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.runs.rules.endings import may_be_replayed
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.rules.search import Position, Search
-from celery_wheel.runs.rules.search import position_of as position_of
-from celery_wheel.runs.rules.search import states_of as states_of
+from celery_wheel.runs.rules.search import Position, Search, position_of, states_of
 from celery_wheel.runs.rules.states import FINISHED, RUN_STATES, RunState
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import history, paging
@@ -49,11 +47,7 @@ class SeenRun(Protocol):
 class Runs:
     """Reads and replays the runs of schedules, delays and workflow steps."""
 
-    def __init__(self, context: Context, replay: Replay | None = None) -> None:
-        if replay is None:
-            from celery_wheel.workflows.sql import lifecycle
-
-            replay = lifecycle.replay
+    def __init__(self, context: Context, replay: Replay) -> None:
         self._context, self._replay_locked = context, replay
 
     def get(self, id: str) -> Run:

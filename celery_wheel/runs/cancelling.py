@@ -227,14 +227,3 @@ def _was_cancelled(found: Sequence[RunRecord], force: bool) -> bool:
     if last is None or last.state != "cancelled":
         return False
     return force or (last.started_us is None and last.sent_us is None)
-
-
-def __getattr__(name: str) -> Any:
-    # Until the callers have moved to `interception`.
-    from celery_wheel import interception
-
-    if name == "cancel":
-        return lambda context, *args: interception.canceller(context).cancel(*args)
-    if name in ("revoke", "try_to_revoke"):
-        return getattr(interception, name)
-    raise AttributeError(name)

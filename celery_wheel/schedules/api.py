@@ -24,7 +24,7 @@ from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import rows
 from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import PAUSED, Application, Progressed, refuse_if_read_only
+from celery_wheel.schedules.applying import PAUSED, Application, refuse_if_read_only
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import DISABLED_NOTE
 from celery_wheel.schedules.rules.keywords import ScheduleKeywords, UpdateKeywords, check_group
@@ -32,6 +32,7 @@ from celery_wheel.schedules.rules.occurrences import backfill_runs, runs_by_hand
 from celery_wheel.schedules.rules.stored import SCHEDULE_STATES, Draft, ScheduleState, StoredSchedule
 from celery_wheel.schedules.schedule import Changes, Schedule
 from celery_wheel.schedules.sql import RacedError, ScheduleFilter
+from celery_wheel.schedules.syncing import Progressed
 from celery_wheel.schedules.updating import check_version, try_update
 
 T = TypeVar("T")
@@ -43,7 +44,11 @@ _RACE_TRIES = 10
 
 
 class Schedules:
-    """When a change has returned, what it withdrew is never sent, bar a run due within the next second."""
+    """Defines and manages schedules.
+
+    Once a change has returned, what it withdrew is never sent, bar a run due within the next second. Every method
+    raises `NotFoundError` for a name that is not stored.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -61,7 +66,7 @@ class Schedules:
     def create(
         self, name: str, task: Any = None, schedule: Any = None, **keywords: Unpack[ScheduleKeywords]
     ) -> Schedule:
-        """As `put`, but raises `ConflictError` if the name is taken."""
+        """Create a schedule as `put` does, but raise `ConflictError` if the name is taken."""
         (draft,) = self._drafts([{"name": name, "task": task, "schedule": schedule, **keywords}])
         database = self._database_of(name)
         new = StoredSchedule.create(draft, now_us := database.now_us())
@@ -87,7 +92,7 @@ class Schedules:
     def put_many(
         self, definitions: Definitions, *, dry_run: bool = False, progressed: Progressed | None = None
     ) -> Changes:
-        """Each is a mapping of the arguments of `put`. If any is refused, nothing changes."""
+        """Put many schedules, each a mapping of the arguments of `put`. If any is refused, nothing changes."""
         return self.apply(self._drafts(definitions), dry_run=dry_run, progressed=progressed)
 
     def sync(
@@ -122,13 +127,13 @@ class Schedules:
         progressed: Progressed | None = None,
         also: Callable[[Connection, Database], object] | None = None,
     ) -> Changes:
-        """For callers that have used a `Drafter` themselves. `progressed` is told of each further number done.
+        """Store what a `Drafter` has checked already.
 
-        `also` is done last in the same transaction, on every database.
+        `progressed` is told of each further number done. `also` is done last in each database's transaction.
         """
         store = self._context.store
         names = _distinct_names(drafts)
-        shares = store.spread(drafts, lambda draft: partition_of(draft.definition.name))
+        shares = store.spread(drafts, lambda draft: partition_of(draft.name))
         store.now_us()
 
         def share(connection: Connection, database: Database) -> Changes:
@@ -152,7 +157,7 @@ class Schedules:
         return attempt()
 
     def get(self, name: str) -> Schedule:
-        """Raises `NotFoundError`, as every method here does for a name that is not stored."""
+        """Return a schedule as it stands now."""
         database = self._database_of(name)
         found = database.execute(lambda connection: schedules.load(connection, database, [name]))
         return Schedule(self._one(name, found), database.clock.now_us())
@@ -169,9 +174,10 @@ class Schedules:
         limit: int | None = None,
         most_read: int | None = None,
     ) -> Page[Schedule]:
-        """In the order of their names. `contains` ignores case, and unlike the others has no index to use.
+        """Return schedules in the order of their names.
 
-        With `most_read` it reads only so many names of each database. A page may then be short, yet have a `next`.
+        `contains` ignores case, and unlike the other filters has no index to use. With `most_read` it
+        reads only so many names of each database. A page may then be short, yet have a `next`.
         """
         if state not in (None, *SCHEDULE_STATES):
             raise InvalidError(
@@ -197,21 +203,40 @@ class Schedules:
         return page
 
     def scan(self, /, **filters: Any) -> Iterator[Schedule]:
-        """Like `list`, but reads a page at a time as it is iterated."""
+        """Iterate over what `list` would return, reading a page at a time."""
         page = self.list(limit=CHUNK, **filters)
         yield from page
         while page.next:
             yield from (page := self.list(limit=CHUNK, after=page.next, **filters))
 
     def pause(self, name: str, note: str = "") -> Schedule:
-        """Also cancels what a backfill has not yet sent. The pause outlives edits and deploys."""
+        """Stop a schedule, and cancel the runs that it has not sent. The pause outlives edits and deploys."""
         if not isinstance(note, str):
             raise InvalidError(f"note must be text, not {note!r}.", "note")
-        return self._change(name, lambda one, now_us: one.pause(clip(note), now_us), PAUSED)
+        database = self._database_of(name)
+        database.now_us()
+
+        def pause(connection: Connection) -> builtins.list[Schedule]:
+            now_us = database.clock.now_us()
+            stored, has_unsent = schedules.lock_with_unsent(connection, database, name, now_us)
+            if has_unsent:
+                outcomes.withdraw(connection, database, [name], now_us, PAUSED)
+            return [
+                self._saved(connection, database, one, one.pause(clip(note), now_us), now_us)
+                for one in stored
+            ]
+
+        return self._one(name, database.transact(pause))
 
     def resume(self, name: str) -> Schedule:
-        """What fell due during the pause is counted as skipped."""
-        return self._change(name, StoredSchedule.resume)
+        """Let a paused schedule fire again. What fell due during the pause is counted as skipped."""
+
+        def resume(
+            connection: Connection, database: Database, stored: StoredSchedule, now_us: int
+        ) -> Schedule:
+            return self._saved(connection, database, stored, stored.resume(now_us), now_us)
+
+        return self._holding(name, resume)
 
     def delete(self, name: str, *, if_version: str | None = None) -> None:
         """Delete a schedule, and cancel the runs that it has not sent. `if_version` is as in `update`."""
@@ -258,26 +283,22 @@ class Schedules:
         self._context.store  # noqa: B018 - without one, that is the error to report
         return [*map(Drafter(self._context).draft, definitions)]
 
-    def _change(
+    def _saved(
         self,
-        name: str,
-        changed: Callable[[StoredSchedule, int], StoredSchedule],
-        withdrawal: str | None = None,
+        connection: Connection,
+        database: Database,
+        old: StoredSchedule,
+        new: StoredSchedule,
+        now_us: int,
     ) -> Schedule:
-        def change(
-            connection: Connection, database: Database, stored: StoredSchedule, now_us: int
-        ) -> Schedule:
-            if (new := changed(stored, now_us)) is not stored:
-                if stored.note == DISABLED_NOTE and self._context.settings.follow:
-                    raise ConflictError(
-                        f"Schedule {name!r} is disabled in django-celery-beat. Enable it there."
-                    )
-                schedules.save(connection, database, [new], now_us)
-            if withdrawal:
-                outcomes.withdraw(connection, database, [name], now_us, withdrawal)
-            return Schedule(new, now_us)
-
-        return self._holding(name, change)
+        """Store a pause or a resume, and return the schedule as it now is."""
+        if new is not old:
+            if old.note == DISABLED_NOTE and self._context.settings.follow:
+                raise ConflictError(
+                    f"Schedule {old.name!r} is disabled in django-celery-beat. Enable it there."
+                )
+            schedules.save(connection, database, [new], now_us)
+        return Schedule(new, now_us)
 
     def _holding(self, name: str, work: Callable[[Connection, Database, StoredSchedule, int], T]) -> T:
         """Work on one schedule in a transaction, while nothing else can change or fire it."""
@@ -309,7 +330,7 @@ def _readable(stored: StoredSchedule) -> StoredSchedule:
 def _distinct_names(drafts: Iterable[Draft]) -> set[str]:
     names = set()
     for draft in drafts:
-        if (name := draft.definition.name) in names:
+        if (name := draft.name) in names:
             raise InvalidError(f"Schedule {name!r} is defined twice. Rename or remove one.", "name")
         names.add(name)
     return names

@@ -48,6 +48,8 @@ class RacedError(StoreError):
 
 @dataclass(frozen=True)
 class ScheduleFilter:
+    """What a list of schedules is narrowed by."""
+
     state: ScheduleState | None = None
     group: str | None = None
     task: str | None = None
@@ -62,7 +64,7 @@ def load(connection: Connection, database: Database, names: Sequence[str]) -> li
 
 
 def load_sorted(connection: Connection, database: Database, names: Sequence[str]) -> list[StoredSchedule]:
-    """Like `load`. Looking up many sorted names costs more than listing their range, if that holds few."""
+    """Load schedules by sorted names. Listing their range first is quicker, if few of them are stored."""
     if len(names) > 100:
         within = select(schedules.c.name).where(
             database.holds(schedules), schedules.c.name.between(names[0], names[-1])
@@ -77,8 +79,18 @@ def lock(connection: Connection, database: Database, names: Sequence[str]) -> li
     return _by_name(connection, _LOCKED, sorted(names), namespace=database.namespace)
 
 
+def lock_with_unsent(
+    connection: Connection, database: Database, name: str, now_us: int
+) -> tuple[list[StoredSchedule], bool]:
+    """Lock one schedule, and find in the same round trip whether it has runs that it has yet to send."""
+    has_unsent = unsent_runs(database, now_us).where(runs.c.schedule == name).exists().label("has_unsent")
+    values = {"names": [name], "namespace": database.namespace}
+    found = connection.execute(_LOCKED.add_columns(has_unsent), values).all()
+    return _read(found), any(row.has_unsent for row in found)
+
+
 def lock_group(connection: Connection, database: Database, group: str) -> None:
-    """Its schedules' own locks would not do, since those that another is creating cannot be seen yet."""
+    """Lock a group. Its schedules' locks would not do, since those that another is creating cannot be seen."""
     insert_rows(connection, groups, [{"name": group}], namespace=database.namespace)
     connection.execute(select(groups).where(database.holds(groups), groups.c.name == group).with_for_update())
 
@@ -86,14 +98,14 @@ def lock_group(connection: Connection, database: Database, group: str) -> None:
 def lock_due(
     connection: Connection, database: Database, names: Sequence[str], until_us: int
 ) -> list[StoredSchedule]:
-    """Passes over those that another transaction is changing."""
+    """Lock those that are due. Passes over those that another transaction is changing."""
     return _by_name(connection, _DUE, names, namespace=database.namespace, until_us=until_us)
 
 
 def page(
     connection: Connection, database: Database, where: ScheduleFilter, after: str | None, limit: int
 ) -> list[StoredSchedule]:
-    """In the order of their names."""
+    """Read one page, in the order of the names."""
     query = _matching(_SELECT, where, after).limit(limit)
     return _read(connection.execute(query, {"namespace": database.namespace}))
 
@@ -101,7 +113,7 @@ def page(
 def nth_name(
     connection: Connection, database: Database, where: ScheduleFilter, after: str | None, count: int
 ) -> list[str]:
-    """The name with which a page of `count` would end, if there are so many."""
+    """Find the name with which a page of `count` would end, if there are so many."""
     query = _matching(select(schedules.c.name).where(database.holds(schedules)), where, after)
     return list(connection.scalars(query.offset(count - 1).limit(1)))
 
@@ -130,7 +142,7 @@ def names_in(connection: Connection, database: Database, group: str, needing_cod
 
 
 def names_around(connection: Connection, database: Database, name: str) -> list[str]:
-    """Where a misspelt name's original is likely to be."""
+    """List the names that sort near one, among which a misspelt name's original is likely to be."""
     column = schedules.c.name
     query = using(select(column), schedules).where(database.holds(schedules)).limit(40)
     before, after = (

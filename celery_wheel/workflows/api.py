@@ -1,18 +1,14 @@
 """`wheel.workflows`: graphs of tasks, and their runs."""
 
 import builtins
-import random
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
-from types import SimpleNamespace
 from typing import Any
 
-from sqlalchemy import Connection, Row
+from sqlalchemy import Connection
 
 from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError, suggest
-from celery_wheel.base.ids import PARTITIONS, partition_of, partition_of_run, run_id
+from celery_wheel.base.ids import partition_of_run
 from celery_wheel.base.instants import optional_us
 from celery_wheel.base.page import Page, check_limit
 from celery_wheel.base.text import check_name
@@ -22,32 +18,31 @@ from celery_wheel.db.database import Database
 from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.rules.search import Position, Search, position_of, states_of
 from celery_wheel.runs.run import Run
-from celery_wheel.runs.sql import endings, history, keys, paging
-from celery_wheel.runs.sql.transactions import Transaction
+from celery_wheel.runs.sql import endings, history, paging
 from celery_wheel.schedules.drafting import Drafter
-from celery_wheel.schedules.rules.definition import CODE_GROUP, Call, to_json
 from celery_wheel.schedules.rules.keywords import check_group
 from celery_wheel.store import schema
-from celery_wheel.workflows.applying import WorkflowChanges, delete_workflow, refuse_if_in_code
+from celery_wheel.workflows.applying import WorkflowChanges, WorkflowSync, refuse_if_in_this_code
 from celery_wheel.workflows.drafting import draft_workflow, require_url
-from celery_wheel.workflows.rules.graphs import read_graph
 from celery_wheel.workflows.rules.keywords import Steps
 from celery_wheel.workflows.rules.progress import WORKFLOW_STATES, Flow, WorkflowState, step_run_id
-from celery_wheel.workflows.sql import definitions as workflows
-from celery_wheel.workflows.sql import lifecycle, workflow_runs
-from celery_wheel.workflows.sql.advancing import Advancer, KeyTakenError, Start
-from celery_wheel.workflows.sql.definitions import StoredWorkflow
-from celery_wheel.workflows.steps import no_run, offer, read_results
-from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun, first_run_ids
+from celery_wheel.workflows.sql import definitions, lifecycle, workflow_runs
+from celery_wheel.workflows.sql.advancing import Advancer
+from celery_wheel.workflows.starting import Starter
+from celery_wheel.workflows.steps import no_run, read_results
+from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun
 
 
 class Workflows:
-    """Every method raises `NotFoundError` for a name or an id that is not stored."""
+    """Defines workflows and manages their runs.
+
+    Every method raises `NotFoundError` for a name or an id that is not stored.
+    """
 
     def __init__(self, context: Context) -> None:
         require_url(context)
         self._context, self._store = context, context.store
-        self._stored_from_code: set[str] = set()
+        self._starter = Starter(context)
 
     def put(self, name: str, steps: Steps, *, group: str | None = None) -> Workflow:
         """Create a workflow or give it a new version. An identical put changes nothing."""
@@ -60,66 +55,39 @@ class Workflows:
         return changes.stored[name]
 
     def get(self, name: str) -> Workflow:
-        return Workflow.from_row(self._load(self._store.of_name(check_name(name)), name))
+        """Return the present version of a workflow."""
+        database = self._store.of_name(check_name(name))
+        return Workflow.from_row(
+            database.execute(lambda connection: definitions.get(connection, database, name))
+        )
 
     def list(self) -> builtins.list[Workflow]:
-        """In the order of their names."""
+        """Return every workflow, in the order of their names."""
         database = self._store.databases[0]
-        found = database.execute(lambda connection: workflows.load(connection, database))
+        found = database.execute(lambda connection: definitions.load(connection, database))
         return [Workflow.from_row(one) for one in found.values()]
 
     def delete(self, name: str) -> None:
-        """Its runs go on. It is refused while a schedule starts the workflow."""
-        refuse_if_in_code(self._context, self.get(name).name)
-        self._store.transact(self._store.databases, lambda c, database: delete_workflow(c, database, name))
+        """Delete a workflow, whose runs go on. It is refused while a schedule starts the workflow."""
+        refuse_if_in_this_code(self._context, self.get(name).name)
+        self._store.transact(
+            self._store.databases, lambda sql, database: WorkflowSync(sql, database).delete_named(name)
+        )
 
     def start(
         self, name: str, kwargs: Mapping[str, Any] | None = None, *, key: str | None = None
     ) -> WorkflowRun:
-        """If a run of this workflow in the history has the `key`, that one is returned and nothing starts."""
+        """Start a run. If one in the history has this workflow and `key`, it is returned and nothing starts."""
         with fail_fast():
-            input, store = Call.of(kwargs=kwargs).kwargs, self._store
-            text = to_json(input, "kwargs")
-            self._store_from_code(check_name(name))
-            partition = random.SystemRandom().randrange(PARTITIONS)
-            if key is not None:
-                partition = partition_of(f"{name}\n{check_name(key, 'key')}")
-            database = store.of_partition(partition)
-            workflow, now_us = self._load(database, name), database.now_us()
-            self._check_input(workflow, input)
-            start = Start(workflow, run_id(now_us, partition), text, now_us, key)
-
-            def begin(connection: Connection) -> WorkflowRun:
-                if key is not None and (tx := Transaction.on(connection, database)).locks_gaps:
-                    keys.lock(tx, [f"{name}\n{key}"])
-                    if tx.is_callers:
-                        # An insert that met the key would lock its neighbours until the caller commits.
-                        with tx.searching() as searching:
-                            if found := find(searching):
-                                return found[0]
-                advancer = Advancer(connection, database, now_us)
-                advancer.start(start)
-                advancer.write()
-                row = SimpleNamespace(**advancer.new_row(start.id))
-                return replace(WorkflowRun.from_row(row, {run.id: run for run in advancer.begun}), began=True)
-
-            def find(connection: Connection) -> builtins.list[WorkflowRun]:
-                row = workflow_runs.by_key(connection, database, name, key or "")
-                return _shown(connection, database, [] if row is None else [row])
-
-            while True:
-                with suppress(KeyTakenError):
-                    return database.transact(begin)
-                # The run that had the key may have been pruned this instant.
-                if found := database.execute(find):
-                    return found[0]
+            return self._starter.start(name, kwargs, key)
 
     def get_run(self, id: str) -> WorkflowRun:
+        """Return a run and its steps as they stand now."""
         database = self._database_of(id)
         with database.connect() as connection:
             if (row := workflow_runs.by_id(connection, database, id)) is None:
                 raise no_run(id)
-            return _shown(connection, database, [row])[0]
+            return workflow_runs.with_steps(connection, database, [row])[0]
 
     def list_runs(
         self,
@@ -131,7 +99,7 @@ class Workflows:
         after: str | None = None,
         limit: int = 100,
     ) -> Page[WorkflowRun]:
-        """One page, by creation time, the latest first. `since` and `until` are inclusive."""
+        """Return one page of runs by creation time, the latest first. `since` and `until` are inclusive."""
         search = Search(
             states_of(state, WORKFLOW_STATES),
             {} if workflow is None else {"workflow": check_name(workflow, "workflow")},
@@ -143,13 +111,13 @@ class Workflows:
 
         def read(connection: Connection, database: Database) -> builtins.list[WorkflowRun]:
             rows = paging.page(connection, database, schema.workflow_runs, search, most)
-            return _shown(connection, database, rows)
+            return workflow_runs.with_steps(connection, database, rows)
 
         found = sorted(self._store.gather(read), key=lambda run: (run.created_at, run.id), reverse=True)
         return Page.of(found, limit, lambda run: Position.text_of(run.created_at, run.id))
 
     def cancel(self, id: str) -> WorkflowRun:
-        """No further step starts. Those that are running are stopped, where the pool allows."""
+        """Cancel a run, so that no further step starts. Those that are running are stopped, where the pool allows."""
 
         def cancel(advance: Advancer, flow: Flow) -> None:
             if flow.state in ("succeeded", "failed"):
@@ -173,7 +141,7 @@ class Workflows:
         return self._change(id, resume)
 
     def step_runs(self, id: str, step: str, *, after: str | None = None, limit: int = 100) -> Page[Run]:
-        """The run of a step, or one page of those of its shards, in their order."""
+        """Return the run of a step, or one page of those of its shards, in their order."""
         if after is not None and not (str(after).isdecimal() and len(str(after)) < 10):
             raise InvalidError(f"after is {after!r}, but must be the `next` of an earlier page.", "after")
         shards, database = self._step(id, step).shards, self._database_of(id)
@@ -184,7 +152,7 @@ class Workflows:
         return Page.of([Run.from_row(row) for row in rows], limit, lambda run: str(run.shard))
 
     def result(self, id: str, step: str) -> Any:
-        """What a step returned, or for a sharded one a list of what each shard did."""
+        """Return what a step returned, or for a sharded one a list of what each shard did."""
         if (found := self._step(id, step)).state != "succeeded":
             raise ConflictError(
                 f"Step {step!r} of workflow run {id} has no result: its state is {found.state}."
@@ -213,51 +181,7 @@ class Workflows:
         announce(database.transact(held))
         return self.get_run(id)
 
-    def _check_input(self, workflow: StoredWorkflow, input: Mapping[str, Any]) -> None:
-        """So that a missing argument is found now, and not when its step is reached."""
-        app = self._context.app
-        for step in read_graph(workflow.graph).values():
-            if step.task in app.tasks:
-                call = Call.from_text(step.call)
-                kwargs = offer(app, step.task, call, input, dict.fromkeys(step.needs), dict)
-                try:
-                    Drafter(self._context).check_task(step.task, call._replace(kwargs=kwargs))
-                except InvalidError as error:
-                    raise InvalidError(
-                        f"Workflow {workflow.name!r}: step {step.name!r}: {error}", "kwargs"
-                    ) from None
-
-    def _store_from_code(self, name: str) -> None:
-        """The process that started last is the authority, so one that outlives a deploy changes nothing."""
-        context = self._context
-        if name not in context.workflows or name in self._stored_from_code:
-            return
-        draft = draft_workflow(Drafter(context), name, context.workflows[name], CODE_GROUP)
-        started_us = self._store.now_us() - (context.clock.local_us() - context.made_local_us)
-
-        def store(connection: Connection, database: Database) -> None:
-            old = workflows.load(connection, database, [name], lock=True).get(name)
-            if old is None or old.group != CODE_GROUP or old.changed_us < started_us:
-                workflows.save(connection, database, [draft], started_us)
-
-        self._store.transact(self._store.databases, store)
-        self._stored_from_code.add(name)
-
-    def _load(self, database: Database, name: str) -> StoredWorkflow:
-        with database.connect() as connection:
-            if found := workflows.load(connection, database, [name]):
-                return found[name]
-            raise NotFoundError(
-                f"There is no workflow {name!r}.{suggest(name, workflows.load(connection, database))}"
-            )
-
     def _database_of(self, id: str) -> Database:
         if (partition := partition_of_run(check_name(id, "id"))) is None:
             raise no_run(id)
         return self._store.of_partition(partition)
-
-
-def _shown(connection: Connection, database: Database, rows: Sequence[Row[Any]]) -> list[WorkflowRun]:
-    ids = [id for row in rows for id in first_run_ids(row)]
-    first_runs = {run.id: run for run in history.by_id(connection, database, ids)}
-    return [WorkflowRun.from_row(row, first_runs) for row in rows]

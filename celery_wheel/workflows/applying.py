@@ -1,4 +1,4 @@
-"""Making the stored workflows agree with a set of drafts."""
+"""Makes the stored workflows agree with a set of drafts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,14 +10,62 @@ from celery_wheel.base.errors import ConflictError
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.schedules.rules.definition import CODE_GROUP
+from celery_wheel.schedules.syncing import Sync, defined_in_code
 from celery_wheel.workflows.rules.graphs import WorkflowDraft
-from celery_wheel.workflows.sql import definitions as workflows
+from celery_wheel.workflows.sql import definitions
+from celery_wheel.workflows.sql.definitions import StoredWorkflow
 from celery_wheel.workflows.workflow import Workflow
+
+
+class WorkflowSync(Sync[WorkflowDraft, StoredWorkflow]):
+    """One database's share of a change to workflows."""
+
+    noun = "Workflow"
+
+    def delete_named(self, name: str) -> None:
+        """Delete one workflow, unless the code defines it or a schedule starts it."""
+        for stored in self._load([name], lock=True):
+            self._refuse_if_read_only(stored)
+            self.delete([stored])
+
+    def _load(self, names: Sequence[str], lock: bool) -> list[StoredWorkflow]:
+        return list(definitions.load(self.connection, self.database, names, lock).values())
+
+    def _names_in(self, group: str) -> list[str]:
+        return definitions.names_in(self.connection, self.database, group)
+
+    def _refuse_if_read_only(self, stored: StoredWorkflow) -> None:
+        if stored.group == CODE_GROUP:
+            raise defined_in_code(self.noun, stored.name)
+
+    def _create(self, draft: WorkflowDraft) -> StoredWorkflow:
+        return definitions.revised(None, draft, self.now_us)
+
+    def _edit(self, stored: StoredWorkflow, draft: WorkflowDraft) -> StoredWorkflow:
+        return definitions.revised(stored, draft, self.now_us)
+
+    def _save(
+        self, edits: Sequence[tuple[StoredWorkflow, StoredWorkflow]], created: Sequence[StoredWorkflow]
+    ) -> None:
+        changed = (*(new for _, new in edits), *created)
+        drafts = [WorkflowDraft(one.name, one.graph, one.group) for one in changed]
+        definitions.save(self.connection, self.database, drafts, self.now_us)
+
+    def _remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            if schedule := definitions.schedule_of(self.connection, self.database, name):
+                raise ConflictError(
+                    f"Workflow {name!r} is started by the schedule {schedule!r}. Delete that first."
+                )
+            definitions.remove(self.connection, self.database, name)
 
 
 @dataclass
 class WorkflowChanges:
-    """Call `apply` in a transaction on each database. `prune` is a group, whose other workflows are deleted."""
+    """A change to workflows, of which every database has a copy. Call `apply` in a transaction on each.
+
+    `prune` is a group, whose other workflows are deleted. Afterwards `names` and `stored` say what was done.
+    """
 
     context: Context
     drafts: Sequence[WorkflowDraft] = ()
@@ -31,47 +79,29 @@ class WorkflowChanges:
 
     @cached_property
     def _now_us(self) -> int:
-        """The same in every database, since any of them may be asked when a workflow changed."""
+        """The time of the change, which is the same in every database."""
         return self.context.clock.now_us()
 
     def apply(self, connection: Connection, database: Database) -> None:
-        kept, now_us = {draft.name for draft in self.drafts}, self._now_us
-        old = workflows.load(connection, database, None if self.prune else kept, lock=not self.dry_run)
-        drafts = [self._placed(draft, old.get(draft.name)) for draft in self.drafts]
-        new = {draft.name: workflows.revised(old.get(draft.name), draft, now_us) for draft in drafts}
-        deleted = [name for name, one in old.items() if one.group == self.prune and name not in kept]
-        if not self.dry_run:
-            workflows.save(connection, database, drafts, now_us)
-            for name in deleted:
-                delete_workflow(connection, database, name)
-        self.stored = {name: Workflow.from_row(one) for name, one in new.items()}
-        self.names = {
-            "created": [name for name in new if name not in old],
-            "updated": [name for name, one in new.items() if old.get(name, one) != one],
-            "deleted": deleted,
-            "unchanged": [name for name, one in new.items() if old.get(name) == one],
+        for draft in self.drafts:
+            refuse_if_in_this_code(self.context, draft.name)
+        sync = WorkflowSync(connection, database, self.dry_run, self.adopt)
+        sync.now_us = self._now_us
+        sync.put(self.drafts)
+        if self.prune is not None:
+            sync.prune(self.prune, {draft.name for draft in self.drafts})
+        updated = [new for _, new in sync.updated]
+        kinds = {
+            "created": sync.created,
+            "updated": updated,
+            "deleted": sync.deleted,
+            "unchanged": sync.unchanged,
         }
-
-    def _placed(self, draft: WorkflowDraft, old: workflows.StoredWorkflow | None) -> WorkflowDraft:
-        refuse_if_in_code(self.context, draft.name)
-        if old is None or old.group in (None, CODE_GROUP, draft.group):
-            return draft
-        if draft.group is not None and not self.adopt:
-            raise ConflictError(
-                f"Workflow {draft.name!r} belongs to the group {old.group!r}, not {draft.group!r}. "
-                "Choose another name, or move it here with the option adopt."
-            )
-        return draft._replace(group=draft.group or old.group)
+        self.names = {kind: [one.name for one in some] for kind, some in kinds.items()}
+        self.stored = {one.name: Workflow.from_row(one) for one in (*sync.created, *updated, *sync.unchanged)}
 
 
-def delete_workflow(connection: Connection, database: Database, name: str) -> None:
-    if schedule := workflows.schedule_of(connection, database, name):
-        raise ConflictError(f"Workflow {name!r} is started by the schedule {schedule!r}. Delete that first.")
-    workflows.remove(connection, database, name)
-
-
-def refuse_if_in_code(context: Context, name: str) -> None:
+def refuse_if_in_this_code(context: Context, name: str) -> None:
+    """Refuse a change to a workflow that this process defines in code, even if that is not stored yet."""
     if name in context.workflows:
-        raise ConflictError(
-            f"Workflow {name!r} is defined in code, so only a deploy can change or delete it."
-        )
+        raise defined_in_code(WorkflowSync.noun, name)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from kombu.utils import json as kombu_json
 
 from celery_wheel.base.instants import SECOND_US, optional_datetime, to_datetime
-from celery_wheel.schedules.rules.definition import Call
+from celery_wheel.runs.rules.call import Call
 from celery_wheel.workflows.rules.graphs import Step, read_graph
 from celery_wheel.workflows.rules.progress import Tally, WorkflowState, read_tallies, step_run_id
 

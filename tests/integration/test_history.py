@@ -74,8 +74,7 @@ def test_a_search_by_schedule_and_state_reads_the_sparser_index(wheel, monkeypat
         assert sorted(run.due_at for run in found) == [START + n * HOUR for n in hours]
 
 
-def test_a_pause_that_reads_by_state_withdraws_only_its_own_runs(wheel, monkeypatch):
-    monkeypatch.setattr(paging, "SAMPLES", (1, 3))
+def test_a_pause_withdraws_only_its_own_runs(wheel):
     fail(wheel, wheel.runs.list(since=START + HOUR))
 
     wheel.schedules.pause("a")

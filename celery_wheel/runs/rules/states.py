@@ -1,6 +1,6 @@
 """A run's states, and the headers that tie a message to its run."""
 
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Literal, get_args
 
 from celery_wheel.base.instants import SECOND_US
 
@@ -28,18 +28,3 @@ SCHEDULE_HEADER = "periodic_task_name"
 SHARD_HEADER = "wheel_shard"
 # The workflow, its run, the step, and the schedule that started it.
 STEP_HEADER = "wheel_step"
-
-
-if TYPE_CHECKING:
-    from celery_wheel.runs.rules import record
-
-    Sendable = record.RunRecord
-else:
-
-    def __getattr__(name: str) -> Any:
-        """`Sendable` is replaced by `RunRecord`."""
-        if name != "Sendable":
-            raise AttributeError(name)
-        from celery_wheel.runs.rules.record import RunRecord
-
-        return RunRecord

@@ -7,7 +7,7 @@ Schedules and workflows act on those ends, and this package knows nothing of the
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, exists, update
 
@@ -40,6 +40,7 @@ _SUCCEED_PLAINLY = MoveStatement(
     runs.c.workflow_run.is_(None),
     runs.c.exclusive.is_(None),
     ~_HAS_FAILURES_TO_RESET,
+    skip_locked=True,
     retried=0,
     error=None,
 )
@@ -139,12 +140,3 @@ def _policy(text: str) -> RunPolicy:
         return read_run_policy(text)
     except CORRUPT_ROW_ERRORS:
         return read_run_policy("{}")
-
-
-def __getattr__(name: str) -> Any:
-    """`end` and `end_runs` have moved to `workflows.sql.lifecycle`."""
-    if name not in ("end", "end_runs"):
-        raise AttributeError(name)
-    from celery_wheel.workflows.sql import lifecycle
-
-    return getattr(lifecycle, name)

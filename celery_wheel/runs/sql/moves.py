@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, literal_column, update
+from sqlalchemy import ColumnElement, Connection, bindparam, literal_column, select, text, update
 
 from celery_wheel.db.bulk import update_rows
 from celery_wheel.db.database import Database
@@ -13,24 +13,43 @@ from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sql.rows import IS_LISTED
 from celery_wheel.store.schema import runs
 
+_UNLOCKED = select(runs.c.id).where(IS_LISTED).with_for_update(skip_locked=True).correlate(None)
+# MySQL cannot select from the table that it updates. It can join to it, and must be told to read this side first.
+_UNLOCKED_FIRST = text(
+    f"(SELECT id AS free_id FROM {runs.name} FORCE INDEX (PRIMARY) WHERE id IN :ids AND namespace = :space "
+    "FOR UPDATE SKIP LOCKED) AS free STRAIGHT_JOIN"
+).bindparams(bindparam("ids", expanding=True))
+
 
 class MoveStatement:
     """One update that makes a move on many runs, and passes over those whose state does not allow it.
 
-    Make it once, at import. `conditions` narrow it further, and `values` are set along with the state.
+    Make it once, at import. `conditions` narrow it further, and `values` are set along with the state. With
+    `skip_locked` it also passes over runs that another transaction has locked, in place of waiting for them.
     """
 
-    def __init__(self, move: Move, *conditions: ColumnElement[bool], **values: Any) -> None:
+    def __init__(
+        self, move: Move, *conditions: ColumnElement[bool], skip_locked: bool = False, **values: Any
+    ) -> None:
         # As literals, which SQLAlchemy need not expand again at each call.
         is_allowed = runs.c.state.in_([literal_column(f"'{state}'") for state in move.sources])
-        statement = using(update(runs), runs).where(IS_LISTED, is_allowed, *conditions)
-        self._statement = statement.values(**values, state=literal_column(f"'{move.target}'"))
+        statement = using(update(runs), runs).where(is_allowed, *conditions)
+        statement = statement.values(**values, state=literal_column(f"'{move.target}'"))
+        self._statement = self._in_mysql = statement.where(IS_LISTED)
+        if skip_locked:
+            self._statement = statement.where(runs.c.id.in_(_UNLOCKED))
+            self._in_mysql = statement.prefix_with(_UNLOCKED_FIRST).where(
+                runs.c.id == literal_column("free_id")
+            )
 
     def apply(self, connection: Connection, database: Database, ids: Iterable[str], **parameters: Any) -> int:
         """Move these runs, and return how many moved. A parameter that is named for a column sets it."""
+        if "state" in parameters:
+            raise ValueError("A run's state is set only by its move.")
         parameters["space"] = database.namespace
+        statement = self._in_mysql if connection.dialect.name in ("mysql", "mariadb") else self._statement
         return sum(
-            connection.execute(self._statement, {"ids": some, **parameters}).rowcount
+            connection.execute(statement, {"ids": some, **parameters}).rowcount
             for some in chunks(sorted(ids))
         )
 

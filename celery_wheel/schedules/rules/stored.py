@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple, get_args
 from celery_wheel.base.errors import CORRUPT_ROW_ERRORS as CORRUPT_ROW_ERRORS
 from celery_wheel.base.text import clip, describe_error
 from celery_wheel.calendars.exclusions.periods import Period
+from celery_wheel.runs.rules.call import Call
 from celery_wheel.runs.rules.policy import read_run_policy
-from celery_wheel.schedules.rules.definition import Call, Definition
+from celery_wheel.schedules.rules.definition import Definition
 from celery_wheel.schedules.rules.timetable import Progress, Timetable, read_timetable
 
 ScheduleState = Literal["active", "paused", "flagged", "finished", "retired"]
@@ -25,8 +26,17 @@ class Draft(NamedTuple):
     last_run_us: int | None = None
     run_count: int = 0
 
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    def in_group(self, group: str | None) -> "Draft":
+        return self._replace(group=group)
+
 
 class StoredSchedule(NamedTuple):
+    """A row of the schedules table. Each change returns a new one, or this very object if nothing changes."""
+
     definition: Definition
     progress: Progress
     group: str | None
@@ -47,6 +57,10 @@ class StoredSchedule(NamedTuple):
         return cls(draft.definition, progress, draft.group, now_us, now_us, "" if draft.paused else None)
 
     @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
     def timetable(self) -> Timetable:
         return _timetable_of(self.definition)
 
@@ -55,7 +69,7 @@ class StoredSchedule(NamedTuple):
         return self.note is not None
 
     def spoilage(self) -> str | None:
-        """Why its stored definition cannot be read, if it cannot."""
+        """Say why its stored definition cannot be read, or return None if it can."""
         try:
             _timetable_of(self.definition)
             Call.from_text(self.definition.call)
@@ -64,10 +78,10 @@ class StoredSchedule(NamedTuple):
         return None
 
     def standing(self, now_us: int) -> tuple[ScheduleState, int | None]:
-        """Its state, and when its owner must look at it."""
+        """Return its state, and when its owner must next look at it."""
         if self.retired_us is not None:
             return "retired", None
-        if self.note is not None:
+        if self.is_paused:
             return "paused", None
         try:
             timetable = self.timetable
@@ -79,7 +93,7 @@ class StoredSchedule(NamedTuple):
         )
 
     def edit(self, draft: Draft, now_us: int) -> "StoredSchedule":
-        """Returns this very object if nothing changes."""
+        """Give it a draft's definition and group, and pause or resume it if the draft says so."""
         edited = self
         if (self.definition, self.group, self.retired_us) != (draft.definition, draft.group, None):
             timetable = _timetable_of(draft.definition)
@@ -90,7 +104,7 @@ class StoredSchedule(NamedTuple):
             edited = StoredSchedule(
                 draft.definition, progress, draft.group, self.created_us, now_us, self.note
             )
-        if draft.paused is None or draft.paused == (self.note is not None):
+        if draft.paused is None or draft.paused == self.is_paused:
             return edited
         return edited.pause("", now_us) if draft.paused else edited.resume(now_us)
 
@@ -109,11 +123,11 @@ class StoredSchedule(NamedTuple):
         return self._replace(progress=self.timetable.follow(self.progress, last_run_us), changed_us=now_us)
 
     def pause(self, note: str, now_us: int) -> "StoredSchedule":
-        keeps_its_note = self.note is not None and note in ("", self.note)
+        keeps_its_note = self.is_paused and note in ("", self.note)
         return self if keeps_its_note else self._replace(note=note, changed_us=now_us)
 
     def resume(self, now_us: int) -> "StoredSchedule":
-        if self.note is None:
+        if not self.is_paused:
             return self
         try:
             progress = self.timetable.resume(self.progress, now_us)
@@ -139,6 +153,7 @@ class StoredSchedule(NamedTuple):
         )
 
     def rewind(self, now_us: int) -> "StoredSchedule":
+        """Come back from a future to which a wrong clock has led."""
         try:
             progress = self.timetable.rewind(self.progress, now_us)
         except CORRUPT_ROW_ERRORS:
@@ -146,6 +161,7 @@ class StoredSchedule(NamedTuple):
         return self if progress == self.progress else self._replace(progress=progress)
 
     def retire(self, now_us: int) -> "StoredSchedule":
+        """Stop an entry that has left the code, and keep its state in case it comes back."""
         return self if self.retired_us is not None else self._replace(retired_us=now_us, changed_us=now_us)
 
 

@@ -7,9 +7,6 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from celery_wheel.base.errors import InvalidError, suggest
-from celery_wheel.base.text import LONGEST_NAME, check_name
-from celery_wheel.runs.rules.record import task_of_workflow
-from celery_wheel.runs.rules.record import workflow_of as workflow_of
 
 MOST_STEPS = 500
 LARGEST_GRAPH_BYTES = 256_000
@@ -19,12 +16,12 @@ LARGEST_COPIES_BYTES = 100_000_000
 # With room for the HTTP task's reply, which grows as it is written as JSON.
 LARGEST_RESULT_BYTES = 3_000_000
 LARGEST_HANDOVER_BYTES = 8_000_000
-# Replaced by `task_of_workflow`.
-WORKFLOW_PREFIX = task_of_workflow("")
 _PASS_IDS = "Pass ids, and let the tasks load the data."
 
 
 class Step(NamedTuple):
+    """One step of a stored graph. The order of these fields is the stored form."""
+
     name: str
     task: str
     needs: tuple[str, ...]
@@ -44,9 +41,14 @@ class Step(NamedTuple):
 
 
 class WorkflowDraft(NamedTuple):
+    """A checked workflow on its way into the store."""
+
     name: str
     graph: str
     group: str | None = None
+
+    def in_group(self, group: str | None) -> "WorkflowDraft":
+        return self._replace(group=group)
 
 
 # Each step comes after those that it needs.
@@ -54,7 +56,7 @@ Graph = Mapping[str, Step]
 
 
 def graph_text(steps: Graph) -> str:
-    """Refuses a graph that could not run to its end."""
+    """Write a graph in its stored form. Raises `InvalidError` for one that could not run to its end."""
     for step in steps.values():
         for need in step.needs:
             if need not in steps:
@@ -92,10 +94,3 @@ def graph_text(steps: Graph) -> str:
 @lru_cache(maxsize=256)
 def read_graph(text: str) -> Graph:
     return {name: Step(name, task, tuple(needs), *rest) for name, task, needs, *rest in json.loads(text)}
-
-
-def check_workflow_name(name: object, field: str = "name") -> str:
-    checked, longest = check_name(name, field), LONGEST_NAME - len(task_of_workflow(""))
-    if len(checked) > longest:
-        raise InvalidError(f"{field} has {len(checked)} characters, and the limit is {longest}.", field)
-    return checked

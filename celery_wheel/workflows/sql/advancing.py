@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, case, func, select, update
+from sqlalchemy import Connection, bindparam, case, func, select
 from sqlalchemy.exc import IntegrityError
 
 from celery_wheel.base.ids import partition_in
@@ -16,11 +16,11 @@ from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunKind, RunRecord
 from celery_wheel.runs.rules.states import GRACE_US
-from celery_wheel.runs.sql import history, rows
+from celery_wheel.runs.sql import history, moves, rows
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.runs.sql.moves import MoveStatement
 from celery_wheel.schedules import turns
-from celery_wheel.store.schema import runs, workflow_runs
+from celery_wheel.store.schema import workflow_runs
 from celery_wheel.workflows.rules.progress import LONGEST_COPIED_INPUT, Flow, WorkflowState, read_tallies
 from celery_wheel.workflows.sql.definitions import StoredWorkflow
 
@@ -39,7 +39,6 @@ _READ = using(
 ).where(workflow_runs.c.id.in_(bindparam("ids")), workflow_runs.c.namespace == bindparam("space"))
 _LOCK = _READ.order_by(workflow_runs.c.id).with_for_update()
 _OPEN = MoveStatement(Move.OPEN, next_check_us=None, finished_us=None, error=None, stopping_until_us=None)
-_UNCOUNT = using(update(runs), runs).where(rows.IS_LISTED).values(counted=None)
 
 
 class KeyTakenError(Exception):
@@ -150,8 +149,7 @@ class Advancer:
         steps = [run for run in claimed if run.workflow_run and run.counted not in (None, "succeeded")]
         self.lock([run.workflow_run or "" for run in steps])
         self._uncount(steps, revives=False)
-        for some in chunks([run.id for run in steps]):
-            self._connection.execute(_UNCOUNT, {"ids": some, "space": self._database.namespace})
+        moves.save(self._connection, [(run, run._replace(counted=None)) for run in steps])
 
     def open_occurrences(self, ids: Sequence[str]) -> None:
         """Mark occurrences as running. Each has the id of the workflow run that it started."""
@@ -162,8 +160,11 @@ class Advancer:
         for flow in self.flows.values():
             self._begin_steps(flow, outbox)
         new = [self.new_row(id) for id in self._starts]
+        has_keys = any(start.key is not None for start in self._starts.values())
         try:
-            insert_rows(self._connection, workflow_runs, new, strict=True, namespace=self._database.namespace)
+            insert_rows(
+                self._connection, workflow_runs, new, strict=has_keys, namespace=self._database.namespace
+            )
         except IntegrityError:
             raise KeyTakenError from None
         old = [_changing_columns(flow) for flow in self.flows.values() if flow.id not in self._starts]

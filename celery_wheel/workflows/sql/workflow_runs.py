@@ -9,9 +9,11 @@ from sqlalchemy import Connection, Row, bindparam, delete, func, select
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import CHUNK, chunks, using
+from celery_wheel.runs.sql import rows
 from celery_wheel.store.schema import runs, workflow_runs
 from celery_wheel.workflows.rules.graphs import LARGEST_HANDOVER_BYTES, LARGEST_RESULT_BYTES, read_graph
 from celery_wheel.workflows.rules.progress import read_tallies, step_run_id
+from celery_wheel.workflows.workflow import WorkflowRun, first_run_ids
 
 _PRUNED_AT_ONCE = 200
 _SUCCEEDED = (runs.c.id.in_(bindparam("ids")), runs.c.counted == "succeeded")
@@ -30,8 +32,14 @@ def by_key(connection: Connection, database: Database, workflow: str, key: str) 
     return connection.execute(query).first()
 
 
+def with_steps(connection: Connection, database: Database, found: Sequence[Row[Any]]) -> list[WorkflowRun]:
+    """Return workflow runs as users see them, which takes reading the first run of each step."""
+    first_runs = rows.read(connection, database, [id for row in found for id in first_run_ids(row)])
+    return [WorkflowRun.from_row(row, first_runs) for row in found]
+
+
 def results(connection: Connection, id: str, steps: Mapping[str, int | None]) -> dict[str, Any]:
-    """`steps` have succeeded, and come with their shards. That of a sharded step is a list, in their order."""
+    """Read the results of succeeded steps, given with their shards. That of a sharded step is a list."""
     ids = {
         step: [step_run_id(id, step, shard) for shard in (range(shards) if shards else (None,))]
         for step, shards in steps.items()
@@ -50,7 +58,7 @@ def results(connection: Connection, id: str, steps: Mapping[str, int | None]) ->
 
 
 def prune(connection: Connection, database: Database, states: Sequence[str], before_us: int) -> bool:
-    """One batch of workflow runs, with their steps, in a transaction. Returns whether there may be more."""
+    """Delete one batch of workflow runs with their steps, in a transaction. Returns whether there may be more."""
     columns = workflow_runs.c
     query = using(select(columns.id), workflow_runs, "state").where(database.holds(workflow_runs))
     is_old = columns.finished_us < before_us

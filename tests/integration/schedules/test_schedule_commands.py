@@ -33,6 +33,7 @@ def test_a_schedule_is_managed_from_first_to_last(wheel, command):
     assert answer(command, "resume", "morning")["state"] == "active"
 
     assert wheel.runs.get(answer(command, "trigger", "morning")["id"]).schedule == "morning"
+    wheel.schedules.update("morning", start_at=None)
     assert (
         answer(command, "backfill", "morning", "--start", "2020-01-06", "--end", "2020-01-13")["added"] == 5
     )

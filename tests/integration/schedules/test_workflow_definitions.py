@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from celery_wheel import ConflictError, InvalidError, NotFoundError
-from celery_wheel.schedules.rules.definition import Call
+from celery_wheel.runs.rules.call import Call
 from celery_wheel.settings.connections import HTTP_TASK
 from celery_wheel.workflows.steps import offer
 

@@ -2,10 +2,13 @@
 
 import sqlite3
 from contextlib import closing, nullcontext
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
 
 from celery_wheel import Wheel
 from celery_wheel.db.engine import parse_url
@@ -53,6 +56,43 @@ def test_the_migrations_make_the_declared_tables_even_after_a_crash(connection, 
     migrations.upgrade(connection, "here")
 
     assert definitions(connection) == declared
+
+
+def test_the_first_release_goes_on_beside_the_new_tables_and_can_still_start(connection):
+    """Its rows name only its own columns, and it refuses any version but its own."""
+    with Operations.context(MigrationContext.configure(connection)):
+        import_module(f"{migrations.__name__}.versions.0001_first_tables").upgrade()
+    connection.exec_driver_sql(
+        f"CREATE TABLE {migrations.VERSION_TABLE} (version_num VARCHAR(32) PRIMARY KEY)"
+    )
+    connection.exec_driver_sql(f"INSERT INTO {migrations.VERSION_TABLE} VALUES ('0001')")
+    released = sa.MetaData()
+    released.reflect(connection, only=lambda name, _: name != migrations.VERSION_TABLE)
+
+    def write(number):
+        for table in released.tables.values():
+            values = {str: str(number), bytes: b"\0", bool: True, int: number}
+            connection.execute(table.insert().values({c.name: values[c.type.python_type] for c in table.c}))
+
+    def read():
+        return {name: connection.execute(table.select()).all() for name, table in released.tables.items()}
+
+    write(1)
+    before = read()
+    migrations.upgrade(connection, "here")
+    assert read() == before
+    write(2)
+
+    assert {len(rows) for rows in read().values()} == {2}
+    assert migrations.stored_version(connection) == migrations.HEAD
+    assert connection.exec_driver_sql(f"SELECT * FROM {migrations.VERSION_TABLE}").all() == [("0001",)]
+
+
+def test_a_later_revision_that_only_adds_is_accepted(connection):
+    migrations.upgrade(connection, "here")
+    connection.exec_driver_sql(f"UPDATE {migrations.REVISION_TABLE} SET version_num = '9000'")
+    migrations.upgrade(connection, "here")
+    assert migrations.stored_version(connection) == "9000"
 
 
 def test_this_version_has_a_dump():

@@ -1,0 +1,115 @@
+"""Starts workflow runs for `wheel.workflows.start`."""
+
+import random
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from sqlalchemy import Connection
+
+from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.ids import PARTITIONS, partition_of, run_id
+from celery_wheel.base.text import check_name
+from celery_wheel.context import Context
+from celery_wheel.db.database import Database
+from celery_wheel.runs.rules.call import Call, to_json
+from celery_wheel.runs.sql import keys
+from celery_wheel.runs.sql.transactions import Transaction
+from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.definition import CODE_GROUP
+from celery_wheel.workflows.drafting import draft_workflow
+from celery_wheel.workflows.rules.graphs import read_graph
+from celery_wheel.workflows.sql import definitions, workflow_runs
+from celery_wheel.workflows.sql.advancing import Advancer, KeyTakenError, Start
+from celery_wheel.workflows.sql.definitions import StoredWorkflow
+from celery_wheel.workflows.steps import offer
+from celery_wheel.workflows.workflow import WorkflowRun
+
+
+class Starter:
+    """Checks a start, and stores the run with its first steps."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._store = context, context.store
+        self._stored_from_code: set[str] = set()
+
+    def start(self, name: str, kwargs: Mapping[str, Any] | None, key: str | None) -> WorkflowRun:
+        """Start a run, or return the one that has the key."""
+        input = Call.of(kwargs=kwargs).kwargs
+        text = to_json(input, "kwargs")
+        self._store_from_code(check_name(name))
+        partition = random.SystemRandom().randrange(PARTITIONS)
+        if key is not None:
+            partition = partition_of(_full_key(name, check_name(key, "key")))
+        database = self._store.of_partition(partition)
+        workflow = database.execute(partial(definitions.get, database=database, name=name))
+        self._check_input(workflow, input)
+        now_us = database.now_us()
+        start = Start(workflow, run_id(now_us, partition), text, now_us, key)
+        while True:
+            with suppress(KeyTakenError):
+                return database.transact(partial(_begin, database=database, start=start))
+            # The run that had the key may have been pruned this instant.
+            if found := database.execute(partial(_run_with_key, database=database, start=start)):
+                return found
+
+    def _check_input(self, workflow: StoredWorkflow, input: Mapping[str, Any]) -> None:
+        """Check the input against each known task, so that a missing argument is found before its step is."""
+        app, drafter = self._context.app, Drafter(self._context)
+        for step in read_graph(workflow.graph).values():
+            if step.task in app.tasks:
+                call = Call.from_text(step.call)
+                kwargs = offer(app, step.task, call, input, dict.fromkeys(step.needs), dict)
+                try:
+                    drafter.check_task(step.task, call._replace(kwargs=kwargs))
+                except InvalidError as error:
+                    raise InvalidError(
+                        f"Workflow {workflow.name!r}: step {step.name!r}: {error}", "kwargs"
+                    ) from None
+
+    def _store_from_code(self, name: str) -> None:
+        """Store a workflow that this process defines in code, unless a process that started later has."""
+        context = self._context
+        if name not in context.workflows or name in self._stored_from_code:
+            return
+        draft = draft_workflow(Drafter(context), name, context.workflows[name], CODE_GROUP)
+        started_us = self._store.now_us() - (context.clock.local_us() - context.made_local_us)
+
+        def store(connection: Connection, database: Database) -> None:
+            old = definitions.load(connection, database, [name]).get(name)
+            if old is not None and (old.graph, old.group) == (draft.graph, draft.group):
+                # The usual case locks nothing, which matters inside a caller's transaction.
+                return
+            old = definitions.load(connection, database, [name], lock=True).get(name)
+            if old is None or old.group != CODE_GROUP or old.changed_us < started_us:
+                definitions.save(connection, database, [draft], started_us)
+
+        self._store.transact(self._store.databases, store)
+        self._stored_from_code.add(name)
+
+
+def _begin(connection: Connection, database: Database, start: Start) -> WorkflowRun:
+    if start.key is not None and (tx := Transaction.on(connection, database)).locks_gaps:
+        keys.lock(tx, [_full_key(start.workflow.name, start.key)])
+        if tx.is_callers:
+            # An insert that met the key would lock its neighbours until the caller commits.
+            with tx.searching() as searching:
+                if found := _run_with_key(searching, database, start):
+                    return found
+    advancer = Advancer(connection, database, start.created_us)
+    advancer.start(start)
+    advancer.write()
+    row = SimpleNamespace(**advancer.new_row(start.id))
+    return replace(WorkflowRun.from_row(row, {run.id: run for run in advancer.begun}), began=True)
+
+
+def _run_with_key(connection: Connection, database: Database, start: Start) -> WorkflowRun | None:
+    row = workflow_runs.by_key(connection, database, start.workflow.name, start.key or "")
+    return None if row is None else workflow_runs.with_steps(connection, database, [row])[0]
+
+
+def _full_key(workflow: str, key: str) -> str:
+    return f"{workflow}\n{key}"
