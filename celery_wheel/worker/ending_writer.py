@@ -11,7 +11,7 @@ from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.rules.endings import Ending
-from celery_wheel.runs.sql import endings
+from celery_wheel.runs.sql import claims, endings
 from celery_wheel.worker.step_publisher import StepPublisher
 from celery_wheel.workflows.sql import lifecycle
 from celery_wheel.workflows.sql.advancing import Outbox
@@ -20,6 +20,7 @@ from celery_wheel.workflows.sql.advancing import Outbox
 # next waits this long for each further ending that was in it.
 _REST_PER_ENDING_S = 0.002
 _LONGEST_REST_S = 0.05
+_LOCKED_REST_S = 0.02
 _MOST_AT_ONCE = 500
 
 
@@ -55,23 +56,28 @@ class EndingWriter(Service):
         if not (batch := [self._waiting[index] for index in range(min(len(self._waiting), _MOST_AT_ONCE))]):
             return None
         self._is_resting = True
-        ended = self._write(batch)
+        ended, locked = self._write(batch)
+        self._waiting += (one for one in batch if one.id in locked)
         for _ in batch:
             self._waiting.popleft()
-        self._on_recorded(batch)
+        self._on_recorded([one for one in batch if one.id not in locked])
         announce(ended)
-        is_behind = len(batch) == _MOST_AT_ONCE or is_idle()
-        return 0 if is_behind else min((len(batch) - 1) * _REST_PER_ENDING_S, _LONGEST_REST_S)
+        if len(batch) - len(locked) == _MOST_AT_ONCE or (is_idle() and not locked):
+            return 0
+        return _LOCKED_REST_S if locked else min((len(batch) - 1) * _REST_PER_ENDING_S, _LONGEST_REST_S)
 
-    def _write(self, batch: list[Ending]) -> list[endings.Ended]:
+    def _write(self, batch: list[Ending]) -> tuple[list[endings.Ended], set[str]]:
+        """Also returns the ids of the runs that are left for later, since a user's transaction may hold them."""
         database, outbox = self._database, Outbox(self.step_publisher.has_task)
         if not (rest := database.execute(lambda sql: endings.end_plain_successes(sql, database, batch))):
-            return []
+            return [], set()
 
-        def end_the_rest(connection: Connection) -> list[endings.Ended]:
+        def end_the_rest(connection: Connection) -> tuple[list[endings.Ended], set[str]]:
             outbox.runs.clear()
-            return lifecycle.end(connection, database, rest, database.clock.now_us(), outbox)
+            locked = claims.lock_what_is_free(connection, database, {one.id for one in rest})
+            free = [one for one in rest if one.id not in locked]
+            return lifecycle.end(connection, database, free, database.clock.now_us(), outbox), locked
 
-        ended = database.transact(end_the_rest)
+        written = database.transact(end_the_rest)
         self.step_publisher.send(outbox.runs)
-        return ended
+        return written

@@ -193,24 +193,34 @@ def test_runs_that_were_claimed_ahead_are_released_behind_a_long_task_and_outliv
     assert {entry["number"] for entry in project.journal("quick")} == set(range(900))
 
 
-def test_a_row_that_a_users_transaction_has_locked_holds_up_only_its_own_run(
-    project, closing, mariadb_url, redis_url
+@pytest.mark.parametrize("kind", ["mariadb", pytest.param("postgresql", marks=pytest.mark.soak)])
+def test_rows_that_a_users_transaction_has_locked_hold_up_only_their_own_runs(
+    request, project, closing, redis_url, kind
 ):
-    fleet = closing(Fleet(project, mariadb_url, redis_url))
-    project.beat()
-    locked, *others = (fleet.delay("echo", number) for number in range(5))
-    for run in (locked, *others):
+    fleet = closing(Fleet(project, request.getfixturevalue(f"{kind}_url"), redis_url))
+    worker, running = fleet.start("--concurrency=2"), fleet.delay("held", "running")
+    wait_for(lambda: fleet.began("running"))
+    fleet.plain.control.cancel_consumer("celery", reply=True, limit=1, timeout=60)
+    sent, *others = (fleet.delay("echo", number) for number in range(5))
+    for run in (sent, *others):
         fleet.wait(run.id, "sent")
+
     with fleet.wheel.context.store.databases[0].connect() as connection:
         connection.exec_driver_sql("BEGIN")
-        connection.exec_driver_sql(
-            f"SELECT id FROM celery_wheel_runs WHERE id = '{locked.id}' FOR UPDATE"
-        ).all()
-        worker = project.worker("--concurrency=2")
-        wait_for(lambda: sorted(fleet.echoed()) == [1, 2, 3, 4], 20)
+        for run in (sent, running):
+            connection.exec_driver_sql(
+                f"SELECT id FROM celery_wheel_runs WHERE id = '{run.id}' FOR UPDATE"
+            ).all()
+        fleet.release("running")
+        project.wait_for_journal("ended")
+        fleet.plain.control.add_consumer("celery")
+        for run in others:
+            fleet.wait(run.id, "succeeded")
+        assert 0 not in fleet.echoed()
         connection.exec_driver_sql("ROLLBACK")
 
-    fleet.wait(locked.id, "succeeded")
+    for run in (sent, running):
+        fleet.wait(run.id, "succeeded")
     assert "cannot claim" not in worker.log
 
 

@@ -39,9 +39,11 @@ _TAKE_PLAIN = MoveStatement(
     runs.c.deaths == 0,
     runs.c.exclusive.is_not(True),
     or_(runs.c.start_by_us.is_(None), runs.c.start_by_us >= bindparam("now_us")),
+    skip_locked=True,
     **_TAKEN,
 )
 _LOCK_FREE = using(rows.SELECT_SMALL, runs).where(rows.IS_LISTED).with_for_update(skip_locked=True)
+_LOCK_FREE_IDS = using(select(runs.c.id), runs).where(rows.IS_LISTED).with_for_update(skip_locked=True)
 _SENDABLE = using(select(runs.c.id), runs).where(rows.IS_LISTED, CAN_BE_SENT)
 
 
@@ -145,6 +147,12 @@ class _Turns:
 def _can_be_resent(connection: Connection, database: Database, run: RunRecord, now_us: int) -> bool:
     has_node = (nodes.last_seen_us(connection, database) or 0) > now_us - _LATELY_US
     return has_node and bool(connection.scalar(_SENDABLE, {"ids": [run.id], "space": database.namespace}))
+
+
+def lock_what_is_free(connection: Connection, database: Database, ids: set[str]) -> set[str]:
+    """Lock these runs without waiting. Returns the ids of those that another transaction has locked."""
+    free = set(connection.scalars(_LOCK_FREE_IDS, {"ids": sorted(ids), "space": database.namespace}))
+    return set(rows.read(connection, database, ids - free))
 
 
 def add_parts(
