@@ -12,8 +12,9 @@ def slots(worker: Any) -> int:
     if getattr(worker, "autoscaler", None):
         return int(worker.autoscaler.max_concurrency)
     try:
-        return int(worker.pool.num_processes)
-    except AttributeError:  # A prefork pool cannot tell before it has started or after it has stopped.
+        # Before Celery 5.7, a green pool's `num_processes` counts only the busy ones.
+        return int(worker.pool._pool.size if worker.pool.is_green else worker.pool.num_processes)
+    except AttributeError:  # A pool cannot tell before it has started or after it has stopped.
         return int(worker.concurrency)
 
 

@@ -22,6 +22,7 @@ from celery_wheel.compat.worker.loop import Waker, settle_soon
 from celery_wheel.compat.worker.pool import is_solo, keep_written_jobs
 from celery_wheel.runs.rules.tickets import Answer
 from celery_wheel.worker.delivery import Delivery
+from celery_wheel.worker.prefetch import PrefetchWidener
 from celery_wheel.worker.tracker import Tracker
 
 logger = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class Admission:
         self._requests_aside: set[Any] = set()
         self._is_open = self._is_starting = self._is_called = False
         self._next_tidying_s = 0.0
+        self._tracked_starts = 0
 
         self._is_solo = is_solo(consumer.pool)
         self._waker = Waker(consumer.hub, self._advance) if consumer.hub else None
@@ -81,6 +83,7 @@ class Admission:
     def open(self) -> None:
         """Begin, on a new connection to the broker."""
         keep_written_jobs(self._consumer.pool)
+        self._prefetch = PrefetchWidener(self._consumer)
         self._is_open = True
 
     def register_with_event_loop(self) -> None:
@@ -124,7 +127,7 @@ class Admission:
 
     def _admit(self, request: Any) -> None:
         delivery = requests.observer_of(request)
-        if delivery is None and not (self._next or self._later):
+        if delivery is None and not (self._next or self._later or self._prefetch.is_wide(time.monotonic())):
             self._hand_to_pool(request)
             return
         if delivery and delivery.handle:
@@ -178,6 +181,7 @@ class Admission:
         if free:
             if delivery:
                 self._tracker.received.discard(delivery.ticket.id)
+                self._tracked_starts += 1
                 delivery.prepare_to_start()
             self._hand_to_pool(self._next.popleft())
         return bool(free)
@@ -282,6 +286,7 @@ class Admission:
         if tracker.release_unstarted(won_before_s=now_s - _LONGEST_AHEAD_S):
             self._later.extendleft(reversed(self._next))
             self._next.clear()
+        self._adjust_prefetch(now_s)
         if tracker.is_any_stalled:
             for request in list(self._later):
                 if (one := requests.observer_of(request)) and not one.verdict and tracker.is_stalled(one):
@@ -296,6 +301,17 @@ class Admission:
                 self._at_once.append(delivery)
             else:
                 self._later.appendleft(delivery.request)
+
+    def _adjust_prefetch(self, now_s: float) -> None:
+        started, self._tracked_starts = self._tracked_starts, 0
+        expected = 0 if self._is_solo else min(self._worker.wheel_intake.expected_starts(), started)
+        self._prefetch.adjust(expected, now_s)
+        excess = self._prefetch.excess(len(self._next) + len(self._later), now_s)
+        for request in [self._later.pop() for _ in range(min(excess, len(self._later)))]:
+            if delivery := requests.observer_of(request):
+                self._tracker.let_go(delivery)
+            requests.forget(request, None)
+            request.message.requeue()
 
     def _on_slot_freed(self, outcome: object) -> None:
         if not (self._next or self._later):
@@ -334,7 +350,8 @@ class Admission:
             self._advance()
 
     def _has_work(self) -> bool:
-        return self._is_open and bool(self._tracker.received or self._next or self._later or self._aside)
+        is_waiting = self._tracker.received or self._next or self._later or self._aside
+        return self._is_open and (bool(is_waiting) or self._prefetch.is_wide(time.monotonic()))
 
     def _wait_for_answers(self) -> None:
         """With neither an event loop nor another thread for tasks, an answer would lie unread for seconds."""

@@ -183,6 +183,7 @@ def test_runs_that_were_claimed_ahead_are_released_behind_a_long_task_and_outliv
     doomed = project.worker()
     wait_for(lambda: fleet.began("long"))
     wait_for(lambda: len(fleet.wheel.runs.list(state="running")) == 1)
+    wait_for(lambda: depth(fleet) >= 900 - 301 - 8, what="all but Celery's prefetch to be given back")
 
     fleet.release("long")
     doomed.wait()

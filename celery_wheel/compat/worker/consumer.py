@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+from celery.utils.quorum_queues import detect_quorum_queues
 from celery.worker import state
 from celery.worker.control import Panel
 
@@ -58,6 +59,29 @@ def intercept_received_events(consumer: Any, withhold: Callable[[dict[str, Any]]
         return None if type == "task-received" and withhold(fields) else send(type, *args, **fields)
 
     events.send = send_unless_withheld
+
+
+def can_change_prefetch(consumer: Any) -> bool:
+    """Whether `change_prefetch` works on this connection, and a message can be requeued without harm."""
+    return bool(
+        consumer.hub
+        and consumer.qos.value
+        and consumer.connection.transport.driver_type == "amqp"
+        # A quorum queue counts each requeue as a failure, and an auto-deleting one goes with its subscription.
+        and not detect_quorum_queues(consumer.app, "amqp")[0]
+        and not any(queue.auto_delete for queue in consumer.task_consumer.queues)
+    )
+
+
+def change_prefetch(consumer: Any, by: int) -> None:
+    """Change the prefetch count at once, on the consumer's thread. Messages may be delivered meanwhile."""
+    qos = consumer.qos
+    (qos.increment_eventually if by > 0 else qos.decrement_eventually)(abs(by))
+    qos.update()
+    # From RabbitMQ 4 on, a new count applies only to a new subscription.
+    if consumer.connection.qos_semantics_matches_spec:
+        consumer.task_consumer.cancel()
+        consumer.task_consumer.consume()
 
 
 def is_shutting_down() -> bool:
