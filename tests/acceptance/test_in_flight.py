@@ -167,12 +167,14 @@ def test_runs_that_were_claimed_ahead_are_released_behind_a_long_task_and_outliv
     project, closing, mariadb_url, broker_url
 ):
     source = """
+    ordinals = iter(range(1, 10**6))
+
     @app.task(name="quick")
     def quick(number):
         record("quick", number=number)
-        if number == 300:
+        if (ordinal := next(ordinals)) == 301:
             hold("long")
-        if number == 600 and not os.path.exists("killed"):
+        if ordinal == 600 and not os.path.exists("killed"):
             open("killed", "w").close()
             os.kill(os.getppid(), 9)
     """

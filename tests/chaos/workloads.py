@@ -21,7 +21,10 @@ HARMLESS = {
     "repeated copies",
     "killed as it began, and reported lost",
     "ended again after a kill",
+    "killed before its acknowledgement, and started again",
 }
+# The longest that a busy machine takes to get a started task's acknowledgement to the broker.
+_ACKNOWLEDGING_S = 0.25
 
 
 class Workload:
@@ -128,6 +131,15 @@ class Logged(Workload):
     def tally(self):
         starts, expected = self.logged("started"), self.expected()
         tally = tally_of(expected, [(key, one["task_id"], one["at"]) for key, one in starts], "started twice")
+        # As in Celery, the broker delivers a message again unless its acknowledgement had arrived.
+        previous, unacknowledged = {}, 0
+        for key, entry in starts:
+            if before := previous.get(key):
+                killed_s = self.rig.killed_s.get(before["worker"], math.inf)
+                unacknowledged += killed_s < min(entry["at"], before["at"] + _ACKNOWLEDGING_S)
+            previous[key] = entry
+        tally["killed before its acknowledgement, and started again"] = unacknowledged
+        tally["started twice"] -= unacknowledged
         # A worker can be killed between its claim and the task's first line. The run must then say so.
         lost = self.rig.query(
             f"SELECT id, due_us FROM celery_wheel_runs WHERE task = '{self.task}' AND state = 'lost'"
