@@ -35,7 +35,7 @@ def test_the_promises_hold_through_200_faults_that_include_the_brokers_death(pro
 
 def test_the_checker_catches_a_build_without_the_fence(project, mariadb_server, redis_url, zookeeper_server):
     source = """
-        from celery_wheel.store import partitions
+        from celery_wheel.cluster.sql import partitions
 
         partitions.fence = lambda *_: set()
     """
