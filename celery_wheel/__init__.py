@@ -21,12 +21,12 @@ if TYPE_CHECKING:
     from celery_wheel.api import Wheel
     from celery_wheel.calendars import any_of, cron, every, once, rrule
     from celery_wheel.node.beat.scheduler import WheelScheduler
-    from celery_wheel.runs.current import CurrentRun, current_run
     from celery_wheel.runs.rules.policy import RunKeywords
     from celery_wheel.runs.run import Run
     from celery_wheel.schedules.blackouts.api import Blackout
     from celery_wheel.schedules.rules.keywords import ScheduleKeywords
     from celery_wheel.schedules.schedule import Changes, Schedule
+    from celery_wheel.workflows.current import CurrentRun, current_run
     from celery_wheel.workflows.rules.keywords import StepKeywords
     from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun
 
@@ -64,7 +64,7 @@ _HOMES = {
     "runs.rules.policy": ("RunKeywords",),
     "schedules.rules.keywords": ("ScheduleKeywords",),
     "workflows.rules.keywords": ("StepKeywords",),
-    "runs.current": ("CurrentRun", "current_run"),
+    "workflows.current": ("CurrentRun", "current_run"),
     "runs.run": ("Run",),
     "schedules.schedule": ("Changes", "Schedule"),
     "api": ("Wheel",),
