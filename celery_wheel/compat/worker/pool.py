@@ -29,17 +29,18 @@ def may_yet_start(request: Any, pool: Any) -> bool:
 
 
 def keep_written_jobs(pool: Any) -> None:
-    """Make a started prefork pool go on listening for the tasks that are already in its processes' pipes.
+    """Make a started prefork pool go on listening for the tasks that its processes have been sent.
 
     At a shutdown, and when it loses the broker, Celery 5.7 discards every job that has not been accepted. One that
-    is in a pipe still runs, but its start and end go unheard, so that it is delivered again and runs twice.
+    is in a pipe still runs, but its start and end go unheard, so that it is delivered again and runs twice. On
+    losing the broker, Celery 5.5 forgets the running ones too.
     """
     if (processes := _async_pool(pool)) is not None and not isinstance(pool.flush, partial):
         pool.flush = partial(_flush, pool.flush, processes)
 
 
 def _flush(flush: Callable[[], None], processes: Any) -> None:
-    written = [job for job in tuple(processes._cache.values()) if job._write_to and not job._accepted]
+    written = [job for job in tuple(processes._cache.values()) if job._write_to]
     for job in written:
         job.discard = lambda: None
     try:
@@ -48,6 +49,7 @@ def _flush(flush: Callable[[], None], processes: Any) -> None:
         for job in written:
             del job.discard
             if not job.ready() and job._write_to._is_alive():
+                processes._cache[job._job] = job
                 processes._busy_workers.add(job._write_to.inqW_fd)
 
 
