@@ -34,18 +34,19 @@ def any_unsent(namespace: Any, before_us: Any) -> ColumnElement[bool]:
     """Return a column that says whether anything in any partition was due by `before_us` and is unsent.
 
     Each part reads at most one index entry. The ORDER BY keeps PostgreSQL from scanning a table instead.
+    Each selects a column outside its index, for the reason given in `db.due.range_stop`.
     """
 
     def uncommitted(table: Table) -> Query:
         ranks: Any = literal_column(f"({','.join(f'{rank:d}' for rank in RANKS)})")
-        query = using(select(table.c.next_check_us), table, "look").where(
+        query = using(select(table.c.created_us), table, "look").where(
             table.c.rank.bool_op("IN")(ranks),
             table.c.namespace == namespace,
             table.c.next_check_us <= before_us,
         )
         return query.order_by(table.c.rank, table.c.namespace, table.c.next_check_us)
 
-    unsent = _sending(runs.c.due_us, namespace).where(runs.c.due_us <= before_us).order_by(runs.c.due_us)
+    unsent = _sending(runs.c.created_us, namespace).where(runs.c.due_us <= before_us).order_by(runs.c.due_us)
     parts = (uncommitted(schedules), uncommitted(runs), unsent)
     return func.coalesce(*(part.limit(1).scalar_subquery() for part in parts)).is_not(None)
 
