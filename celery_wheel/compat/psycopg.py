@@ -4,10 +4,13 @@ Keepalives notice a lost network, but not a frozen server whose host still ackno
 setting for that, so this steps into the loop in which it waits for its socket.
 """
 
+import time
 from collections.abc import Callable, Generator
 from typing import Any
 
 import psycopg
+
+_ALMOST_A_TICK_S = 0.095
 
 
 class WatchedConnection(psycopg.Connection[Any]):
@@ -22,13 +25,15 @@ class WatchedConnection(psycopg.Connection[Any]):
         return super().wait(self._watched(gen), *arguments, **keywords)
 
     def _watched(self, operation: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """An operation yields what it waits for. It is resumed with what is ready, or with 0 after 0.1 s."""
+        """An operation yields what it waits for. It is resumed when that is ready, or after 0.1 s."""
         ticks = 0
         try:
             awaited = next(operation)
             while True:
+                began_s = time.monotonic()
                 ready = yield awaited
-                ticks = 0 if ready else ticks + 1
+                # `ready` cannot tell: psycopg 3.2 reports the socket as ready even when its wait has timed out.
+                ticks = ticks + 1 if time.monotonic() - began_s > _ALMOST_A_TICK_S else 0
                 if ticks:
                     self.on_silence(ticks)
                 awaited = operation.send(ready)
