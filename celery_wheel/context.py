@@ -75,7 +75,7 @@ class Context:
     def with_store(self, store: "Store") -> "Context":
         """Return a copy that works through a store which is open already, as a node's is."""
         context = copy.copy(self)
-        context._store, context.clock = store, store.clock
+        context._store, context.clock = store, store.clock  # noqa: SLF001
         return context
 
     def urls(self, schedule_filename: str) -> list[str]:

@@ -27,9 +27,10 @@ from celery_wheel.db.failures import read_only_error
 from celery_wheel.db.functions import IsReadOnly
 from celery_wheel.monitor.overview import Overview
 from celery_wheel.pools.status import live_workers, pool_states
+from celery_wheel.runs.rules.call import Call
 from celery_wheel.schedules.api import Schedules
 from celery_wheel.schedules.drafting import Drafter
-from celery_wheel.schedules.rules.definition import Call, Definition, read_calendar
+from celery_wheel.schedules.rules.definition import Definition, read_calendar
 from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.store import migrations
 

@@ -11,7 +11,6 @@ from celery_wheel.schedules.blackouts.lookup import periods_of, unknown_blackout
 from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.schedule import Changes, Schedule
-from celery_wheel.schedules.syncing import Progressed as Progressed
 from celery_wheel.schedules.syncing import Sync, defined_in_code
 
 PAUSED = "Its schedule was paused."

@@ -28,6 +28,7 @@ def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.oldest
 def test_the_quickstart_runs_as_written(project, redis_url, mariadb_url):
     app, use, _ = blocks(page("quickstart.md"), "python")
     (project.folder / "shop.py").write_text(app)

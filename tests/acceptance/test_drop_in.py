@@ -96,6 +96,7 @@ def comparable(message):
     )
 
 
+@pytest.mark.oldest
 def test_messages_equal_those_of_stock_beat_field_by_field(project, broker_url, watch):
     project.write(MANY_KINDS, broker_url=broker_url, timezone="Europe/Paris")
     project.env["EXPIRES"] = (datetime.now(timezone.utc) + timedelta(days=30)).isoformat()

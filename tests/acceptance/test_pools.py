@@ -46,6 +46,7 @@ def site(project, closing):
     return lambda *arguments, **settings: closing(Site(project, *arguments, **settings))
 
 
+@pytest.mark.oldest
 def test_a_backlog_runs_in_order_of_priority_and_a_retry_keeps_its_own(site, broker_url, project):
     site = site(broker_url, task_create_missing_queues=False)
     for priority in ("low", None, "high", "critical"):

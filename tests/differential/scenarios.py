@@ -252,7 +252,7 @@ def celery_once(case):
     case.wait(part=".again")
 
 
-@scenario("celery-batches")
+@scenario()
 def celery_batches(case):
     case.send("batched", 1)
     case.wait_for_result()

@@ -10,6 +10,7 @@ from pathlib import Path
 from celery import Task, signals
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 from celery.worker.request import Request
+from celery_batches import Batches
 from celery_once import QueueOnce
 from proj import app, record
 from pydantic import BaseModel
@@ -214,14 +215,8 @@ def only_once(key):
     return key
 
 
-try:
-    from celery_batches import Batches
-except ImportError:  # It cannot be installed beside Celery 5.7.
-    pass
-else:
-
-    @app.task(name="batched", base=Batches, flush_every=1, flush_interval=1)
-    def batched(requests):
-        for request in requests:
-            record("start", task_id=request.id, args=request.args)
-            app.backend.mark_as_done(request.id, request.args, request=request)
+@app.task(name="batched", base=Batches, flush_every=1, flush_interval=1)
+def batched(requests):
+    for request in requests:
+        record("start", task_id=request.id, args=request.args)
+        app.backend.mark_as_done(request.id, request.args, request=request)

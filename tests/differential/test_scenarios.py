@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from importlib.util import find_spec
 
 import celery
 import pytest
@@ -42,11 +41,10 @@ SETUPS = {
 
 def offered():
     features = {"prefork", "protocol 2", "json results", "commands while busy"}
-    features |= {"celery 5.7"} if celery.VERSION >= (5, 7) else set()
-    return features | ({"celery-batches"} if find_spec("celery_batches") else set())
+    return features | ({"celery 5.7"} if celery.VERSION >= (5, 7) else set())
 
 
-@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+@pytest.mark.parametrize("broker", [pytest.param("redis", marks=pytest.mark.oldest), "rabbitmq"])
 @pytest.mark.parametrize(
     "setup", [pytest.param(name, marks=[] if name == "prefork" else pytest.mark.soak) for name in SETUPS]
 )

@@ -2,16 +2,16 @@
 
 from typing import cast
 
-from celery import current_app
 from celery.local import Proxy
 
 from celery_wheel.api import Wheel
+from celery_wheel.compat.app import real_current_app
 
 __all__ = ["wheel"]
 
 
 def _current_wheel() -> Wheel:
-    app = current_app._get_current_object()
+    app = real_current_app()
     if "django_wheel" not in vars(app):
         app.django_wheel = Wheel(app)
     return cast(Wheel, app.django_wheel)

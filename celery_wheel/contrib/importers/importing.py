@@ -20,12 +20,13 @@ from celery_wheel.db.queries import chunks
 from celery_wheel.node.beat.chosen import scheduler_class_of
 from celery_wheel.node.beat.entries import stored_name_of
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import Application, Progressed
+from celery_wheel.schedules.applying import Application
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP
 from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.schedule import Schedule
+from celery_wheel.schedules.syncing import Progressed
 from celery_wheel.settings.connections import HTTP_TASK
 from celery_wheel.store import migrations
 

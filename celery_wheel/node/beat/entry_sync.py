@@ -14,9 +14,10 @@ from celery_wheel.node.beat.entries import Entries
 from celery_wheel.node.membership.heartbeat import Heartbeat
 from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import Application, Progressed
+from celery_wheel.schedules.applying import Application
 from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
+from celery_wheel.schedules.syncing import Progressed
 from celery_wheel.workflows.sql import definitions as workflows
 
 logger = logging.getLogger(__name__)

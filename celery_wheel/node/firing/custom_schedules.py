@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.ids import partition_of
 from celery_wheel.base.instants import SECOND_US, to_datetime
 from celery_wheel.base.process.runtime import REAL_RUNTIME, Runtime
@@ -18,7 +19,7 @@ from celery_wheel.node.firing.wheel import TimingWheel
 from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.rules.definition import CODE_GROUP, read_calendar
-from celery_wheel.schedules.rules.stored import CORRUPT_ROW_ERRORS, StoredSchedule
+from celery_wheel.schedules.rules.stored import StoredSchedule
 
 logger = logging.getLogger(__name__)
 

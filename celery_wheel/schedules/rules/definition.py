@@ -9,7 +9,6 @@ from typing import NamedTuple
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.calendars import Calendar, Excluding, to_calendar
 from celery_wheel.calendars.exclusions.periods import Period, read_periods
-from celery_wheel.runs.rules.call import Call as Call
 from celery_wheel.runs.rules.record import workflow_of
 
 # The group of the entries that are defined in code. Nothing else may use it.

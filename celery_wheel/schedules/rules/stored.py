@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args
 
-from celery_wheel.base.errors import CORRUPT_ROW_ERRORS as CORRUPT_ROW_ERRORS
+from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.text import clip, describe_error
 from celery_wheel.calendars.exclusions.periods import Period
 from celery_wheel.runs.rules.call import Call
