@@ -56,7 +56,8 @@ def fill(database, count):
         RunRecord(run_id(now_us, 0), 0, 2, 0, now_us, "model", task="empty", state=state, finished_us=now_us)
         for state in ("succeeded", "failed")
     ]
-    database.execute(lambda connection: insert_rows(connection, runs, models, namespace=database.namespace))
+    shared = {"namespace": database.namespace, "created_us": now_us}
+    database.execute(lambda connection: insert_rows(connection, runs, models, **shared))
     engine = create_engine(database.url, isolation_level="AUTOCOMMIT")
     Filler(engine).history(models[0].id, models[1].id, count, failing_one_in=100)
     engine.dispose()

@@ -1,7 +1,6 @@
 """Builds a step's message, in a worker or a node, with what its task's signature asks for."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from celery_wheel.broker.message import Message
 from celery_wheel.context import Context
 from celery_wheel.runs.building import Builder
 from celery_wheel.runs.rules.call import Call
+from celery_wheel.runs.rules.policy import read_run_policy
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import (
     DUE_HEADER,
@@ -24,7 +24,6 @@ from celery_wheel.runs.rules.states import (
     SHARD_HEADER,
     STEP_HEADER,
 )
-from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.settings.connections import HTTP_TASK
 from celery_wheel.workflows.rules.graphs import read_graph
 from celery_wheel.workflows.rules.progress import StepCall
@@ -43,7 +42,7 @@ class _Parameters(NamedTuple):
 def offer(
     app: Celery, task: str, call: Call, input: Values, needs: Values, results: Callable[[Values], Values]
 ) -> dict[str, Any]:
-    """A step's keyword arguments. `results` reads those of some of the `needs`."""
+    """Return a step's keyword arguments. `results` reads those of some of the `needs`."""
     # What a call to an outside service is made of must never depend on the input.
     if task == HTTP_TASK:
         return call.kwargs
@@ -93,7 +92,7 @@ def no_run(id: str) -> NotFoundError:
 
 
 class StepBuilder:
-    """Safe between threads. Raises `StoreError` if what the task asks for cannot be read."""
+    """Builds the messages of steps. It is safe between threads."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._app = context, context.app
@@ -102,7 +101,8 @@ class StepBuilder:
         self._read = lru_cache(maxsize=8)(self._read_call)
 
     def build(self, run: RunRecord) -> Message:
-        (args, kwargs, options), policy = self._read(run.task, run.call), read_policy(run.policy)
+        """Build a step's message. Raises `StoreError` if what its task asks for cannot be read."""
+        (args, kwargs, options), policy = self._read(run.task, run.call), read_run_policy(run.policy)
         headers = {**options["headers"], DUE_HEADER: to_datetime(run.due_us).isoformat()}
         if run.shard is not None:
             headers[SHARD_HEADER] = [run.shard, policy.shards]
@@ -113,10 +113,17 @@ class StepBuilder:
         return message.with_headers(**{RUN_HEADER: run.ticket})
 
     def _read_call(self, task: str, text: str) -> Call:
-        step, context = StepCall(**json.loads(text)), self._context
+        step, context = StepCall.from_text(text), self._context
         call, id = Call.from_text(step.call), step.workflow_run
         input = read_input(context, id) if step.input is None else kombu_json.loads(step.input)
-        kwargs = offer(self._app, task, call, input, step.needs, partial(read_results, context, id))
+
+        def results(wanted: Values) -> Values:
+            known = step.known or {}
+            if not known.keys() >= wanted.keys():
+                return read_results(context, id, wanted)
+            return {need: kombu_json.loads(known[need]) for need in wanted}
+
+        kwargs = offer(self._app, task, call, input, step.needs, results)
         headers = {
             **(call.options.get("headers") or {}),
             STEP_HEADER: [step.workflow, id, step.step, step.schedule],

@@ -4,6 +4,7 @@ import re
 from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
 
+from celery_wheel.base.backoff import backoff_s
 from celery_wheel.settings.connections import Connection
 
 
@@ -23,9 +24,9 @@ def retry_after_s(header: str, now: datetime) -> float:
 
 
 def retry_wait_s(connection: Connection, retries: int, asked_s: float, spread: float) -> float:
-    """The wait after `retries` earlier retries: the backoff, or what the server asked for if that is longer.
+    """Return the wait after so many retries: the backoff, or what the server asked for if that is longer.
 
     `spread`, from 0 to 1, keeps calls that failed together from coming back together.
     """
-    backoff_s = min(connection.backoff * 2.0 ** min(retries, 64), connection.max_backoff)
-    return max(backoff_s * (1 - spread / 2), min(asked_s, connection.max_retry_after))
+    wait_s = backoff_s(retries, connection.backoff, connection.max_backoff)
+    return max(wait_s * (1 - spread / 2), min(asked_s, connection.max_retry_after))

@@ -16,10 +16,14 @@ End = Literal["succeeded", "failed", "cancelled"]
 
 # A longer input is not copied to each step and shard, but read when a message is built.
 LONGEST_COPIED_INPUT = 1000
+# A longer result is not handed to the next step in memory, but read when its message is built.
+LONGEST_HANDED_RESULT = 10_000
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Tally(NamedTuple):
-    """Of a step that has begun. Counting makes each of its shards cost the same, however many there are."""
+    """How the runs of a begun step have ended. With counts, a shard costs the same however many there are."""
 
     succeeded: int = 0
     failed: int = 0
@@ -33,7 +37,7 @@ class Tally(NamedTuple):
 
 
 class StepCall(NamedTuple):
-    """The `call` of a step's run. What the task gets depends on its signature, so that is settled on sending."""
+    """The `call` of a step's run. What the task gets depends on its signature, so sending settles that."""
 
     workflow: str
     workflow_run: str
@@ -44,13 +48,23 @@ class StepCall(NamedTuple):
     # The steps that it needs, each with its shards.
     needs: dict[str, int | None]
     is_needed: bool
+    # The results of some needs as JSON, which a worker hands to itself so as not to read them. Never stored.
+    known: dict[str, str] | None = None
 
     def to_text(self) -> str:
-        return json.dumps(self._asdict(), separators=(",", ":"))
+        fields = self._asdict()
+        if not self.known:
+            # The first release refuses a key that it does not know.
+            del fields["known"]
+        return _encode(fields)
+
+    @classmethod
+    def from_text(cls, text: str) -> "StepCall":
+        return cls(**json.loads(text))
 
 
 def step_run_id(workflow_run: str, step: str, shard: int | None) -> str:
-    """The ids of a step's shards are in their order, in which they are then stored and sent."""
+    """Return the id of a step's run. Those of its shards sort in their order, and are stored and sent so."""
     at_us = due_of_run(workflow_run) + (shard or 0)
     return run_id(at_us, partition_in(workflow_run), f"{workflow_run}\n{step}\n{shard}")
 
@@ -73,6 +87,8 @@ class Flow:
     tallies: dict[str, Tally] = field(default_factory=dict)
     finished_us: int | None = None
     error: str | None = None
+    # The short results of the unsharded steps that have succeeded in this transaction.
+    fresh_results: dict[str, str] = field(default_factory=dict)
 
     @property
     def graph(self) -> Graph:
@@ -81,7 +97,7 @@ class Flow:
     def count(
         self, step: str, was: str | None, now: str | None, at_us: int | None = None, error: str | None = None
     ) -> None:
-        """One run of a step has moved from one end to another. None stands for not having ended."""
+        """Count that one run of a step has moved from one end to another. None stands for not having ended."""
         tally = self.tallies[step]._asdict()
         if was:
             tally[was] -= 1
@@ -122,7 +138,7 @@ class Flow:
         self.state, self.finished_us, self.error = "running", None, None
 
     def unsucceeded_ids(self) -> list[str]:
-        """The runs of each step that has begun and not succeeded as a whole."""
+        """Return the ids of the runs of each step that has begun and not succeeded as a whole."""
         return [
             step_run_id(self.id, name, shard)
             for name, tally in self.tallies.items()
@@ -130,13 +146,26 @@ class Flow:
             for shard in self.graph[name].shard_numbers
         ]
 
-    def runs_of(self, step: Step, due_us: int, state: RunState, next_check_us: int) -> list[RunRecord]:
-        """Return a run for a step that begins, or one for each of its shards."""
-        graph, partition = self.graph, partition_in(self.id)
+    def with_fresh_results(self, step: Step, its_runs: list[RunRecord]) -> list[RunRecord]:
+        """Return copies of a step's runs that carry the results at hand, for the process that will send them."""
+        if not (
+            known := {need: self.fresh_results[need] for need in step.needs if need in self.fresh_results}
+        ):
+            return its_runs
+        call = self._call_of(step)._replace(known=known).to_text()
+        return [run._replace(call=call) for run in its_runs]
+
+    def _call_of(self, step: Step) -> StepCall:
+        graph = self.graph
         needs = {need: graph[need].shards for need in step.needs}
         is_needed = any(step.name in other.needs for other in graph.values())
-        about = (self.workflow, self.id, step.name, self.schedule)
-        call = StepCall(*about, step.call, self.input, needs, is_needed).to_text()
+        return StepCall(
+            self.workflow, self.id, step.name, self.schedule, step.call, self.input, needs, is_needed
+        )
+
+    def runs_of(self, step: Step, due_us: int, state: RunState, next_check_us: int) -> list[RunRecord]:
+        """Return a run for a step that begins, or one for each of its shards."""
+        partition, call = partition_in(self.id), self._call_of(step).to_text()
         return [
             RunRecord(
                 id=step_run_id(self.id, step.name, shard),

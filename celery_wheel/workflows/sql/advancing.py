@@ -21,7 +21,13 @@ from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.runs.sql.moves import MoveStatement
 from celery_wheel.schedules import turns
 from celery_wheel.store.schema import workflow_runs
-from celery_wheel.workflows.rules.progress import LONGEST_COPIED_INPUT, Flow, WorkflowState, read_tallies
+from celery_wheel.workflows.rules.progress import (
+    LONGEST_COPIED_INPUT,
+    LONGEST_HANDED_RESULT,
+    Flow,
+    WorkflowState,
+    read_tallies,
+)
 from celery_wheel.workflows.sql.definitions import StoredWorkflow
 
 # A worker leaves more than this to the nodes, which pace a burst and put urgent runs first.
@@ -109,6 +115,8 @@ class Advancer:
         for before, after in steps:
             if flow := self.flows.get(after.workflow_run or ""):
                 flow.count(after.step or "", before.counted, after.counted, after.finished_us, after.error)
+                if after.shard is None and after.result and len(after.result) <= LONGEST_HANDED_RESULT:
+                    flow.fresh_results[after.step or ""] = after.result
         for run in stopped:
             if (flow := self.flows.get(run.id)) and flow.state == "running":
                 self.cancel(flow, run.error)
@@ -188,7 +196,7 @@ class Advancer:
             due_us = ready_us + step.wait_us
             if outbox is not None and not step.wait_us and outbox.has_room_for(step.task, step.size):
                 its = flow.runs_of(step, due_us, "sending", self._now_us + GRACE_US)
-                outbox.runs += its
+                outbox.runs += flow.with_fresh_results(step, its)
             else:
                 its = flow.runs_of(step, due_us, "waiting", due_us)
             self.begun += its

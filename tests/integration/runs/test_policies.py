@@ -8,10 +8,13 @@ from celery import Celery
 from celery_wheel import ConflictError, Wheel, cron, every
 from celery_wheel.base.instants import SECOND_US, to_us
 from celery_wheel.runs.building import stored_message
+from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.sql import firing, rows
 from celery_wheel.schedules import turns
 from celery_wheel.testing import Timeline
 from celery_wheel.workflows.sql import definitions, lifecycle
+from celery_wheel.workflows.sql.advancing import Outbox
+from celery_wheel.workflows.steps import StepBuilder
 
 HOUR = timedelta(hours=1)
 ECHO = {"task": "echo"}
@@ -218,3 +221,22 @@ def test_a_step_that_is_claimed_again_reopens_its_workflow_run(local):
     local.in_store(lifecycle.reopen, [step.id], local.database.now_us())
 
     assert local.workflows.get_run(run.id).state == "running"
+
+
+def test_a_worker_hands_a_result_to_the_next_step_without_reading_or_storing_it_again(local):
+    @local.app.task(name="then", shared=False)
+    def then(first):
+        pass
+
+    local.workflows.put("f", {"first": ECHO, "then": {"task": then, "needs": ["first"]}})
+    local.claim(first := local.workflows.step_runs(local.workflows.start("f").id, "first")[0])
+    outbox, now_us = Outbox(bool), local.database.now_us()
+    local.in_store(lifecycle.end, [Ending(first.id, "succeeded", now_us, result='"seven"')], now_us, outbox)
+    (handed,) = outbox.runs
+    (stored,) = local.in_store(firing.lock_due_runs, [handed.id], now_us + 10**9)
+    builder = StepBuilder(local.context)
+
+    assert "known" not in stored.call
+    assert builder.build(stored).headers["kwargsrepr"] == "{'first': 'seven'}"
+    local.database.execute(lambda connection: connection.exec_driver_sql("DELETE FROM celery_wheel_runs"))
+    assert builder.build(handed).headers["kwargsrepr"] == "{'first': 'seven'}"
