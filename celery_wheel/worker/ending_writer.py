@@ -69,7 +69,11 @@ class EndingWriter(Service):
     def _write(self, batch: list[Ending]) -> tuple[list[endings.Ended], set[str]]:
         """Also returns the ids of the runs that are left for later, since a user's transaction may hold them."""
         database, outbox = self._database, Outbox(self.step_publisher.has_task)
-        if not (rest := database.execute(lambda sql: endings.end_plain_successes(sql, database, batch))):
+        # A step has a result, and something always follows from its end.
+        rest = batch
+        if any(one.result is None for one in batch):
+            rest = database.execute(lambda sql: endings.end_plain_successes(sql, database, batch))
+        if not rest:
             return [], set()
 
         def end_the_rest(connection: Connection) -> tuple[list[endings.Ended], set[str]]:

@@ -31,7 +31,12 @@ class Maintenance(Service):
     """A job works in short steps, and its failure holds up no other."""
 
     def __init__(
-        self, app: Any, database: Database, settings: Settings, is_caretaker: Callable[[], bool]
+        self,
+        app: Any,
+        database: Database,
+        settings: Settings,
+        is_caretaker: Callable[[], bool],
+        is_broker_blocked: Callable[[], bool] = lambda: False,
     ) -> None:
         super().__init__("maintenance")
         self._clock, self._is_caretaker = database.clock, is_caretaker
@@ -47,7 +52,7 @@ class Maintenance(Service):
             self._watcher = BrokerWatcher(app, database, interval_s)
             self._jobs[:0] = (
                 _Job(self._watcher.run, is_caretakers=False),
-                _Job(Surveyor(app, database, interval_s).run),
+                _Job(Surveyor(app, database, interval_s, is_broker_blocked).run),
             )
 
     def step(self) -> float:

@@ -1,5 +1,6 @@
 """Asks the store whether anything needs repair, and calls on whoever repairs it."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +21,10 @@ _LEAST_SLACK_US = 2 * SECOND_US
 class Surveyor:
     """One statement serves all three repairs, so that an idle node asks no more than that."""
 
-    def __init__(self, app: Any, database: Database, interval_s: float) -> None:
+    def __init__(
+        self, app: Any, database: Database, interval_s: float, is_blocked: Callable[[], bool]
+    ) -> None:
+        self._is_blocked = is_blocked
         self._app, self._database = app, database
         self._interval_s, self._interval_us = interval_s, round(interval_s * SECOND_US)
         self._reaper = DeadWorkerReaper(app, database, self._interval_us)
@@ -36,11 +40,12 @@ class Surveyor:
         if expected_by_us is None or clock.local_us() > expected_by_us:
             self._steady_since_us = clock.local_us()
         is_steady = clock.local_us() - self._steady_since_us >= patience_us
-        # The dispatcher tells of the broker's failures.
+        # The dispatcher tells of the broker's failures. During an alarm a roll call would only block too.
         with suppress(BrokerError):
-            if (survey.has_silent_workers or survey.has_orphans) and is_steady:
+            if (survey.has_silent_workers or survey.has_orphans) and is_steady and not self._is_blocked():
                 self._reaper.reap()
-            self._finder.search(survey)
+            if not self._is_blocked():
+                self._finder.search(survey)
         has_more = survey.has_revocations and settle_revocations(Context.of(self._app), database)
         self._expected_by_us = clock.local_us() + self._interval_us + max(self._interval_us, _LEAST_SLACK_US)
         return 0 if has_more else self._interval_s
