@@ -28,26 +28,11 @@ class Scope(NamedTuple):
         return query.where(table.c.partition.bool_op("IN")(_listed(self.partitions)))
 
 
-class Reserved(NamedTuple):
-    """The rows to leave out of a search: those of this rank or a less urgent one, from this instant on."""
-
-    rank: int
-    from_us: int
-
-
 def candidates(
-    connection: Connection,
-    database: Database,
-    table: Table,
-    scope: Scope,
-    until_us: int,
-    rows: range,
-    reserved: Reserved | None = None,
+    connection: Connection, database: Database, table: Table, scope: Scope, until_us: int, rows: range
 ) -> list[tuple[str, int]]:
     """Return the keys and partitions of some due rows, the most urgent first. Nothing is locked."""
     query = _candidates(table, scope)
-    if reserved is not None:
-        query = query.where((table.c.rank < reserved.rank) | (table.c.next_check_us < reserved.from_us))
     values = {"namespace": database.namespace, "until_us": until_us, "offset": rows.start, "limit": len(rows)}
     return [(row[0], row[1]) for row in connection.execute(query, values).all()]
 

@@ -35,8 +35,8 @@ class Driver:
 
     def __init__(self, node: Node, clock: StoppedClock, published: Callable[[Message], object]) -> None:
         self._node, self._clock, self._published = node, clock, published
-        self._lane = node.lanes[0]
-        self._database = self._lane.database
+        self._services = node.lanes[0]
+        self._database = self._services.database
         recorder = SendRecorder(self._database, node.meter)
         deadline_s = node.scheduler.app.conf.beat_cron_starting_deadline
         self._context = CommitContext(self._database, recorder, node.entries, node.store.id, deadline_s)
@@ -47,8 +47,8 @@ class Driver:
     def announce(self) -> None:
         """Show producers a live scheduler, and store its entries from code."""
         self._node.notice_entries()
-        self._lane.heartbeat.able = True
-        for service in (self._lane.heartbeat, self._lane.ownership, self._lane.registrar):
+        self._services.heartbeat.able = True
+        for service in (self._services.heartbeat, self._services.ownership, self._services.registrar):
             service.step()
         definitions = (local.draft.definition for local in self._node.entries.locals())
         custom = [one.name for one in definitions if isinstance(read_calendar(one.calendar), Custom)]
@@ -84,7 +84,7 @@ class Driver:
         now_us = self._clock.at_us
         if names := [name for name, at_us in self._ask_at_us.items() if at_us <= now_us]:
             for stored in self._database.execute(lambda c: schedules.load(c, self._database, names)):
-                wait_us = round(self._lane.poller.ask(stored) * SECOND_US)
+                wait_us = round(self._services.poller.ask(stored) * SECOND_US)
                 self._ask_at_us[stored.definition.name] = now_us + max(wait_us, _SOONEST_US)
 
     def _commit(self, until_us: int) -> None:

@@ -172,14 +172,15 @@ def test_overlap_holds_in_a_burst(stage):
 def test_the_committer_leaves_a_burst_alone_but_takes_what_is_more_urgent(stage):
     stage.put(*NAMES)
     stage.put("urgent", priority="high")
-    stage.prepare()
+    # The burst has loaded a page, and goes no further while the test does not step it.
+    stage.services.preparer.step()
 
-    # With so much due, its lead is the longest, and reaches the burst.
-    stage.put(*(f"later {number}" for number in range(3800)), start_at=to_datetime(stage.due_us + 1))
+    stage.move_to(-0.05)
     stage.services.committer.step()
 
     assert [run.schedule for run in stage.wheel.runs.list()] == ["urgent"]
-    assert stage.commit() == [*NAMES, "urgent"]
+    stage.services.preparer.step()
+    assert sorted(message.args[0] for message in stage.send(len(NAMES) + 1)) == [*NAMES, "urgent"]
 
 
 def test_a_burst_that_is_given_up_is_sent_by_ordinary_commits(stage):

@@ -72,7 +72,7 @@ class EntrySync(Service):
         application = _CodeApplication(connection, database)
         application.put(drafts)
         application.prune(CODE_GROUP, {draft.definition.name for draft in drafts})
-        workflows.save(connection, database, self._entries.workflows, application.now_us)
+        workflows.save_from_code(connection, database, self._entries.workflows, application.now_us)
         nodes.update_namespace(connection, database, authority=mine)
         logger.info("This node's %d entries from code are now the stored ones.", len(drafts))
 

@@ -11,13 +11,13 @@ from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.text import describe_error
 from celery_wheel.db.queries import CHUNK
 from celery_wheel.node.beat.entries import LACKING
+from celery_wheel.node.firing.advancing import ScheduleUpdate, advance_schedules
 from celery_wheel.node.firing.firing import Firing
 from celery_wheel.node.firing.planning import CommitContext, insert_runs, plan_schedule
 from celery_wheel.node.firing.recorder import Missed
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import GRACE_US
 from celery_wheel.runs.sql import firing
-from celery_wheel.runs.sql.firing import Advance
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules import turns
 from celery_wheel.schedules.rules.policy import read_policy
@@ -59,7 +59,7 @@ class Commit:
     def take_schedules(self, names: Sequence[str]) -> None:
         """Move on those of these schedules that are due, and store their runs."""
         connection, database = self.connection, self.context.database
-        advances, ready = self._lock_schedules(names)
+        updates, ready = self._lock_schedules(names)
         watching = [stored.definition.name for stored, timetable in ready if timetable.watches_previous]
         previous, unfinished = turns.previous_runs(connection, database, watching, self.now_us)
         replaced, replacements = list[str](), list[RunRecord]()
@@ -69,7 +69,7 @@ class Commit:
                 self.settled += 1
                 continue
             name = stored.definition.name
-            advances.append(self._fire(stored, timetable, previous.get(name, Previous())))
+            updates.append(self._fire(stored, timetable, previous.get(name, Previous())))
             if timetable.policy.overlap == "replace" and len(self.firings) > before:
                 replaced += unfinished.get(name, ())
                 replacements += (one.run for one in self.firings[before:])
@@ -78,11 +78,11 @@ class Commit:
         lifecycle.end_runs(connection, database, replaced, "cancelled", self.now_us, why)
         if held := turns.hold_replacements(connection, database, replacements, self.now_us):
             self.firings = [one for one in self.firings if one.run.id not in held]
-        firing.advance(connection, database, advances)
+        advance_schedules(connection, database, updates)
         insert_runs(connection, self.context, self.firings, self.now_us, self.stale_us)
         self._launch_workflows()
         self.settled += sum(
-            one.next_check_us is None or one.next_check_us > self.horizon_us for one in advances
+            one.next_check_us is None or one.next_check_us > self.horizon_us for one in updates
         )
 
     def take_runs(self, ids: Sequence[str]) -> None:
@@ -115,7 +115,7 @@ class Commit:
 
     def _lock_schedules(
         self, names: Sequence[str]
-    ) -> tuple[list[Advance], list[tuple[StoredSchedule, Timetable]]]:
+    ) -> tuple[list[ScheduleUpdate], list[tuple[StoredSchedule, Timetable]]]:
         """Return what to write for the due schedules that cannot fire now, and those that can."""
         waiting, ready = [], []
         for stored in schedules.lock_due(self.connection, self.context.database, names, self.horizon_us):
@@ -132,25 +132,25 @@ class Commit:
                 ready.append((stored, timetable))
         return waiting, ready
 
-    def _fire(self, stored: StoredSchedule, timetable: Timetable, previous: Previous) -> Advance:
+    def _fire(self, stored: StoredSchedule, timetable: Timetable, previous: Previous) -> ScheduleUpdate:
         try:
-            advance, firings = plan_schedule(
+            update, firings = plan_schedule(
                 self.context, stored, timetable, previous, self.now_us, self.horizon_us, self.stale_us
             )
         except CORRUPT_ROW_ERRORS as error:
             return self._left_waiting(stored, f"Its row cannot be used. {describe_error(error)}")
-        before, after = advance.before, advance.after
+        before, after = update.before, update.after
         self.firings += firings
         self.skipped += after.skipped - before.skipped
         if missed := after.missed - before.missed:
-            self.missed.append(Missed(stored.definition.task, advance.name, before.due_us or 0, missed))
-        return advance
+            self.missed.append(Missed(stored.definition.task, update.name, before.due_us or 0, missed))
+        return update
 
     def _left_waiting(
         self, stored: StoredSchedule, error: str | None, wait_us: int = _FLAGGED_RECHECK_US
-    ) -> Advance:
+    ) -> ScheduleUpdate:
         name, progress, again_us = stored.definition.name, stored.progress, self.horizon_us + wait_us
-        return Advance(name, progress, progress, "flagged" if error else "active", again_us, error)
+        return ScheduleUpdate(name, progress, progress, "flagged" if error else "active", again_us, error)
 
     def _launch_workflows(self) -> None:
         """Start the workflow runs of the firings that stand for one, which leaves them nothing to send."""

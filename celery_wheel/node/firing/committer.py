@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from sqlalchemy import Connection, Table
@@ -90,7 +91,9 @@ class Committer(Service):
                 wait_us = min(wait_us, early_us + clock.local_us() - began_us)
             else:
                 has_more = self._commit(context, table, scope, held.epochs, lead_us + BATCH_US)
-                wait_us = min(wait_us, 0 if has_more else BATCH_US)
+                # The rows of a burst stay due while it commits, and looking at them often would only slow it.
+                is_reserved = table is schedules and self._bursts.reserved(first_us) is not None
+                wait_us = min(wait_us, 0 if has_more else PROBE_EVERY_US if is_reserved else BATCH_US)
         return max(wait_us - (clock.local_us() - began_us), 0) / SECOND_US
 
     def _commit(
@@ -100,10 +103,7 @@ class Committer(Service):
         database, (passed_over, limit) = context.database, self._pages[table]
         horizon_us = database.clock.now_us() + ahead_us
         rows = range(passed_over, passed_over + limit)
-        reserved = self._bursts.reserved(horizon_us) if table is schedules else None
-        found = database.execute(
-            lambda connection: due.candidates(connection, database, table, scope, horizon_us, rows, reserved)
-        )
+        found = self._candidates(database, table, scope, horizon_us, rows)
         if not found:
             self._pages[table] = _Page(0, limit)
             return False
@@ -112,7 +112,7 @@ class Committer(Service):
         commits = [transact(found)] if len(shares) == 1 else self._side_by_side(transact, shares)
         self._hand_on(commits)
         firings = [firing for commit in commits for firing in commit.firings]
-        has_more = len(found) == limit or len(firings) >= CHUNK
+        has_more = len(found) >= limit or len(firings) >= CHUNK
         size = sum(len(one.run.message or one.run.call or "") for one in firings)
         limit = max(min(_MOST_BYTES * len(found) // (size + 1), _MOST_ROWS), 1)
         # Rows that are locked by an edit, or held back by a policy, must not hide those behind them.
@@ -120,6 +120,22 @@ class Committer(Service):
         goes_on = has_more and self._ownership.held.epochs is epochs
         self._pages[table] = _Page(passed_over if goes_on else 0, limit)
         return has_more
+
+    def _candidates(
+        self, database: Database, table: Table, scope: Scope, horizon_us: int, rows: range
+    ) -> Candidates:
+        """Search around what a burst has reserved. As one condition, that would be tested on each of its rows."""
+        searches = [(scope, horizon_us)]
+        if table is schedules and (reserved := self._bursts.reserved(horizon_us)):
+            searches = [(scope, reserved.from_us - 1)]
+            if reserved.rank:
+                searches.insert(0, (scope._replace(ranks=min(scope.ranks, reserved.rank)), horizon_us))
+
+        def search(connection: Connection) -> Candidates:
+            pages = (due.candidates(connection, database, table, *each, rows) for each in searches)
+            return list(dict.fromkeys(chain.from_iterable(pages)))
+
+        return database.execute(search)
 
     def _transact(
         self,

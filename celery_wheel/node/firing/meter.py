@@ -14,6 +14,8 @@ _RESOLUTION_US = 100
 
 
 class Meter:
+    """Counts firings for the metrics, the node's samples and the load of each partition. Any thread may call it."""
+
     def __init__(self) -> None:
         self.totals = Totals()
         self.latest = Sample(0, 0, 0, 0, 0)

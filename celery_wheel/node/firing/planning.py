@@ -11,10 +11,10 @@ from celery_wheel.base.instants import SECOND_US
 from celery_wheel.calendars import Crontab
 from celery_wheel.db.database import Database
 from celery_wheel.node.beat.entries import Entries
+from celery_wheel.node.firing.advancing import ScheduleUpdate
 from celery_wheel.node.firing.firing import Firing
 from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.runs.sql import rows
-from celery_wheel.runs.sql.firing import Advance
 from celery_wheel.schedules.rules.occurrences import runs_of
 from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import ScheduleState, StoredSchedule
@@ -46,7 +46,7 @@ class CommitContext:
 class PlannedSchedule(NamedTuple):
     """How a schedule moves on, and what it fires on the way."""
 
-    advance: Advance
+    update: ScheduleUpdate
     firings: list[Firing]
 
 
@@ -70,7 +70,7 @@ def plan_schedule(
         for run in runs_of(definition, due_us, context.store_id):
             firings.append(Firing(run, fire_us, stale_us, context.recorder, stored))
     state: ScheduleState = "finished" if timetable.is_over(after, now_us) else "active"
-    return PlannedSchedule(Advance(definition.name, before, after, state, next_check_us), firings)
+    return PlannedSchedule(ScheduleUpdate(definition.name, before, after, state, next_check_us), firings)
 
 
 def insert_runs(

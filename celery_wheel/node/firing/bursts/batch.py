@@ -6,12 +6,12 @@ from contextlib import suppress
 from sqlalchemy import Connection
 
 from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
+from celery_wheel.node.firing.advancing import advance_schedules
 from celery_wheel.node.firing.bursts import sql
 from celery_wheel.node.firing.bursts.sql import Crowd
 from celery_wheel.node.firing.firing import Firing
 from celery_wheel.node.firing.planning import CommitContext, PlannedSchedule, insert_runs, plan_schedule
 from celery_wheel.runs.rules.record import workflow_of
-from celery_wheel.runs.sql.firing import advance
 from celery_wheel.schedules import turns
 from celery_wheel.schedules.rules.stored import StoredSchedule
 from celery_wheel.schedules.rules.timetable import Previous
@@ -52,7 +52,7 @@ class Batch:
         if dropped := [self._planned.pop(name) for name in outdated if name in self._planned]:
             sql.remove_runs(connection, [firing.run.id for planned in dropped for firing in planned.firings])
             self.firings = self._firings()
-        advance(connection, database, [planned.advance for planned in self._planned.values()])
+        advance_schedules(connection, database, [planned.update for planned in self._planned.values()])
         return self.firings
 
     def _plan(self, stored: StoredSchedule) -> None:
@@ -66,7 +66,7 @@ class Batch:
         ):
             return
         planned = plan_schedule(context, stored, timetable, Previous(), at_us, at_us, self._stale_us)
-        before, after = planned.advance.before, planned.advance.after
+        before, after = planned.update.before, planned.update.after
         is_on_time = planned.firings and planned.firings[0].fire_us == at_us
         if is_on_time and (after.missed, after.skipped) == (before.missed, before.skipped):
             self._planned[definition.name] = planned

@@ -1,10 +1,11 @@
 """Looks ahead for bursts in this node's partitions, and begins each as early as its size needs."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.process.service import Service
-from celery_wheel.db.due import Reserved, Scope
+from celery_wheel.db.due import Scope
 from celery_wheel.node.firing.bursts import sql
 from celery_wheel.node.firing.bursts.burst import HORIZON_US, Burst
 from celery_wheel.node.firing.dispatcher import Dispatcher
@@ -19,6 +20,13 @@ _NEAREST_US = 1_500_000
 _PREPARE_PER_SCHEDULE_US = 800
 # Past these, the rest of a burst or a further one is left to ordinary commits.
 _MOST_BYTES, _MOST_BURSTS = 600_000_000, 8
+
+
+class Reserved(NamedTuple):
+    """The schedules that only a burst may commit: those of this rank or a less urgent one, from this instant on."""
+
+    rank: int
+    from_us: int
 
 
 class BurstPreparer(Service):
