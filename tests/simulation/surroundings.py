@@ -17,6 +17,12 @@ from celery_wheel.cluster.rules.capacity import NodeReport
 from celery_wheel.cluster.zookeeper import View
 from tests.simulation.kernel import SECOND_US
 
+# No worker claims anything. The runs would be taken for vanished and sent again, which could also hide a loss.
+NEVER_CLAIMED = """
+    CREATE TRIGGER never_claimed AFTER UPDATE OF state ON celery_wheel_runs WHEN NEW.state = 'sent' BEGIN
+        UPDATE celery_wheel_runs SET state = 'untracked' WHERE id = NEW.id;
+    END
+"""
 # The database notes each run that a node commits, beside the node that then owned its partition.
 AUDIT_TABLE = "CREATE TABLE audit (run, node, owner)"
 _AUDIT = """

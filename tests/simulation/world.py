@@ -16,6 +16,7 @@ from celery_wheel.node.node import Environment, Node
 from tests.simulation.kernel import SECOND_US, Kernel
 from tests.simulation.surroundings import (
     AUDIT_TABLE,
+    NEVER_CLAIMED,
     BrokerLink,
     Ensemble,
     HostClock,
@@ -57,6 +58,7 @@ class World:
         wire_database(self, store.databases[0])
         store.now_us()
         self.query(AUDIT_TABLE)
+        self.query(NEVER_CLAIMED)
         kernel.spawn(self.ensemble.serve)
         return self
 
