@@ -178,11 +178,13 @@ class RedisGate:
             )
             self._pipeline.flush(confirm=True)
             return 0
-        for number, (position, raw) in enumerate(zip(reply[::2], reply[1::2], strict=True), 1):
+        places, messages, start = json.loads(reply[0]), reply[1], 0
+        for number, (position, end) in enumerate(places, 1):
             source = sources[position - _FIRST_LIST]
             self._cycle.rotate(source.queue)
-            self._deliver(raw, f"{batch}:{number}:{position}", source)
-        return len(reply) // 2
+            self._deliver(messages[start:end], f"{batch}:{number}:{position}", source)
+            start = end
+        return len(places)
 
     def _on_popped(self, payload: Any, queue: str) -> None:
         """Stands in for the transport's delivery, which also carries broadcasts and control commands."""
@@ -202,7 +204,7 @@ class RedisGate:
     def _deliver(self, raw: bytes, tag: str, source: _Source) -> None:
         try:
             # kombu's reader differs only in restoring values that it marked with a type, and is much slower.
-            payload = kombu_json.loads(raw) if b'"__type__"' in raw else json.loads(raw)
+            payload = kombu_json.loads(raw) if b'"__type__"' in raw else json.loads(raw.decode())
             message = self._channel.Message(payload, channel=self._channel)
         except Exception as error:
             # Left in the record, it would stop every worker that tried to restore it.

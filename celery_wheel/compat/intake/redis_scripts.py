@@ -12,11 +12,12 @@ In each script KEYS[1] is the hash and KEYS[2] the sorted set. Each begins with 
 Redis lets a script go on past `maxmemory` only once it has written.
 """
 
-# Pops messages in the order in which successive BRPOPs would. Returns the position of each one's list in KEYS,
-# followed by the message. A queue's lists stand together in KEYS, the most urgent first.
+# Pops messages in the order in which successive BRPOPs would. A queue's lists stand together in KEYS, the most
+# urgent first. Returns two strings, since redis-py reads each element slowly: JSON that gives each message's list
+# (as its position in KEYS) and the offset of its end, and the messages one after another.
 FETCH = b"""
 local plan = cjson.decode(ARGV[1])
-local reply, empty, count, bytes = {}, {}, 0, 0
+local places, messages, empty, count, bytes = {}, {}, {}, 0, 0
 for _, ask in ipairs(plan.asks) do
   local order = ask.queues
   for step = 0, plan.steps - 1 do
@@ -27,7 +28,7 @@ for _, ask in ipairs(plan.asks) do
       local message = not empty[list] and redis.call('RPOP', KEYS[list])
       if message then
         count, bytes = count + 1, bytes + #message
-        reply[2 * count - 1], reply[2 * count] = list, message
+        places[count], messages[count] = {list, bytes}, message
         if plan.records then
           local tag = plan.batch .. ':' .. count .. ':' .. list
           redis.call('HSET', KEYS[1], tag, '[' .. message .. ',"",' .. queue.json .. ']')
@@ -40,7 +41,7 @@ for _, ask in ipairs(plan.asks) do
     end
   end
 end
-return reply
+return {cjson.encode(places), table.concat(messages)}
 """
 
 # Records a message that BRPOP brought. ARGV holds its tag, the time, the message, and its queue as JSON.

@@ -4,10 +4,13 @@ Once the broker's round trips are gone, these are most of what an empty task cos
 """
 
 import select
+import time
 from collections.abc import Callable
 from typing import Any
 
 from celery.concurrency.asynpool import AsynPool
+
+_TICK_EVERY_S = 0.02
 
 
 def task_writer(consumer: Any) -> Callable[[], None]:
@@ -36,27 +39,34 @@ def _join_header_and_body(job: Any) -> None:
 
 
 def skip_needless_polling_calls(consumer: Any) -> Callable[[], None]:
-    """Stop the loop from registering the same Redis sockets, and removing absent writers, in every turn.
+    """Stop the loop from repeating in every turn what changes nothing. Returns a function that undoes this.
 
-    kombu's Redis transport registers a new socket with the poller itself. Returns a function that undoes this.
+    The pool removes writers that are not there. kombu's Redis transport registers all its sockets again, which is
+    urgent only when it has a BRPOP to send.
     """
-    hub = consumer.hub
-    add, remove_writer = hub.add, hub.remove_writer
-    transport = consumer.connection.transport
-    on_readable = transport.on_readable if transport.driver_type == "redis" else None
-
-    def add_unless_known(
-        fd: Any, callback: Any, flags: int, args: Any = (), consolidate: bool = False
-    ) -> None:
-        if not (on_readable and callback == on_readable and hub.readers.get(fd) == (callback, args)):
-            add(fd, callback, flags, args, consolidate)
+    hub, channel = consumer.hub, consumer.task_consumer.channel
+    remove_writer = hub.remove_writer
+    redis_ticks = {tick for tick in hub.on_tick if getattr(tick, "__module__", "") == "kombu.transport.redis"}
+    tick_at_s = 0.0
 
     def remove_writer_if_known(fd: Any) -> None:
         if fd in hub.writers or not isinstance(fd, int):
             remove_writer(fd)
 
-    def undo() -> None:
-        hub.add, hub.remove_writer = add, remove_writer
+    def tick_if_needed() -> None:
+        nonlocal tick_at_s
+        if (now_s := time.monotonic()) >= tick_at_s or channel.qos.can_consume():
+            tick_at_s = now_s + _TICK_EVERY_S
+            for tick in redis_ticks:
+                tick()
 
-    hub.add, hub.remove_writer = add_unless_known, remove_writer_if_known
+    def undo() -> None:
+        hub.remove_writer = remove_writer
+        # They served this connection and earlier ones. The next brings its own.
+        hub.on_tick.discard(tick_if_needed)
+
+    hub.remove_writer = remove_writer_if_known
+    if redis_ticks:
+        hub.on_tick.difference_update(redis_ticks)
+        hub.on_tick.add(tick_if_needed)
     return undo
