@@ -3,6 +3,7 @@
 Once the broker's round trips are gone, these are most of what an empty task costs the worker's main process.
 """
 
+import inspect
 import select
 import time
 from collections.abc import Callable
@@ -46,7 +47,7 @@ def skip_needless_polling_calls(consumer: Any) -> Callable[[], None]:
     """
     hub, channel = consumer.hub, consumer.task_consumer.channel
     remove_writer = hub.remove_writer
-    redis_ticks = {tick for tick in hub.on_tick if getattr(tick, "__module__", "") == "kombu.transport.redis"}
+    redis_ticks = {tick for tick in hub.on_tick if _polls_redis(tick, consumer.connection.transport)}
     tick_at_s = 0.0
 
     def remove_writer_if_known(fd: Any) -> None:
@@ -62,7 +63,7 @@ def skip_needless_polling_calls(consumer: Any) -> Callable[[], None]:
 
     def undo() -> None:
         hub.remove_writer = remove_writer
-        # They served this connection and earlier ones. The next brings its own.
+        # The next connection brings a tick of its own.
         hub.on_tick.discard(tick_if_needed)
 
     hub.remove_writer = remove_writer_if_known
@@ -70,3 +71,10 @@ def skip_needless_polling_calls(consumer: Any) -> Callable[[], None]:
         hub.on_tick.difference_update(redis_ticks)
         hub.on_tick.add(tick_if_needed)
     return undo
+
+
+def _polls_redis(tick: Any, transport: Any) -> bool:
+    """Whether this is the function that kombu's Redis transport gave the loop. kombu keeps no reference to it."""
+    if transport.driver_type != "redis" or getattr(tick, "__module__", "") != "kombu.transport.redis":
+        return False
+    return inspect.getclosurevars(tick).nonlocals.get("cycle") is transport.cycle
