@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.support import RabbitMQ, wait_for
+from celery_wheel.broker.queues import asking, queue_depth
+from tests.support import RabbitMQ, drain, wait_for
+from tests.support.recording import make_app
 
 pytestmark = pytest.mark.soak
 
@@ -53,21 +55,28 @@ def test_a_pool_runs_where_the_default_type_of_queue_is_quorum(
     assert len({tick["task_id"] for tick in ticks}) == len(ticks)
 
 
-def test_nodes_sit_out_an_alarm_on_one_connection_and_repeat_nothing(closing, project, postgresql_url, watch):
+def test_nodes_sit_out_an_alarm_on_one_connection_and_repeat_nothing(closing, project, postgresql_url):
     server = closing(RabbitMQ())
     project.write(
         TASKS, broker_url=server.url, wheel_url=postgresql_url, beat_schedule={"tick": EVERY_SECOND}
     )
-    watcher, nodes = watch(server.url), [project.beat(), project.beat()]
+    app, nodes = closing(make_app(server.url)), [project.beat(), project.beat()]
+
+    def depth():
+        with asking(app, timeout_s=60) as connection:
+            return queue_depth(connection, "celery")
+
     for node in nodes:
         node.wait_for_log("beat: Starting")
-    watcher.wait(len(watcher.messages) + 2)
+    wait_for(lambda: depth() >= 2, interval=0.5)
     with server.memory_alarm():
         wait_for(server.blocked_connections)
+        before = depth()
         # Several times as long as a node waits for a broker that is merely silent.
         with pytest.raises(AssertionError):
-            watcher.wait(len(watcher.messages) + 3, timeout=30)
+            wait_for(lambda: depth() > before + 2, timeout=30, interval=1)
         assert server.blocked_connections() == 1
-    ids = [message.id for message in watcher.wait(len(watcher.messages) + 10)]
+    wait_for(lambda: depth() > before + 3, interval=0.5)
+    ids = [message.id for message in drain(server.url)]
     assert len(set(ids)) == len(ids)
     assert sum(node.log_path.read_text().count("has a memory or disk alarm") for node in nodes) == 1
