@@ -10,7 +10,7 @@ from celery_wheel.base.errors import InvalidError
 from celery_wheel.broker.connections import broker_error
 from celery_wheel.broker.links.amqp import AmqpLink
 from celery_wheel.broker.links.generic import KombuLink
-from celery_wheel.broker.links.link import TIMEOUT_S, Link, Parcel, Patience
+from celery_wheel.broker.links.link import TIMEOUT_S, EncodedMessages, Link, Patience
 from celery_wheel.broker.message import Message
 
 
@@ -43,20 +43,20 @@ class Publisher:
         link = self._link
         return math.inf if link is None else link.since_blocked_s
 
-    def prepare(self, messages: Sequence[Message]) -> Parcel:
+    def prepare(self, messages: Sequence[Message]) -> EncodedMessages:
         """Do the work for one run's messages that needs no broker. A fault in it is reported by `send`."""
         try:
             encoded = tuple(map(self._kind.encode, messages))
         except InvalidError as error:
-            return Parcel((), (), str(error))
-        return Parcel(messages, encoded, None, sum([message.size_bytes for message in messages]))
+            return EncodedMessages((), (), str(error))
+        return EncodedMessages(messages, encoded, None, sum([message.size_bytes for message in messages]))
 
-    def warm(self, parcels: Sequence[Parcel]) -> None:
+    def warm(self, parcels: Sequence[EncodedMessages]) -> None:
         """Connect and declare ahead of time, so that `send` has only to write."""
         with self._linked() as link:
             link.warm(parcels)
 
-    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
         """Publish, keeping the order within each queue, and wait until the broker has it all.
 
         Returns the reason for each parcel, by index, of which a task was not taken. A reason that is `Postponed`

@@ -19,3 +19,8 @@ def for_each(function: Callable[[Any], object]) -> None:
     _state.connect_on_app_finalize(function)
     for app in existing():
         function(app)
+
+
+def current() -> Any:
+    """Return the app for which `celery.current_app` stands at this moment, and not the proxy."""
+    return _state.get_current_app()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from celery_wheel.node.node import Node
 
 
-class Lane:
+class DatabaseServices:
     """One database's services in one node, wired to each other."""
 
     def __init__(self, node: "Node", database: Database) -> None:
@@ -32,7 +32,7 @@ class Lane:
 
         def context() -> CommitContext:
             return CommitContext(
-                database, self.ledger, entries, store.id, app.conf.beat_cron_starting_deadline
+                database, self.recorder, entries, store.id, app.conf.beat_cron_starting_deadline
             )
 
         self.database = database
@@ -48,11 +48,11 @@ class Lane:
         self.ownership = Ownership(
             database, store.partitions_of(database), node.state, self.heartbeat, self._on_ownership_changed
         )
-        self.registrar = EntrySync(store, database, entries, self.heartbeat, self.ownership, node.last_runs)
-        self.ledger = SendRecorder(database, node.meter)
+        self.entry_sync = EntrySync(store, database, entries, self.heartbeat, self.ownership, node.last_runs)
+        self.recorder = SendRecorder(database, node.meter)
         self.preparer = BurstPreparer(context, self.ownership, node.dispatcher)
         self.committer = Committer(context, self.ownership, node.dispatcher, node.meter, self.preparer)
-        self.poller = CustomSchedulePoller(
+        self.custom_schedules = CustomSchedulePoller(
             node.scheduler, database, entries, self.ownership, self.committer.wake
         )
         self.maintenance = Maintenance(app, database, settings, lambda: self.ownership.is_caretaker)
@@ -73,24 +73,30 @@ class Lane:
         return [
             self.committer,
             self.ownership,
-            self.registrar,
+            self.entry_sync,
             self.preparer,
-            self.poller,
+            self.custom_schedules,
             self.maintenance,
         ]
 
     @property
     def services(self) -> list[Service]:
-        return [self.heartbeat, self.ledger, *self.producing, *self._contributed]
+        return [self.heartbeat, self.recorder, *self.producing, *self._contributed]
 
     def _leads_for_contrib(self) -> bool:
         """Whether this node is the database's caretaker, and the entries from code are stored."""
-        return self.ownership.is_caretaker and self.registrar.has_registered
+        return self.ownership.is_caretaker and self.entry_sync.has_registered
 
     def _on_entries_defined(self) -> None:
-        self.registrar.wake()
+        self.entry_sync.wake()
         self.ownership.wake()
 
     def _on_ownership_changed(self) -> None:
-        for service in (self.committer, self.registrar, self.preparer, self.poller, self.maintenance):
+        for service in (
+            self.committer,
+            self.entry_sync,
+            self.preparer,
+            self.custom_schedules,
+            self.maintenance,
+        ):
             service.wake()

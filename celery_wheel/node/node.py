@@ -21,7 +21,7 @@ from celery_wheel.db.store import Store
 from celery_wheel.monitor.metrics import Metrics
 from celery_wheel.node.beat.entries import Entries
 from celery_wheel.node.beat.entry_sync import LastRuns
-from celery_wheel.node.database_services import Lane
+from celery_wheel.node.database_services import DatabaseServices
 from celery_wheel.node.firing.builder import MessageBuilder
 from celery_wheel.node.firing.dispatcher import Dispatcher
 from celery_wheel.node.firing.meter import Meter
@@ -68,11 +68,11 @@ class Node:
         self.meter = Meter()
         builder = MessageBuilder(scheduler, entries, publisher, self.clock, tracked=bool(settings.url))
         self.dispatcher = Dispatcher(publisher, builder, self.clock)
-        self.lanes = [Lane(self, database) for database in store.databases]
-        self.vitals = HealthMonitor(self)
+        self.per_database = [DatabaseServices(self, database) for database in store.databases]
+        self.health_monitor = HealthMonitor(self)
         self.sending: list[Service] = [self.dispatcher.early, self.dispatcher.late, self.dispatcher]
-        of_databases = [service for lane in self.lanes for service in lane.services]
-        self.services = [*of_databases, *self.sending, self.vitals]
+        of_databases = [service for for_database in self.per_database for service in for_database.services]
+        self.services = [*of_databases, *self.sending, self.health_monitor]
         self._revision = entries.revision
         self._server: HealthServer | None = None
         self._metrics = Metrics(Context.of(scheduler.app).with_store(store), self._describe)
@@ -80,9 +80,9 @@ class Node:
     def start(self) -> None:
         if self.settings.node_address:
             try:
-                self._server = HealthServer(self.settings.node_address, self.vitals.health)
+                self._server = HealthServer(self.settings.node_address, self.health_monitor.health)
             except ConfigError as error:
-                self.vitals.refusal = str(error)
+                self.health_monitor.refusal = str(error)
                 return
             REGISTRY.register(self._metrics)
         for database in self.store.databases:
@@ -93,10 +93,10 @@ class Node:
 
     def tick(self) -> None:
         """Take beat's turn. It lasts while the node is blocked, so that beat stops answering `inspect ping`."""
-        self.vitals.note_tick()
-        while self.vitals.blockage():
+        self.health_monitor.note_tick()
+        while self.health_monitor.blockage():
             self.environment.runtime.sleep(0.1)
-            self.vitals.note_tick()
+            self.health_monitor.note_tick()
         self.notice_entries()
 
     def notice_entries(self) -> None:
@@ -104,26 +104,32 @@ class Node:
         self.entries.refresh()
         if self._revision != self.entries.revision:
             self._revision = self.entries.revision
-            for lane in self.lanes:
-                lane.heartbeat.wake()
-                lane.poller.wake()
+            for for_database in self.per_database:
+                for_database.heartbeat.wake()
+                for_database.custom_schedules.wake()
 
     def stop(self) -> None:
         """Go on firing until others have taken over, send what is committed, and leave."""
         if self.state.stopping:
             return
         self.state.stopping = True
-        self.vitals.wake()
+        self.health_monitor.wake()
         self._wait_until(self._is_relieved, _HANDOVER_S)
-        self._stop_services([service for lane in self.lanes for service in lane.producing])
+        self._stop_services(
+            [service for for_database in self.per_database for service in for_database.producing]
+        )
         self._wait_until(self._is_drained, _DRAIN_S)
         self._stop_services(self.services)
         if self.state.cluster:
             self.state.cluster.stop()
-        for lane in self.lanes:
-            if lane.heartbeat.written and not lane.heartbeat.failure and not lane.heartbeat.busy_s:
+        for for_database in self.per_database:
+            if (
+                for_database.heartbeat.written
+                and not for_database.heartbeat.failure
+                and not for_database.heartbeat.busy_s
+            ):
                 with suppress(StoreError):
-                    lane.heartbeat.leave()
+                    for_database.heartbeat.leave()
         if not self.dispatcher.busy_s:
             self.publisher.close()
         self.store.close()
@@ -132,24 +138,28 @@ class Node:
             REGISTRY.unregister(self._metrics)
 
     def _describe(self) -> StoredNode:
-        held = sum(len(lane.ownership.held.epochs) for lane in self.lanes)
+        held = sum(len(for_database.ownership.held.epochs) for for_database in self.per_database)
         return StoredNode(
             self.state.id, 0, 0, 0, 0, held, replace(self.state.status, totals=self.meter.totals)
         )
 
     def _is_drained(self) -> bool:
-        ledgers = (lane.ledger for lane in self.lanes)
-        return not self.dispatcher.reaches_broker or all(one.is_empty or one.failure for one in ledgers)
+        recorders = (for_database.recorder for for_database in self.per_database)
+        return not self.dispatcher.reaches_broker or all(one.is_empty or one.failure for one in recorders)
 
     def _is_relieved(self) -> bool:
         """Whether others have taken this node's partitions, or there is nobody who could."""
-        for lane in self.lanes:
-            lane.ownership.wake()
-        busy = [lane for lane in self.lanes if lane.ownership.held.epochs and not lane.ownership.failure]
+        for for_database in self.per_database:
+            for_database.ownership.wake()
+        busy = [
+            for_database
+            for for_database in self.per_database
+            if for_database.ownership.held.epochs and not for_database.ownership.failure
+        ]
         view = self.state.view
         if view.connected:
             return not busy or not view.able - {self.state.id}
-        return not any(lane.ownership.others for lane in busy)
+        return not any(for_database.ownership.others for for_database in busy)
 
     def _stop_services(self, services: list[Service]) -> None:
         runtime = self.environment.runtime

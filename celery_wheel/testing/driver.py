@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Table
 
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import SECOND_US
-from celery_wheel.broker.links.link import Parcel
+from celery_wheel.broker.links.link import EncodedMessages
 from celery_wheel.broker.message import Message
 from celery_wheel.calendars import Custom
 from celery_wheel.db import due
@@ -35,7 +35,7 @@ class Driver:
 
     def __init__(self, node: Node, clock: StoppedClock, published: Callable[[Message], object]) -> None:
         self._node, self._clock, self._published = node, clock, published
-        self._services = node.lanes[0]
+        self._services = node.per_database[0]
         self._database = self._services.database
         recorder = SendRecorder(self._database, node.meter)
         deadline_s = node.scheduler.app.conf.beat_cron_starting_deadline
@@ -48,7 +48,7 @@ class Driver:
         """Show producers a live scheduler, and store its entries from code."""
         self._node.notice_entries()
         self._services.heartbeat.able = True
-        for service in (self._services.heartbeat, self._services.ownership, self._services.registrar):
+        for service in (self._services.heartbeat, self._services.ownership, self._services.entry_sync):
             service.step()
         definitions = (local.draft.definition for local in self._node.entries.locals())
         custom = [one.name for one in definitions if isinstance(read_calendar(one.calendar), Custom)]
@@ -67,7 +67,7 @@ class Driver:
                 self._clock.at_us = until_us
                 return
 
-    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
         """Stand in for the broker, which here refuses nothing."""
         for parcel in parcels:
             if parcel.fault:
@@ -84,7 +84,7 @@ class Driver:
         now_us = self._clock.at_us
         if names := [name for name, at_us in self._ask_at_us.items() if at_us <= now_us]:
             for stored in self._database.execute(lambda c: schedules.load(c, self._database, names)):
-                wait_us = round(self._services.poller.ask(stored) * SECOND_US)
+                wait_us = round(self._services.custom_schedules.ask(stored) * SECOND_US)
                 self._ask_at_us[stored.definition.name] = now_us + max(wait_us, _SOONEST_US)
 
     def _commit(self, until_us: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from celery_wheel.base.process.service import Service
-from celery_wheel.broker.links.link import Parcel
+from celery_wheel.broker.links.link import EncodedMessages
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _RECORD_AFTER_S = 0.2
 # Each message may hold megabytes of results.
 _MOST_AT_ONCE = 50
-_NO_PARCEL = Parcel((), ())
+_NO_PARCEL = EncodedMessages((), ())
 
 
 class StepPublisher(Service):

@@ -32,7 +32,7 @@ def test_the_wheel_commits_and_rolls_back_with_atomic(project, database_url):
             raise KeyError
         assert committed() == 0
 
-        heartbeat = WheelScheduler(app).node.lanes[0].heartbeat
+        heartbeat = WheelScheduler(app).node.per_database[0].heartbeat
         heartbeat.able = True
         heartbeat.step()
         for rolls_back in (True, False):

@@ -27,9 +27,9 @@ class Stage:
         self.clock = Context.of(app).clock = StoppedClock(self.due_us - 4 * SECOND_US)
         self.app, self.wheel, self.watcher = app, Wheel(app), watcher
         self.node = WheelScheduler(app).node
-        self.services = self.node.lanes[0]
+        self.services = self.node.per_database[0]
         self.database = self.services.database
-        self._threads = [*self.node.sending, self.services.ledger]
+        self._threads = [*self.node.sending, self.services.recorder]
         self._keep_alives = 0
         sa.event.listen(self.database.engine, "before_cursor_execute", self._note)
         Driver(self.node, self.clock, None).announce()
@@ -74,7 +74,7 @@ class Stage:
         self.move_to(0)
         wait_for(lambda: (self.services.committer.step(), len(self.watcher.messages) >= count)[1])
         self.move_to(1)
-        wait_for(lambda: self.services.ledger.is_empty)
+        wait_for(lambda: self.services.recorder.is_empty)
         assert not self.wheel.runs.list(state="sending")
         return self.watcher.messages
 
@@ -157,7 +157,7 @@ def test_a_former_owner_commits_none_of_its_burst(stage):
 
     assert stage.commit() == []
     assert {one.fired for one in stage.wheel.schedules.list()} == {0}
-    assert stage.services.ledger.is_empty
+    assert stage.services.recorder.is_empty
 
 
 def test_overlap_holds_in_a_burst(stage):

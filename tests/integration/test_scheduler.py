@@ -45,7 +45,7 @@ def start(app, wheel, watcher):
         app.conf.beat_schedule = entries
         started.append(kind(app))
         started[-1].tick()
-        wait_for(lambda: started[-1].node.lanes[0].registrar.has_registered)
+        wait_for(lambda: started[-1].node.per_database[0].entry_sync.has_registered)
         return started[-1]
 
     yield start
@@ -453,7 +453,7 @@ def test_a_deploy_retires_what_left_the_code_and_keeps_the_rest_as_it_was(start,
 )
 def test_an_owner_that_lacks_an_entry_that_cannot_be_stored_leaves_it_waiting(start, wheel, live):
     owner = start({})
-    wait_for(lambda: owner.node.lanes[0].ownership.held.epochs)
+    wait_for(lambda: owner.node.per_database[0].ownership.held.epochs)
 
     start({"live": live})
 

@@ -15,7 +15,8 @@ from celery_wheel.db import due
 from celery_wheel.db.due import Scope
 from celery_wheel.db.engine import parse_url
 from celery_wheel.db.store import Store
-from celery_wheel.runs.sql import firing
+from celery_wheel.node.firing.advancing import ScheduleUpdate, advance_schedules
+from celery_wheel.node.firing.probe import probe
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.rules.definition import Definition
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
@@ -124,7 +125,7 @@ def test_what_is_due_comes_by_rank_and_then_by_time(database):
     assert candidates(database, Scope(ranks=1), 40) == ["critical"]
     assert candidates(database, Scope(frozenset([partition_of("later")])), 40) == ["later"]
     with database.connect() as connection:
-        outlooks = due.probe(connection, database, Scope(), 40 * SECOND_US)
+        outlooks = probe(connection, database, Scope(), 40 * SECOND_US).outlooks
     assert outlooks == {schema.schedules: (4, 10 * SECOND_US), schema.runs: (0, None)}
 
 
@@ -136,10 +137,10 @@ def test_advancing_changes_progress_alone_whether_or_not_many_step_alike(databas
     def advance(progress_of):
         before = database.execute(lambda connection: schedules.load(connection, database, names))
         advances = [
-            firing.Advance(one.definition.name, one.progress, progress_of(number), "active", 7)
+            ScheduleUpdate(one.definition.name, one.progress, progress_of(number), "active", 7)
             for number, one in enumerate(before)
         ]
-        database.transact(lambda connection: firing.advance(connection, database, advances))
+        database.transact(lambda connection: advance_schedules(connection, database, advances))
 
     advance(lambda number: Progress(2, 1, number, 0, 1))
     advance(lambda number: Progress(7, None, number + 5, 4, 3))

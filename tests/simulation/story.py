@@ -239,7 +239,7 @@ class Story:
     def _of_recovery(self):
         world = self.world
         for host in world.running:
-            if problem := host.node.vitals.health().unready:
+            if problem := host.node.health_monitor.health().unready:
                 yield f"not recovered: {host.name}: {problem}"
         owners = {owner for (owner,) in world.query("SELECT owner FROM celery_wheel_partitions")}
         if strays := owners - {host.name for host in world.running}:
@@ -248,7 +248,7 @@ class Story:
             f"SELECT id FROM celery_wheel_runs WHERE state = 'sending' AND look_us < {world.database_us()}"
         ):
             yield f"never recorded: {stuck}"
-        last = max(world.running, key=lambda host: host.node.lanes[0].heartbeat.written.started_us)
+        last = max(world.running, key=lambda host: host.node.per_database[0].heartbeat.written.started_us)
         in_code = world.query(
             "SELECT name FROM celery_wheel_schedules WHERE \"group\" IS NOT NULL AND state = 'active'"
         )

@@ -11,7 +11,7 @@ from sqlalchemy.exc import OperationalError
 
 from celery_wheel.base.clock import Clock
 from celery_wheel.base.errors import BrokerError, StoreError
-from celery_wheel.broker.links.link import TIMEOUT_S, Parcel
+from celery_wheel.broker.links.link import TIMEOUT_S, EncodedMessages
 from celery_wheel.cluster.rules.assignment import Assignment, assign
 from celery_wheel.cluster.rules.capacity import NodeReport
 from celery_wheel.cluster.zookeeper import View
@@ -110,7 +110,7 @@ class BrokerLink:
         self._world, self._host = world, host
 
     def prepare(self, messages):
-        return Parcel(messages, ())
+        return EncodedMessages(messages, ())
 
     def ping(self):
         frozen = self._host.suffers("broker frozen")

@@ -18,7 +18,15 @@ from kombu import Exchange, Queue
 from celery_wheel.broker.address import Address
 from celery_wheel.broker.links import amqp_frames as frames
 from celery_wheel.broker.links.amqp_frames import Frames
-from celery_wheel.broker.links.link import Link, Parcel, Patience, Postponed, RefusedError, now_us, refusal
+from celery_wheel.broker.links.link import (
+    EncodedMessages,
+    Link,
+    Patience,
+    Postponed,
+    RefusedError,
+    now_us,
+    refusal,
+)
 from celery_wheel.compat.publishing.amqp_connection import BLOCKED, AmqpSocket, BlockedError
 
 _WRITE_BYTES = 1 << 18
@@ -104,7 +112,7 @@ class AmqpLink(Link):
     def since_blocked_s(self) -> float:
         return 0.0 if self._socket.is_blocked else time.monotonic() - self._socket.unblocked_at_s
 
-    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
         if not self._socket.is_blocked:
             try:
                 return self._send(parcels)
@@ -113,7 +121,7 @@ class AmqpLink(Link):
                 self._gave_up_in_alarm = True
         return dict.fromkeys(range(len(parcels)), Postponed(BLOCKED))
 
-    def _send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+    def _send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
         admitted, refused = self._admit(parcels)
         outgoing = [(index, each) for index, parcel in admitted for each in parcel.encoded]
         stream = [each for _, each in outgoing]
@@ -132,7 +140,7 @@ class AmqpLink(Link):
                 refused[index] = refusal(each.message.address, cause)
         return refused
 
-    def warm(self, parcels: Sequence[Parcel]) -> None:
+    def warm(self, parcels: Sequence[EncodedMessages]) -> None:
         # RabbitMQ reads no request from a connection that it blocks.
         if not self._socket.is_blocked:
             super().warm(parcels)

@@ -7,7 +7,15 @@ from typing import Any
 from kombu import Producer, Queue
 
 from celery_wheel.base.text import describe_error
-from celery_wheel.broker.links.link import Link, Parcel, Patience, Postponed, RefusedError, now_us, refusal
+from celery_wheel.broker.links.link import (
+    EncodedMessages,
+    Link,
+    Patience,
+    Postponed,
+    RefusedError,
+    now_us,
+    refusal,
+)
 from celery_wheel.broker.message import Message
 
 # Each message is a request of its own, so a burst could keep a more urgent run waiting for minutes.
@@ -34,7 +42,7 @@ class KombuLink(Link):
     def encode(message: Message) -> Message:
         return message
 
-    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
         admitted, unsent = self._admit(parcels)
         until_s = time.monotonic() + _LONGEST_SEND_S
         for place, (index, parcel) in enumerate(admitted):
@@ -61,7 +69,7 @@ class KombuLink(Link):
     def is_stale(self) -> bool:
         return self._has_failed
 
-    def _send_parcel(self, parcel: Parcel) -> str | None:
+    def _send_parcel(self, parcel: EncodedMessages) -> str | None:
         """Return why a task was refused, if one was. What follows it in the parcel is then not sent."""
         for message in parcel.messages:
             try:

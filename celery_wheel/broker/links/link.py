@@ -18,7 +18,7 @@ TIMEOUT_S = 5.0
 """How long a broker may stay silent before it counts as failed."""
 
 
-class Parcel(NamedTuple):
+class EncodedMessages(NamedTuple):
     """One run's messages, encoded for the broker. It belongs to no connection, and can be sent again."""
 
     messages: Sequence[Message]
@@ -65,7 +65,7 @@ class Link(ABC):
         """Do the work that needs no connection, or raise `InvalidError`."""
 
     @abstractmethod
-    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
         """Publish the parcels, and return the reason for each, by index, that the broker did not take."""
 
     @abstractmethod
@@ -94,7 +94,7 @@ class Link(ABC):
         """Close the connection."""
         self._connection.release()
 
-    def warm(self, parcels: Sequence[Parcel]) -> None:
+    def warm(self, parcels: Sequence[EncodedMessages]) -> None:
         """Declare what the parcels will need."""
         self._open_addresses(_addresses_of(parcels))
 
@@ -126,7 +126,9 @@ class Link(ABC):
         # kombu too declares a copy, which drops the default exchange of a queue that lists its bindings.
         return copy(own) if own is not None and _bindings(own) >= _bindings(entity) else entity
 
-    def _admit(self, parcels: Sequence[Parcel]) -> tuple[list[tuple[int, Parcel]], dict[int, str]]:
+    def _admit(
+        self, parcels: Sequence[EncodedMessages]
+    ) -> tuple[list[tuple[int, EncodedMessages]], dict[int, str]]:
         """Split the parcels into those to send, each with its index, and those refused outright.
 
         A parcel with a task that cannot go is refused whole. An event that cannot go is only left out.
@@ -138,7 +140,7 @@ class Link(ABC):
         return [numbered for numbered in enumerate(parcels) if numbered[0] not in refused], refused
 
 
-def _without(closed: dict[Address, str], parcel: Parcel) -> Parcel:
+def _without(closed: dict[Address, str], parcel: EncodedMessages) -> EncodedMessages:
     for message in parcel.messages:
         if message.is_task and message.address in closed:
             return parcel._replace(fault=closed[message.address])
@@ -152,7 +154,7 @@ def _bindings(queue: Any) -> set[tuple[str, str]]:
     return {(each.exchange.name, each.routing_key) for each in (queue, *queue.bindings) if each.exchange}
 
 
-def _addresses_of(parcels: Sequence[Parcel]) -> Iterable[Address]:
+def _addresses_of(parcels: Sequence[EncodedMessages]) -> Iterable[Address]:
     return {message.address: None for parcel in parcels for message in parcel.messages}
 
 

@@ -14,7 +14,15 @@ from redis.sentinel import SentinelConnectionPool
 
 from celery_wheel.broker.address import Address
 from celery_wheel.broker.links import redis_commands
-from celery_wheel.broker.links.link import Link, Parcel, Patience, Postponed, RefusedError, now_us, refusal
+from celery_wheel.broker.links.link import (
+    EncodedMessages,
+    Link,
+    Patience,
+    Postponed,
+    RefusedError,
+    now_us,
+    refusal,
+)
 from celery_wheel.broker.links.redis_commands import CommandWriter, Target, TargetsOf
 from celery_wheel.broker.links.redis_memory import Memory, stored_bytes
 from celery_wheel.compat.publishing import redis_channel
@@ -28,7 +36,7 @@ _ASK_SENTINEL_EVERY_S, _SPARE_FAILED_SENTINELS_S = 0.25, 30.0
 _WARN_EVERY_S = 60.0
 _FULL = Postponed("Redis is near its maxmemory, so messages are sent only as fast as workers take them.")
 
-_Numbered = Sequence[tuple[int, Parcel]]
+_Numbered = Sequence[tuple[int, EncodedMessages]]
 
 
 class RedisLink(Link):
@@ -47,7 +55,7 @@ class RedisLink(Link):
         self._memory, self._allowance_bytes = Memory(), 0.0
         self._measure_at_s = self._ask_sentinel_at_s = self._warn_at_s = 0.0
 
-    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]:
+    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
         admitted, unsent = self._admit(parcels)
         targets_of = cache(self._targets)
         while admitted and (fitting := self._reserve_memory(admitted)):

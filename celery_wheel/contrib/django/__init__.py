@@ -5,13 +5,13 @@ from typing import cast
 from celery.local import Proxy
 
 from celery_wheel.api import Wheel
-from celery_wheel.compat.app import real_current_app
+from celery_wheel.compat import celery_apps
 
 __all__ = ["wheel"]
 
 
 def _current_wheel() -> Wheel:
-    app = real_current_app()
+    app = celery_apps.current()
     if "django_wheel" not in vars(app):
         app.django_wheel = Wheel(app)
     return cast(Wheel, app.django_wheel)

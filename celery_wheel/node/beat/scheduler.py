@@ -100,7 +100,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         if not self._is_started and not self._is_closed:
             self._start(node)
         self._signals.handle()
-        if node.vitals.refusal:
+        if node.health_monitor.refusal:
             raise SystemExit
         try:
             node.tick()
@@ -117,9 +117,9 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         if self.node and self._is_started:
             self.node.stop()
         super().close()
-        if self.node and self.node.vitals.refusal:
+        if self.node and self.node.health_monitor.refusal:
             # Beat's loop takes an exit from `tick` for a clean stop, so the reason is given here.
-            raise SystemExit(self.node.vitals.refusal)
+            raise SystemExit(self.node.health_monitor.refusal)
 
     def add(self, **fields: Any) -> ScheduleEntry:
         self._entries.define(fields.get("name", ""), fields)
@@ -182,7 +182,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
             # Not when the class is made, since a test's timeline makes it and must reach no broker.
             check_broker_at_start(self.app, self._settings)
         except ConfigError as error:
-            node.vitals.refusal = str(error)
+            node.health_monitor.refusal = str(error)
             return
         self._is_started = True
         share_one_heap()

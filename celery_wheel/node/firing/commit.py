@@ -25,8 +25,6 @@ from celery_wheel.schedules.rules.stored import StoredSchedule
 from celery_wheel.schedules.rules.timetable import Previous, Timetable
 from celery_wheel.workflows.sql import lifecycle
 
-Terms = CommitContext
-
 _FLAGGED_RECHECK_US = 2 * SECOND_US
 # A schedule whose code is so slow that its firings queue up is looked at again after this long, and then goes by
 # its `missed` policy. Its triggers and backfills are put off only once many are queuing.

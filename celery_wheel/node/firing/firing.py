@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from celery_wheel.base.priority import RANKS
-from celery_wheel.broker.links.link import Parcel
+from celery_wheel.broker.links.link import EncodedMessages
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sending.messages import PackedRun
 from celery_wheel.schedules.rules.stored import StoredSchedule
@@ -55,7 +55,7 @@ class Firing:
     timing: Timing | None = None
 
     @property
-    def parcel(self) -> Parcel:
+    def parcel(self) -> EncodedMessages:
         assert self.packed is not None
         return self.packed.parcel
 

@@ -77,7 +77,7 @@ class _Announcement(NamedTuple):
 class SendRecorder(Service):
     """Records what was published. While SQL is down it keeps that, so nothing is sent twice for that reason."""
 
-    def __init__(self, database: Database, meter: Meter, tracked: bool = True) -> None:
+    def __init__(self, database: Database, meter: Meter) -> None:
         super().__init__("recording of sent runs")
         self._database, self._meter = database, meter
         self._lock = threading.Lock()

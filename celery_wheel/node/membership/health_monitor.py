@@ -11,7 +11,7 @@ from celery_wheel.base.process.service import Service
 from celery_wheel.cluster.rules.capacity import NodeReport
 from celery_wheel.cluster.rules.nodes import Health
 from celery_wheel.cluster.sql import partitions
-from celery_wheel.node.database_services import Lane
+from celery_wheel.node.database_services import DatabaseServices
 
 if TYPE_CHECKING:
     from celery_wheel.node.node import Node
@@ -53,7 +53,7 @@ class HealthMonitor(Service):
     def health(self) -> Health:
         """Answer the probes from memory. Any thread may call this."""
         node, view, dead = self._node, self._node.state.view, self.blockage()
-        problems = [self.refusal, dead, self._own_problem(), *map(self._problem_of, node.lanes)]
+        problems = [self.refusal, dead, self._own_problem(), *map(self._problem_of, node.per_database)]
         # A broker with an alarm blocks every node alike, and a new owner would only repeat messages.
         problems.append(node.dispatcher.blocked_reason)
         if node.state.uses_zookeeper and not view.connected:
@@ -68,26 +68,29 @@ class HealthMonitor(Service):
         health = self.health()
         is_fit = not (self.refusal or health.dead or self._own_problem())
         changed = [
-            lane for lane in node.lanes if lane.heartbeat.able != (is_fit and not self._problem_of(lane))
+            for_database
+            for for_database in node.per_database
+            if for_database.heartbeat.able != (is_fit and not self._problem_of(for_database))
         ]
-        for lane in changed:
-            lane.heartbeat.able = not lane.heartbeat.able
+        for for_database in changed:
+            for_database.heartbeat.able = not for_database.heartbeat.able
         self._measure()
         view = state.view
         state.status = replace(
             state.status,
-            able=any(lane.heartbeat.able for lane in node.lanes),
+            able=any(for_database.heartbeat.able for for_database in node.per_database),
             leader=view.connected and view.leader == state.id,
             zookeeper=view.connected if state.uses_zookeeper else None,
             problem=health.unready,
         )
-        for lane in changed:
-            lane.heartbeat.wake()
-            lane.ownership.wake()
+        for for_database in changed:
+            for_database.heartbeat.wake()
+            for_database.ownership.wake()
         if state.uses_zookeeper:
             self._tell_cluster()
         is_starting = (
-            not any(lane.registrar.has_registered for lane in node.lanes) or not node.dispatcher.has_begun
+            not any(for_database.entry_sync.has_registered for for_database in node.per_database)
+            or not node.dispatcher.has_begun
         )
         return 0.02 if is_starting and not any(service.failure for service in node.services) else 0.5
 
@@ -99,9 +102,15 @@ class HealthMonitor(Service):
             None if node.dispatcher.has_begun else "It has not reached the broker yet."
         )
 
-    def _problem_of(self, lane: Lane) -> str | None:
-        starting = lane.registrar.error or lane.heartbeat.error or "It is storing its entries."
-        return self._trouble([*lane.essential, lane.ledger]) if lane.registrar.has_registered else starting
+    def _problem_of(self, for_database: DatabaseServices) -> str | None:
+        starting = (
+            for_database.entry_sync.error or for_database.heartbeat.error or "It is storing its entries."
+        )
+        return (
+            self._trouble([*for_database.essential, for_database.recorder])
+            if for_database.entry_sync.has_registered
+            else starting
+        )
 
     def _trouble(self, services: Sequence[Service]) -> str | None:
         """Describe the first of these services that keeps failing, or waits too long for a server."""
@@ -137,7 +146,9 @@ class HealthMonitor(Service):
         node, state, status = self._node, self._node.state, self._node.state.status
         if state.cluster is None:
             # Nodes prove to each other that they share a store, so its id must be known first.
-            if state.stopping or not any(lane.heartbeat.written for lane in node.lanes):
+            if state.stopping or not any(
+                for_database.heartbeat.written for for_database in node.per_database
+            ):
                 return
             state.cluster = node.environment.cluster(
                 node.settings, state.id, node.store.id, self._on_change, owners=self._owners
@@ -155,15 +166,17 @@ class HealthMonitor(Service):
         )
 
     def _on_change(self) -> None:
-        for lane in self._node.lanes:
-            lane.ownership.wake()
+        for for_database in self._node.per_database:
+            for_database.ownership.wake()
 
     def _owners(self) -> dict[int, str]:
         """Read the owners from SQL, for a leader that finds no assignment in ZooKeeper."""
         owners: dict[int, str] = {}
         # Waiting for one database that is silent would hold up the partitions of all.
-        lanes = [lane for lane in self._node.lanes if lane.heartbeat.is_recent]
-        for database in (lane.database for lane in lanes):
+        reachable = [
+            for_database for for_database in self._node.per_database if for_database.heartbeat.is_recent
+        ]
+        for database in (for_database.database for for_database in reachable):
             with suppress(StoreError), database.connect() as connection:
                 owners |= {p: owner.node_id for p, owner in partitions.owners(connection, database).items()}
         return owners

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from celery_wheel.base.instants import to_datetime
-from celery_wheel.broker.links.link import Parcel
+from celery_wheel.broker.links.link import EncodedMessages
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.runs.building import stored_message
@@ -17,7 +17,7 @@ class PackedRun(NamedTuple):
     """A run and its encoded messages. `task_id` and `queue` are those of its first task, if it has one."""
 
     run: RunRecord
-    parcel: Parcel
+    parcel: EncodedMessages
     task_id: str | None
     queue: str | None
     # It is one task message with the run's ticket, so a worker will claim the run and report its end.

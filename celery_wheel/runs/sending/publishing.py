@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from celery_wheel.broker.links.link import Parcel, Postponed
+from celery_wheel.broker.links.link import EncodedMessages, Postponed
 
 
 class HasParcel(Protocol):
     """A `PackedRun`, or a caller's own record around one."""
 
     @property
-    def parcel(self) -> Parcel: ...
+    def parcel(self) -> EncodedMessages: ...
 
 
 class ParcelSender(Protocol):
     """A `Publisher`, or the timeline's stand-in for one."""
 
-    def send(self, parcels: Sequence[Parcel]) -> dict[int, str]: ...
+    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]: ...
 
 
 T = TypeVar("T", bound=HasParcel)

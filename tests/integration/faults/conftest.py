@@ -44,7 +44,7 @@ class Host(Links):
 
     @property
     def partitions(self):
-        return len(self.node.lanes[0].ownership.held.epochs)
+        return len(self.node.per_database[0].ownership.held.epochs)
 
     @property
     def database(self):

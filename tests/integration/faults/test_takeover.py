@@ -62,5 +62,5 @@ def test_a_node_with_another_database_than_the_members_takes_nothing(
 ):
     host(mariadb_url, redis_url, zookeeper_hosts).start(wheel_session_timeout=NEVER_S).wait_until_it_owns()
     stray = host(sqlite_url, redis_url, zookeeper_hosts).start()
-    wait_for(lambda: stray.node.vitals.refusal)
+    wait_for(lambda: stray.node.health_monitor.refusal)
     assert (stray.partitions, stray.node.meter.totals.sent) == (0, 0)

@@ -132,10 +132,10 @@ def test_entries_in_code_stay_there_with_their_state(app, schedules, node_has_st
     del app.conf.beat_schedule["removed"]
 
     def start_a_node():
-        lane = WheelScheduler(app).node.lanes[0]
-        for service in (lane.heartbeat, lane.ownership, lane.registrar):
+        services = WheelScheduler(app).node.per_database[0]
+        for service in (services.heartbeat, services.ownership, services.entry_sync):
             service.step()
-        assert lane.registrar.has_registered
+        assert services.entry_sync.has_registered
 
     if node_has_started:
         start_a_node()

@@ -14,7 +14,8 @@ from sqlalchemy.orm import Session
 
 from celery_wheel import InvalidError, StoreError
 from celery_wheel.base.ids import partition_of, run_id
-from celery_wheel.node.firing.commit import Commit, Terms
+from celery_wheel.node.firing.commit import Commit
+from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.rules.record import RunRecord
@@ -267,7 +268,7 @@ def test_a_crontabs_run_that_an_outage_kept_from_the_broker_obeys_the_starting_d
     for name, schedule in (("crontab", crontab()), ("interval", 60)):
         local.schedules.put(name, "echo", schedule)
     database, now_us = local.database, local.database.now_us()
-    terms = Terms(database, SendRecorder(database, None, tracked=True), None, "store", crontab_deadline_s=300)
+    terms = CommitContext(database, SendRecorder(database, None), None, "store", crontab_deadline_s=300)
 
     def commit(take, keys, after_s):
         def work(connection):

@@ -6,7 +6,8 @@ import pytest
 from sqlalchemy import func, select
 
 from celery_wheel import ConflictError, NotFoundError
-from celery_wheel.node.firing.commit import Commit, Terms
+from celery_wheel.node.firing.commit import Commit
+from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.rules.tickets import Ticket
@@ -54,7 +55,7 @@ class Stage:
     def commit(self, id):
         """As a node does when an occurrence is due."""
         database, now_us = self.database, self.database.now_us()
-        terms = Terms(database, SendRecorder(database, None, True), None, "", None)
+        terms = CommitContext(database, SendRecorder(database, None), None, "", None)
         database.transact(lambda c: Commit(c, terms, now_us, now_us + 1_000_000).take_runs([id]))
         self.id = id
 
