@@ -1,9 +1,9 @@
 """Warm restarts under load, on plain Celery or with `wheel_url`. Judged by the log that the tasks keep."""
 
-import itertools
 import os
 import signal
 import sys
+import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -14,14 +14,14 @@ from sqlalchemy import NullPool, create_engine
 from celery_wheel import Wheel
 from tests.support import Proxy, wait_for
 
-# The last is the one that loses its database now and then.
+# Beside these runs one that loses its database now and then.
 WORKERS = (
     ("--concurrency=4",),
     ("--concurrency=2", "--max-tasks-per-child=25"),
     ("--autoscale=4,1",),
-    ("--concurrency=2",),
 )
 STEPS = 3
+_OUTAGE_S = 2.5
 _QUIET_S = 30
 
 _APP = """
@@ -63,15 +63,15 @@ celery.__main__.main()
 class _Place:
     """Where one worker after another runs."""
 
-    def __init__(self, project, number, store):
+    def __init__(self, project, number, kind, store):
         self._ready = project.folder / f"place{number}"
         options = ("--loglevel=WARNING", "--without-mingle", "--without-gossip", f"--hostname=w{number}@test")
-        command = (sys.executable, "-c", _SUPERVISOR, "-A", "proj", "worker", *options, *WORKERS[number])
+        command = (sys.executable, "-c", _SUPERVISOR, "-A", "proj", "worker", *options, *kind)
         env = {"STORE": store or "", "PLACE": self._ready.name}
         self.process = project.spawn(*command, name="workers", env=env)
 
-    def wait_until_ready(self):
-        self.process.wait_until(self._ready.exists, interval=0.01)
+    def is_ready(self):
+        return self._ready.exists()
 
     def restart(self):
         pid = int(self._ready.read_text())
@@ -91,21 +91,25 @@ def deploys(project, broker_url, wheel_url, *, restarts, tasks):
             stack.enter_context(closing(wheel.context.store))
             wheel.workflows.put("line", {str(n): _step(n) for n in range(STEPS)})
             project.beat("--loglevel=WARNING", env={"STORE": wheel_url})
-        stores = [wheel_url] * (len(WORKERS) - 1) + [link and link.url]
-        places = [_Place(project, number, store) for number, store in enumerate(stores)]
-        expected, journal = set(), project.folder / "journal.jsonl"
-        for number, place in zip(range(restarts), itertools.cycle(places)):
-            if link and place is places[-1]:
-                link.heal()
-            place.wait_until_ready()
+        # A worker sleeps through most of its shutdown, so a long run is quicker with more of them.
+        kinds = WORKERS * (1 if restarts < 50 else 3)
+        places = [_Place(project, number, kind, wheel_url) for number, kind in enumerate(kinds)]
+        places.append(_Place(project, len(kinds), ["--concurrency=2"], link and link.url))
+        for place in places:
+            place.process.wait_until(place.is_ready, interval=0.01)
+        expected, journal, outage = set(), project.folder / "journal.jsonl", threading.Timer(0, int)
+        for number in range(restarts):
+            place = wait_for(lambda: next(filter(_Place.is_ready, places), None), interval=0.01)
+            places.append(places.pop(places.index(place)))
             size = journal.stat().st_size
             expected |= _send(app, wheel, number, tasks // restarts)
             wait_for(lambda size=size: journal.stat().st_size > size, interval=0.005)
             place.restart()
-            if link and number % (2 * len(places)) == 0:
+            if link and number % 10 == 1 and not outage.is_alive():
                 link.cut()
-        if link:
-            link.heal()
+                outage = threading.Timer(_OUTAGE_S, link.heal)
+                outage.start()
+        wait_for(lambda: not outage.is_alive())
         _wait_until_quiet(journal, len(expected))
         states = _states(wheel_url) if wheel_url else Counter()
         for place in places:
