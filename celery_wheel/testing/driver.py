@@ -18,6 +18,7 @@ from celery_wheel.node.firing.firing import Firing
 from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.node.node import Node
+from celery_wheel.runs.delays.countdowns import LATELY_US
 from celery_wheel.runs.sending.publishing import publish
 from celery_wheel.runs.sending.recording import record_sent
 from celery_wheel.schedules import sql as schedules
@@ -42,10 +43,14 @@ class Driver:
         self._context = CommitContext(self._database, recorder, node.entries, node.store.id, deadline_s)
         self._committed: list[tuple[int, int, int, Firing]] = []
         self._order = count()
+        self._announced_us = 0
+        # How many times it has sent something.
+        self.sendings = 0
         self._ask_at_us: dict[str, int] = {}
 
     def announce(self) -> None:
         """Show producers a live scheduler, and store its entries from code."""
+        self._announced_us = self._clock.at_us
         self._node.notice_entries()
         self._services.heartbeat.able = True
         for service in (self._services.heartbeat, self._services.ownership, self._services.entry_sync):
@@ -54,15 +59,24 @@ class Driver:
         custom = [one.name for one in definitions if isinstance(read_calendar(one.calendar), Custom)]
         self._ask_at_us = {name: self._ask_at_us.get(name, 0) for name in custom}
 
-    def run_until(self, until_us: int) -> None:
+    def announce_now_and_then(self) -> None:
+        """Announce if the last time is so long ago that a task's countdown might no longer be stored."""
+        if self._clock.at_us - self._announced_us > LATELY_US // 2:
+            self.announce()
+
+    def run_until(self, until_us: int, has_worker: bool = False) -> None:
+        """Send all that is due up to a time. With a worker, stop after the first sending, so that it can act."""
         while True:
             next_check_us = min(self._database.execute(self._next_checks_us), default=until_us + 1)
             if self._committed and self._committed[0][0] < next_check_us:
-                self._send_before(next_check_us)
+                self._send_before(next_check_us, has_worker)
+                if has_worker:
+                    return
             elif next_check_us <= until_us:
                 self._clock.at_us = max(self._clock.at_us, next_check_us)
                 self._ask_custom_schedules()
-                self._commit(until_us)
+                # A task may edit a schedule, so nothing is committed ahead of a worker.
+                self._commit(self._clock.at_us if has_worker else until_us)
             else:
                 self._clock.at_us = until_us
                 return
@@ -113,15 +127,17 @@ class Driver:
             for firing in done.firings:
                 heappush(self._committed, (firing.fire_us, firing.run.rank, next(self._order), firing))
 
-    def _send_before(self, before_us: int) -> None:
-        sent = []
+    def _send_before(self, before_us: int, has_worker: bool) -> None:
+        sent, self.sendings = [], self.sendings + 1
         while self._committed and self._committed[0][0] < before_us:
             firing = heappop(self._committed)[-1]
             self._clock.at_us = max(self._clock.at_us, firing.fire_us)
             self._node.dispatcher.builder.build(firing)
             assert firing.packed is not None
-            # No worker will report, so a run is over as soon as it is sent.
-            sent += publish(self, [firing.packed._replace(is_claimable=False)]).sent
+            # Where no worker will report, a run is over as soon as it is sent.
+            sent += publish(
+                self, [firing.packed if has_worker else firing.packed._replace(is_claimable=False)]
+            ).sent
             if firing.schedule is None or firing.schedule.timetable.watches_previous:
                 break
         self._database.execute(

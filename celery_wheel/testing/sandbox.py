@@ -80,6 +80,12 @@ def sandbox(
         for owner, attributes in replacements:
             for name, value in attributes.items():
                 stack.enter_context(patch.object(owner, name, value))
+        # Under a namespace, the name with its prefix counts first.
+        eager = [
+            "task_always_eager",
+            *([f"{app.namespace}_TASK_ALWAYS_EAGER".upper()] if app.namespace else []),
+        ]
+        stack.enter_context(patch.dict(app.conf.changes, dict.fromkeys(eager, False)))
         switch_on(context)
         yield
 

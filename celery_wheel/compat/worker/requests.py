@@ -121,10 +121,14 @@ class _Observed:
 def observe_requests(app: Any, on_revoked_retry: Callable[[str], object]) -> None:
     """Make the requests of every task tell their observers. Call it before the consumer makes its strategies."""
     for task in app.tasks.values():
-        base = symbol_by_name(task.Request)
-        if not issubclass(base, _Observed):
-            task.Request = type(base.__name__, (_Observed, base), {})
+        task.Request = observed_class(task)
         task.Request.on_revoked_retry = on_revoked_retry
+
+
+def observed_class(task: Any) -> Any:
+    """Return a task's request class, made to tell its observers."""
+    base = symbol_by_name(task.Request)
+    return base if issubclass(base, _Observed) else type(base.__name__, (_Observed, base), {})
 
 
 def attach(message: Any, observer: Observer) -> None:
