@@ -1,9 +1,10 @@
 """One burst: its batches are loaded and built, and then committed by threads that hold a transaction open."""
 
 import logging
+import math
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from sqlalchemy import Connection
@@ -32,8 +33,9 @@ HORIZON_US = 45 * SECOND_US
 _INSERT_US, _INSERT_PER_RUN_US, _INSERT_PER_KB_US = 300_000, 120, 40
 # The time allowed for publishing and recording each run, beyond the usual grace.
 _SEND_PER_RUN_US = 50
-# A burst that takes longer than this to insert is shared between two transactions, which work side by side.
-_MOST_FOR_ONE_US = 2 * SECOND_US
+# A burst has a transaction for each such span of inserting. Two at a time take their last step, so that the first
+# are being published while the server works on the others.
+_INSERT_PER_SHARE_US, _MOST_SHARES, _SHARES_AT_ONCE = 3 * SECOND_US, 4, 2
 # The server ends a transaction that falls silent for a second or more.
 _KEEP_ALIVE_S = 0.25
 _FIRST_PAGE, _MOST_PAGE_BYTES = 100, 16_000_000
@@ -71,6 +73,7 @@ class Burst:
         self._builders.start(runtime)
         self._threads: list[threading.Thread] | None = None
         self._cancelled = runtime.event()
+        self._turns = threading.Semaphore(_SHARES_AT_ONCE)
 
     @property
     def is_loading(self) -> bool:
@@ -109,9 +112,9 @@ class Burst:
 
     def start(self) -> None:
         batches, self._batches = [batch for batch in self._batches if batch.firings], []
-        is_large = self._commit_us - self._insert_us > _MOST_FOR_ONE_US
-        half = len(batches) // 2 if is_large and not self._has_one_writer else 0
-        shares = [share for share in (batches[:half], batches[half:]) if share]
+        wanted = math.ceil((self._commit_us - self._insert_us) / _INSERT_PER_SHARE_US)
+        count = min(1 if self._has_one_writer else wanted, _MOST_SHARES, len(batches))
+        shares = [batches[len(batches) * n // count : len(batches) * (n + 1) // count] for n in range(count)]
         self._threads = [self._runtime.start_thread(partial(self._run, share), "burst") for share in shares]
 
     def cancel(self, timeout_s: float = 0) -> None:
@@ -152,9 +155,8 @@ class Burst:
                 self._insert(connection, batches)
                 self._wait_until(self._commit_us, connection)
                 self._builders.stop(0)
-                if not self._dispatcher.reaches_broker or self._clock.now_us() > self.crowd.at_us + GRACE_US:
-                    raise _GivenUpError("it cannot be sent on time")
-                won = [firing for batch in batches for firing in batch.confirm(connection)]
+                with self._turn(connection):
+                    won = [firing for batch in batches for firing in batch.confirm(connection)]
                 # Before the commit, or the committer could see these runs first and take them for a dead node's.
                 recorder.open(won)
                 # Last, so that the committer can go on with more urgent work in these partitions meanwhile.
@@ -173,6 +175,18 @@ class Burst:
         for batch in batches:
             self._check(connection)
             batch.insert(connection)
+
+    @contextmanager
+    def _turn(self, connection: Connection) -> Iterator[None]:
+        while not self._turns.acquire(timeout=_KEEP_ALIVE_S):
+            self._check(connection)
+        try:
+            # An ordinary commit would apply the `missed` policy.
+            if not self._dispatcher.reaches_broker or self._clock.now_us() > self._stale_us:
+                raise _GivenUpError("it cannot be sent on time")
+            yield
+        finally:
+            self._turns.release()
 
     def _wait_until(self, at_us: int, connection: Connection | None = None) -> None:
         while (wait_us := at_us - self._clock.now_us()) > 0:
