@@ -55,7 +55,13 @@ class DatabaseServices:
         self.custom_schedules = CustomSchedulePoller(
             node.scheduler, database, entries, self.ownership, self.committer.wake
         )
-        self.maintenance = Maintenance(app, database, settings, lambda: self.ownership.is_caretaker)
+        self.maintenance = Maintenance(
+            app,
+            database,
+            settings,
+            lambda: self.ownership.is_caretaker,
+            lambda: bool(node.dispatcher.blocked_reason),
+        )
         self._contributed: list[Service] = []
         if settings.follow or has_django_celery_beat():
             # `contrib` builds on the node, so the node does not import it.

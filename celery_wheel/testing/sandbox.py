@@ -1,7 +1,4 @@
-"""Cuts an app off from its store, broker, result backend and the real time.
-
-Celery has no setting for this once an app is in use, so it goes by private attributes.
-"""
+"""Cuts an app off from its store, broker, result backend and the real time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,12 +17,15 @@ from celery_wheel.base.clock import Clock
 from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.recorder import Recorder
+from celery_wheel.compat.sandbox import using_instead
 from celery_wheel.context import Context
 from celery_wheel.db.store import Store
 from celery_wheel.interception import switch_on, try_to_revoke
 
 
 class StoppedClock(Clock):
+    """A clock that moves only when `at_us` is set."""
+
     def __init__(self, at_us: int) -> None:
         self.at_us = at_us
 
@@ -50,6 +50,7 @@ def sandbox(
     published: Callable[[Message], object],
     revoked: Callable[[str], object],
 ) -> Iterator[None]:
+    """Give the app a store in `folder`, and report what it publishes and revokes in place of doing so."""
     context = Context.of(app)
     url = URL.create("sqlite", database=str(folder / "wheel.sqlite3")).render_as_string()
     settings = context.settings.model_copy(
@@ -71,12 +72,12 @@ def sandbox(
             {"settings": settings, "clock": clock, "_store": store, "_is_on": False, "has_broker": False},
         ),
         (app, {"now": lambda: to_datetime(clock.now_us()).astimezone(app.timezone)}),
-        (app, {"_backend_cache": CacheBackend(app=app, backend="memory")}),
-        (app.amqp, {"_producer_pool": _catching_pool(app, published)}),
         (app.control, {"broadcast": broadcast}),
     ]
     with ExitStack() as stack:
         stack.callback(store.close)
+        backend = CacheBackend(app=app, backend="memory")
+        stack.enter_context(using_instead(app, backend, _catching_pool(app, published)))
         for owner, attributes in replacements:
             for name, value in attributes.items():
                 stack.enter_context(patch.object(owner, name, value))
@@ -91,6 +92,7 @@ def sandbox(
 
 
 def spare_the_disk(store: Store) -> None:
+    """Have SQLite not wait for the disk, since a test's store is thrown away."""
     event.listen(
         store.databases[0].engine, "connect", lambda raw, _: raw.execute("PRAGMA synchronous = OFF").close()
     )

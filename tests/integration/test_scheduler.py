@@ -19,7 +19,7 @@ from tests.support import Redis, wait_for
 
 @pytest.fixture
 def app(redis_url, sqlite_url, monkeypatch):
-    monkeypatch.setattr(beat, "_favour_punctuality", lambda: None)
+    monkeypatch.setattr(WheelScheduler, "tunes_process", False)
     app = Celery("scheduler", broker=redis_url, set_as_current=False)
     app.conf.update(wheel_url=sqlite_url, result_expires=None, wheel_session_timeout=60)
     yield app

@@ -1,4 +1,4 @@
-"""Python's collector of cycles."""
+"""Tunes Python's collector of cycles. Only for our own processes: a node, and the command line."""
 
 import gc
 import time
@@ -10,7 +10,7 @@ _QUIET_S = 20.0
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes millions of objects and no cycles, a third of whose time would go to searching them."""
+    """Pause the collector, for work that makes millions of objects and no cycles."""
     # Where another thread has paused it, only that one starts it again.
     if not gc.isenabled():
         yield
@@ -20,6 +20,15 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def collect_seldom() -> None:
+    """Keep a node's pauses short. `benchmarks/tuning.py` times it."""
+    # A full collection would otherwise walk all that the app has imported, which takes tens of milliseconds.
+    gc.collect()
+    gc.freeze()
+    # A burst makes objects by the hundred thousand and hardly a cycle, so searching them often only delays it.
+    gc.set_threshold(20_000)
 
 
 class QuietCollector:

@@ -1,6 +1,7 @@
 """Threads for calls into users' code, any of which may be slow or hang."""
 
 import logging
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
@@ -16,6 +17,11 @@ MOST_THREADS = 256
 # A job may keep others waiting this long. The time halves, down to the least, while each job in a row is slow.
 _PATIENCE_S, _LEAST_PATIENCE_S = 0.02, 0.0025
 _FLUSH_EVERY_S = 0.005
+
+
+def switch_threads_often() -> None:
+    """Let a thread that wakes have the interpreter soon. By default a busy one keeps it for 5 ms each time."""
+    sys.setswitchinterval(0.0005)
 
 
 class JobQueue(Protocol[T]):

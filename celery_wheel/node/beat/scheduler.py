@@ -1,8 +1,7 @@
 """The class that `celery beat` runs."""
 
-import gc
 import logging
-import sys
+import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -13,7 +12,8 @@ from celery.beat import ScheduleEntry, Scheduler
 
 from celery_wheel.base.errors import ConfigError, InvalidError
 from celery_wheel.base.process.allocator import share_one_heap
-from celery_wheel.base.process.collector import QuietCollector
+from celery_wheel.base.process.collector import QuietCollector, collect_seldom
+from celery_wheel.base.process.threads import switch_threads_often
 from celery_wheel.broker.checks import check_broker_at_start, check_broker_settings
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.broker.routing import check_claims, install_routing
@@ -41,6 +41,9 @@ class StartupError(SystemExit, ConfigError):
 class WheelScheduler(Scheduler):  # type: ignore[misc]
     """The beat class. A node's threads do its work from the first `tick` on, and a `lazy` instance opens nothing."""
 
+    # Whether the first `tick` may set the process's collector, allocator and switch interval.
+    tunes_process = True
+
     def __init__(
         self,
         app: Any,
@@ -52,7 +55,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         self.schedule_filename = str(schedule_filename or app.conf.beat_schedule_filename)
         self.node: Node | None = None
         self._context = Context.of(app)
-        self._is_started = self._is_closed = False
+        self._is_started = self._is_closed = self._owns_process = False
         self._collector = QuietCollector()
         self._signals = DeferredSignals()
         try:
@@ -106,7 +109,8 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
             node.tick()
         except InvalidError as error:
             logger.error("A change to an entry was refused. %s", error)
-        self._collector.tend()
+        if self._owns_process:
+            self._collector.tend()
         return min(TICK_S, float(self.max_interval))
 
     def close(self) -> None:
@@ -185,8 +189,12 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
             node.health_monitor.refusal = str(error)
             return
         self._is_started = True
-        share_one_heap()
-        _favour_punctuality()
+        # On another thread, beat is a guest in a process whose collector and allocator are not ours to change.
+        self._owns_process = threading.current_thread() is threading.main_thread() and self.tunes_process
+        if self._owns_process:
+            share_one_heap()
+            collect_seldom()
+            switch_threads_often()
         self._signals.install()
         node.start()
 
@@ -202,13 +210,3 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         )
         from_beat = partial(last_runs, self.schedule_filename, app.timezone)
         return Node(self, settings, self._entries, store, Publisher(app), from_beat)
-
-
-def _favour_punctuality() -> None:
-    # By default a busy thread keeps the interpreter for 5 ms after the dispatcher has woken.
-    sys.setswitchinterval(0.0005)
-    # A full collection would otherwise walk all that the app has imported, which takes tens of milliseconds.
-    gc.collect()
-    gc.freeze()
-    # A burst makes objects by the hundred thousand and hardly a cycle, so searching them often only delays it.
-    gc.set_threshold(20_000)
