@@ -75,6 +75,7 @@ class Runs:
             optional_us(until, "until"),
             position_of(after),
             oldest_first,
+            is_of_any_state=not state,
         )
         most = check_limit(limit) + 1
         found = self._context.store.gather(partial(paging.page, table=runs, search=search, limit=most))

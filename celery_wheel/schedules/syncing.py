@@ -26,6 +26,8 @@ class Grouped(Protocol):
 
 
 class Regroupable(Grouped, Protocol):
+    """A draft, which can be put into another group."""
+
     def in_group(self, group: str | None) -> Self: ...
 
 

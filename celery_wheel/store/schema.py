@@ -66,7 +66,7 @@ def _table(name: str, *parts: Any, keyed_by_namespace: bool = True) -> Table:
 
 
 def _sparse(name: str, nullable: str, *columns: str, unique: bool = False) -> Index:
-    """An index without the rows in which a column is null. MySQL has no such thing, and lists them all."""
+    """Make an index without the rows in which a column is null. MySQL has no such thing, and lists them all."""
     where = column(nullable).is_not(None)
     return Index(name, *columns, unique=unique, postgresql_where=where, sqlite_where=where)
 

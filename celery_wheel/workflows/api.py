@@ -106,6 +106,7 @@ class Workflows:
             optional_us(since, "since"),
             optional_us(until, "until"),
             position_of(after),
+            is_of_any_state=not state,
         )
         most = check_limit(limit) + 1
 

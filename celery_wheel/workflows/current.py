@@ -14,6 +14,8 @@ from celery_wheel.runs.rules.states import DUE_HEADER, SCHEDULE_HEADER, SHARD_HE
 
 @dataclass(frozen=True)
 class CurrentRun:
+    """The run that a task is serving."""
+
     due_at: datetime
     """When it was meant to run, however late it is and whatever its jitter."""
     schedule: str | None = None

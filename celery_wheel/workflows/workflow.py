@@ -18,6 +18,8 @@ StepState = Literal["pending", "waiting", "running", "succeeded", "failed", "can
 
 @dataclass(frozen=True)
 class Workflow:
+    """The present version of a workflow."""
+
     name: str
     version: int
     steps: dict[str, dict[str, Any]]
@@ -36,6 +38,8 @@ class Workflow:
 
 @dataclass(frozen=True)
 class StepRun:
+    """One step of a workflow run, as it stood when it was read."""
+
     name: str
     task: str
     needs: tuple[str, ...]

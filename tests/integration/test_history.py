@@ -59,14 +59,15 @@ def test_runs_are_listed_by_schedule_state_and_time(wheel):
 
 
 @pytest.mark.parametrize("oldest_first", [False, True])
-def test_a_search_by_schedule_and_state_reads_the_sparser_index(wheel, monkeypatch, oldest_first):
-    monkeypatch.setattr(paging, "SAMPLES", (1, 3))
+def test_a_search_by_schedule_and_state_reads_the_sparser_index(wheel, oldest_first):
     (database,) = wheel.context.store.databases
     fail(wheel, wheel.runs.list(since=START + 2 * HOUR, until=START + 2 * HOUR))
 
     def index_for(state):
         search = paging.Search([state], {"schedule": "a"}, oldest_first=oldest_first)
-        return database.execute(lambda c: paging.sparser_index(c, database, runs_table, search))
+        return database.execute(
+            lambda c: paging.sparser_index(c, database, runs_table, search, samples=(1, 3))
+        )
 
     assert (index_for("failed"), index_for("waiting")) == ("state", "schedule")
     for state, hours in (("failed", [2]), ("waiting", [0, 1, 3, 4])):

@@ -39,7 +39,9 @@ os.register_at_fork(after_in_child=_grants.clear)
 def auth_headers(
     connection: Connection, secrets: Secrets, session: Session, refused: dict[str, str] | None = None
 ) -> dict[str, str]:
-    """`refused` is what this returned before, if the service answered it with 401."""
+    """Return the headers that log a call in.
+
+    `refused` is what this returned before, if the service answered it with 401."""
     name = "authorization"
     match auth := connection.auth:
         case None:

@@ -35,7 +35,9 @@ def result_of(reply: Reply, secrets: Secrets) -> dict[str, Any]:
 
 
 def refusal(who: str, reply: Reply, said: object) -> HttpError:
-    """`said` is already redacted, since cutting it short could leave the first half of a secret."""
+    """Return the error for a reply that is no success.
+
+    `said` is already redacted, since cutting it short could leave the first half of a secret."""
     message = f"{who} answered {reply.status}"
     message += f": {json.dumps(said)[:_EXCERPT_CHARS]}" if said else "."
     if not is_transient(reply.status):

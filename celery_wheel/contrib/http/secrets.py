@@ -13,6 +13,8 @@ _SHORT_SECRET = 8
 
 
 class Secrets:
+    """The secret values of a call, which must not appear in any result, error or log."""
+
     def __init__(self) -> None:
         self._values: set[str] = set()
         self._pattern: re.Pattern[str] | None = None
@@ -47,7 +49,7 @@ class Secrets:
 
 
 def _spellings(value: str) -> str:
-    """A pattern for `value` as it is, or escaped for a URL, JSON, HTML or Python."""
+    """Return a pattern for `value` as it is, or escaped for a URL, JSON, HTML or Python."""
     pattern = "".join(char if char.isascii() and char.isalnum() else _escapes(char) for char in value)
     # A password such as "test" must not spoil the word "latest" in a result.
     return pattern if len(value) >= _SHORT_SECRET else rf"(?:(?<![^\W_])|(?<=%..)){pattern}(?![^\W_])"

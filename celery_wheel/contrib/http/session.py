@@ -41,7 +41,7 @@ class Deadline:
         self._timer.start()
 
     def left_s(self) -> float:
-        """The time that is left. Raises when there is none."""
+        """Return the time that is left. Raises when there is none."""
         left_s = self._end_s - time.monotonic()
         if self._passed or left_s <= 0:
             raise TransientError(
@@ -71,6 +71,8 @@ class Deadline:
 
 
 class Session:
+    """The HTTP requests of one call, which share its deadline."""
+
     def __init__(self, connection: Connection, client: httpx.Client, deadline: Deadline) -> None:
         self._connection = connection
         self._client = client

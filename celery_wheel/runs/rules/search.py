@@ -33,6 +33,8 @@ class Search(NamedTuple):
     until_us: int | None = None
     after: Position | None = None
     oldest_first: bool = False
+    # Whether `states` are all that there are.
+    is_of_any_state: bool = False
 
 
 def states_of(given: S | Sequence[S] | None, every: Sequence[S]) -> list[S]:

@@ -1,5 +1,6 @@
-"""Pages of runs and of workflow runs, in order of time. Both tables are indexed alike."""
+"""Reads pages of runs and of workflow runs, in order of time. Both tables are indexed alike."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,41 +9,48 @@ from sqlalchemy import Connection, Row, Table, bindparam, or_, select
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, together, using
 from celery_wheel.runs.rules.search import Position, Search
-from celery_wheel.runs.rules.states import RUN_STATES
 from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs, workflow_runs
 
 _TIME = {runs: runs.c.due_us, workflow_runs: workflow_runs.c.created_us}
 _COLUMNS = {runs: SMALL_RUN_COLUMNS, workflow_runs: list(workflow_runs.c)}
-_STATE_COUNTS = {runs: len(RUN_STATES), workflow_runs: 4}
 _FAR_US = 2**62
 # How many entries of an index are read to tell how many there are.
-SAMPLES = (500, 10_000, 200_000)
+_SAMPLES = (500, 10_000)
 
 
 def page(
     connection: Connection, database: Database, table: Table, search: Search, limit: int
 ) -> list[Row[Any]]:
-    """The first `limit` rows by time, in no order."""
+    """Read the first `limit` rows by time, and return them in no order."""
     index = next(iter(search.equal), "state")
-    if index not in ("state", "key") and len(search.states) < _STATE_COUNTS[table]:
+    # PostgreSQL chooses well by itself.
+    if (
+        index not in ("state", "key")
+        and not search.is_of_any_state
+        and connection.dialect.name != "postgresql"
+    ):
         index = sparser_index(connection, database, table, search)
     query = _page(table, tuple(search.states), tuple(search.equal), index, search.oldest_first)
     return list(connection.execute(query, {**_values(database, search), "limit": limit}))
 
 
 def sparser_index(
-    connection: Connection, database: Database, table: Table, search: Search, reads_all: bool = False
+    connection: Connection,
+    database: Database,
+    table: Table,
+    search: Search,
+    samples: Sequence[int] = _SAMPLES,
 ) -> str:
-    """For a search by one column and by state, the index in which it has fewer rows to pass over.
+    """Choose the index in which a search by one column and by state has fewer rows to pass over.
 
     A busy schedule's few failures are soonest found by their state, and a quiet one's by the schedule. Ever
     longer samples of both are read until one runs out. If neither does, the one that reaches further wins.
+    MySQL left to itself reads a busy schedule's whole history, as `benchmarks/paging.py` shows.
     """
     (name,) = search.equal
     query = _reaches(table, tuple(search.states), name, search.oldest_first)
     sign = 1 if search.oldest_first else -1
-    # A page may be full after a few rows, so the longest sample would not repay it.
-    for sampled in SAMPLES if reads_all else SAMPLES[:2]:
+    for sampled in samples:
         found = connection.execute(query, {**_values(database, search), "sampled": sampled}).one()
         by_name, *by_states = (_FAR_US if at_us is None else sign * at_us for at_us in found)
         if _FAR_US in (by_name, min(by_states)):
@@ -67,7 +75,7 @@ def _values(database: Database, search: Search) -> dict[str, object]:
 def _page(
     table: Table, states: tuple[str, ...], names: tuple[str, ...], index: str, oldest_first: bool
 ) -> Query:
-    """The page's ids are found first, as a rule in the index alone, and only their rows are read."""
+    """Build the query of a page. Its ids are found first, as a rule in the index alone, and then their rows."""
     at_us, id, state = _TIME[table], table.c.id, table.c.state
     is_beyond = id > bindparam("after_id") if oldest_first else id < bindparam("after_id")
     query = _in_span(table, index, at_us, id).where(or_(at_us != bindparam("after_us"), is_beyond))
@@ -82,7 +90,7 @@ def _page(
 
 @lru_cache(maxsize=128)
 def _reaches(table: Table, states: tuple[str, ...], name: str, oldest_first: bool) -> Query:
-    """The time that a sample of each index reaches, or null if there is less than a sample."""
+    """Select the time that a sample of each index reaches, or null if there is less than a sample."""
 
     def reach(index: str, value: Any) -> Query:
         query = _in_span(table, index, _TIME[table]).where(table.c[index] == value)
@@ -99,5 +107,5 @@ def _in_span(table: Table, index: str, *columns: Any) -> Query:
 
 
 def _ordered(query: Query, oldest_first: bool) -> Query:
-    """By all that it selects."""
+    """Order a query by all that it selects."""
     return query.order_by(*(column if oldest_first else column.desc() for column in query.selected_columns))

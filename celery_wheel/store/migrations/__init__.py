@@ -100,7 +100,7 @@ def _alone(connection: Connection) -> Iterator[None]:
 
 
 def _use_write_ahead_log(connection: Connection) -> None:
-    """So that readers never wait for the writer. Unlike other statements, this one does not wait for a lock."""
+    """Let readers go on beside SQLite's writer. This statement does not wait for a lock, so it is repeated."""
     given_up_s = time.monotonic() + ANSWER_TIMEOUT_S
     while True:
         try:

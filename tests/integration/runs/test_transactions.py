@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from celery_wheel.db.engine import parse_url
 from celery_wheel.interception import settle_revocations
 from celery_wheel.runs.sql import keys
+from tests.support.django_project import write_django
 
 AT = datetime(2040, 1, 1, tzinfo=timezone.utc)
 # Far longer than any of this takes, and shorter than any server waits for a lock.
@@ -156,3 +157,27 @@ def test_a_reused_key_stays_held_when_old_locks_are_pruned_or_lost(client, maria
     wheel.in_store(keys.index_holders)
     in_sql("DELETE FROM celery_wheel_key_locks")
     assert wheel.delay(wheel.echo, key="a").id == run.id
+
+
+def test_in_djangos_atomic_results_and_workflows_follow_the_commit(project, database_url):
+    source = """
+        from celery_wheel.contrib.django import wheel
+
+        @app.task(name="note")
+        def note(): ...
+    """
+    settings = {"CELERY_WHEEL_DJANGO_DATABASE": "default", "CELERY_RESULT_BACKEND": "cache+memory://"}
+    write_django(project, database_url, source, **settings).python(
+        """
+        wheel.workflows.put("f", {"only": note})
+        flow, cancelled = wheel.workflows.start("f", key="k"), wheel.delay(note, after=60)
+        with transaction.atomic():
+            revoked = wheel.delay(note, after=60)
+            app.control.revoke(revoked.id)
+            assert wheel.cancel(cancelled.id) and wheel.cancel(flow.steps["only"].run_id)
+            assert [wheel.workflows.start("f", key=key).began for key in "kll"] == [False, True, False]
+            assert app.AsyncResult(cancelled.id).state == "PENDING"
+        assert [app.AsyncResult(run.id).state for run in (cancelled, revoked)] == ["REVOKED"] * 2
+        assert wheel.workflows.get_run(flow.id).state == "cancelled"
+        """
+    )
