@@ -1,3 +1,4 @@
+from django.contrib import admin
 from django.db import transaction
 from django.http import JsonResponse
 from django.shortcuts import get_object_or_404
@@ -31,4 +32,9 @@ def show(request, order, status=200):
     return JsonResponse({"id": order, "state": get_object_or_404(Order, pk=order).state}, status=status)
 
 
-urlpatterns = [path("orders", place), path("orders/<int:order>", show), path("orders/<int:order>/pay", pay)]
+urlpatterns = [
+    path("admin/", admin.site.urls),
+    path("orders", place),
+    path("orders/<int:order>", show),
+    path("orders/<int:order>/pay", pay),
+]

@@ -13,10 +13,15 @@ def switch(region: str, on_air: bool) -> None:
 
 
 for region, zone in REGIONS.items():
-    # Opening a window an hour late is pointless. Closing one is owed however late it is.
-    wheel.periodic(cron("0 20 * * *", tz=zone), name=f"open {region}", args=[region, True], deadline="1h")(
-        switch
-    )
+    # The licence leaves out each region's public holidays. Opening a window an hour late is pointless.
+    wheel.periodic(
+        cron("0 20 * * *", tz=zone),
+        name=f"open {region}",
+        args=[region, True],
+        exclude=[f"holidays:{region}"],
+        deadline="1h",
+    )(switch)
+    # Closing a window is owed however late it is.
     wheel.periodic(cron("0 23 * * *", tz=zone), name=f"close {region}", args=[region, False], retries=5)(
         switch
     )

@@ -34,3 +34,29 @@ def test_a_site_cancels_only_the_order_that_is_not_paid(project, redis_url, clos
     assert client.get(f"/orders/{paid}").json()["state"] == "paid"
     listed = project.run("wheel", "runs", "list", "--state=cancelled", "--json", module=module)
     assert f"order:{paid}" in json.dumps(json.loads(listed.stdout))
+
+
+def test_a_periodic_task_that_is_added_in_the_admin_fires(project, redis_url, watch):
+    project.env |= {"PYTHONPATH": str(EXAMPLE), "VIDEO_BROKER_URL": redis_url}
+    project.execute(sys.executable, "-m", "django", "migrate", "--settings=django_site.settings")
+    queue = watch(redis_url, "django_site")
+    project.beat(module="django_site", scheduler=None)
+
+    project.python(
+        """
+        __import__("django").setup()
+        from django.contrib.auth.models import User
+        from django.test import Client
+        from django_celery_beat.models import IntervalSchedule
+
+        client = Client(SERVER_NAME="localhost")
+        client.force_login(User.objects.create_superuser("staff"))
+        interval = IntervalSchedule.objects.create(every=1, period="seconds")
+        form = {"name": "tidy", "task": "video.orders.cancel_unpaid", "interval": interval.pk, "enabled": "on"}
+        answer = client.post("/admin/django_celery_beat/periodictask/add/", form | {"args": "[7]", "kwargs": "{}"})
+        assert answer.status_code == 302, answer.context_data["errors"]
+        """,
+        module="django_site",
+    )
+
+    assert queue.wait(1)[0].args == [7]

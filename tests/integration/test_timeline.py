@@ -200,8 +200,12 @@ def test_mistakes_are_raised(app, closing):
 def test_the_manuals_example_passes(app, wheel):
     names = {"app": app, "wheel": wheel, "cancel_unpaid": app.tasks["note"]}
     wheel.periodic(cron("0 9 * * mon-fri"), name="morning report")(app.tasks["note"])
-    exec(example("testing.md", "def test_").replace("from shop.celery", "#"), names)
-    for name in ("test_the_report_skips_the_weekend", "test_only_an_unpaid_order_is_cancelled"):
+    names["sync_stock"] = app.tasks["note"]
+    for containing in ("def test_the_report", "def test_a_slow_sync"):
+        exec(example("testing.md", containing).replace("from shop.celery", "#"), names)
+    tests = [name for name in names if name.startswith("test_")]
+    assert len(tests) == 3
+    for name in tests:
         with ExitStack() as stack:
             names[name](lambda *args, **keywords: stack.enter_context(Timeline(*args, **keywords)))
 
