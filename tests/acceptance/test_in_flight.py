@@ -38,12 +38,16 @@ SOURCE = """
 QUORUM = {"task_default_queue_type": "quorum", "broker_transport_options": {"confirm_publish": True}}
 
 
+def soaking(*cases):
+    return [pytest.param(case, marks=pytest.mark.soak) for case in cases]
+
+
 def depth(fleet):
     with asking(fleet.plain) as connection:
         return queue_depth(connection, "celery")
 
 
-@pytest.mark.parametrize("broker", ["redis", pytest.param("rabbitmq", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("broker", ["redis", *soaking("rabbitmq")])
 def test_a_task_that_stops_every_heartbeat_is_started_once(request, project, closing, mariadb_url, broker):
     options = {"broker_transport_options": {"global_keyprefix": "ours:"}} if broker == "redis" else {}
     fleet = closing(Fleet(project, mariadb_url, request.getfixturevalue(f"{broker}_url"), SOURCE, **options))
@@ -57,7 +61,7 @@ def test_a_task_that_stops_every_heartbeat_is_started_once(request, project, clo
     assert "counts as dead" not in fleet.node.log
 
 
-@pytest.mark.parametrize("broker", ["redis", "quorum", pytest.param("classic", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("broker", ["redis", *soaking("quorum", "classic")])
 def test_a_worker_without_its_database_keeps_only_its_prefetch_and_leaves_runs_to_others(
     request, project, closing, proxy, mariadb_url, broker
 ):
@@ -111,6 +115,7 @@ def test_a_purged_run_frees_its_schedule_although_the_queue_never_empties(
     wait_for(lambda: len(fleet.echoed()) >= 2)
 
 
+@pytest.mark.soak
 def test_a_run_that_a_draining_worker_has_prefetched_stays_sent(project, closing, mariadb_url, redis_url):
     fleet = closing(Fleet(project, mariadb_url, redis_url))
     draining = fleet.start()
@@ -196,7 +201,7 @@ def test_runs_that_were_claimed_ahead_are_released_behind_a_long_task_and_outliv
     assert {entry["number"] for entry in project.journal("quick")} == set(range(900))
 
 
-@pytest.mark.parametrize("kind", ["mariadb", pytest.param("postgresql", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("kind", ["mariadb", *soaking("postgresql")])
 def test_rows_that_a_users_transaction_has_locked_hold_up_only_their_own_runs(
     request, project, closing, redis_url, kind
 ):

@@ -56,7 +56,9 @@ class DeadWorkerReaper:
         }
         orphans = [run for run in orphans if run.worker in self._died_us]
         tags = _unacknowledged(broker, orphans)
-        held = {id for one in known if one.id not in self._died_us for id in one.status.holding}
+        # RabbitMQ redelivers at once. On other brokers, what a live worker holds is only a second copy.
+        others = [one for one in known if one.id not in self._died_us and _redelivers_at_once(broker)]
+        held = {id for one in others for id in one.status.holding}
         returned = {run.id for run in orphans if run.redelivered or run.id in tags or run.id in held}
         awaited = self._awaiting_redelivery(
             broker, [run for run in orphans if run.id not in returned], now_us
@@ -88,7 +90,7 @@ class DeadWorkerReaper:
 
     def _awaiting_redelivery(self, broker: Broker, orphans: Sequence[RunRecord], now_us: int) -> set[str]:
         """Return the runs whose messages RabbitMQ may have put back in a queue that no worker has got to yet."""
-        if broker.transport.driver_type != "amqp":
+        if not _redelivers_at_once(broker):
             return set()
         waited = {run.id: (now_us - self._died_us[run.worker]) / self._interval_us for run in orphans}
         queues = {queue for queue in {run.queue for run in orphans} if queue and queue_depth(broker, queue)}
@@ -98,6 +100,10 @@ class DeadWorkerReaper:
             for run in orphans
             if waited[run.id] < (_REDELIVERY_INTERVALS if run.queue in queues else 1)
         }
+
+
+def _redelivers_at_once(broker: Broker) -> bool:
+    return bool(broker.transport.driver_type == "amqp")
 
 
 def _ending(run: RunRecord, is_returned: bool, now_us: int) -> Ending:
