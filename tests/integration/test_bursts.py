@@ -193,6 +193,14 @@ def test_a_burst_that_is_given_up_is_sent_by_ordinary_commits(stage):
     assert sorted(message.args[0] for message in stage.send(len(NAMES))) == NAMES
 
 
+def test_a_crowd_that_cannot_be_prepared_is_looked_at_once(stage_on, sqlite_url):
+    stage = stage_on(sqlite_url)
+    stage.put(*NAMES, shards=1000)
+
+    assert any(stage.services.preparer.step() for _ in range(10))
+    assert stage.services.preparer.reserved(stage.due_us) is None
+
+
 def test_a_receiver_sees_a_burst_only_once_it_is_committed_and_each_message_once(stage_on, sqlite_url):
     stage, seen = stage_on(sqlite_url), []
 

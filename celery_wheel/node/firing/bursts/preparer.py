@@ -38,6 +38,8 @@ class BurstPreparer(Service):
         super().__init__("preparing of bursts")
         self._context, self._ownership, self._dispatcher = context, ownership, dispatcher
         self._bursts: list[Burst] = []
+        # Each is prepared only once, even if nothing in it turns out to be suitable.
+        self._begun: set[sql.Crowd] = set()
 
     def reserved(self, until_us: int) -> Reserved | None:
         """Return what the committer must leave alone for now, of all that is due by that time."""
@@ -68,17 +70,20 @@ class BurstPreparer(Service):
         with database.connect() as connection:
             span = now_us + _NEAREST_US, now_us + HORIZON_US
             crowds = sql.find_crowds(connection, database, scope, *span, SMALLEST_BURST)
-        begun = {(burst.crowd.at_us, burst.crowd.rank) for burst in self._bursts}
+        self._begun &= crowds.keys()
+        under_way = {(burst.crowd.at_us, burst.crowd.rank) for burst in self._bursts}
         for crowd in sorted(crowds, key=lambda crowd: (crowd.at_us, crowd.rank)):
             needed_us = _LOOK_EVERY_US + 2 * SECOND_US + crowds[crowd] * _PREPARE_PER_SCHEDULE_US
             if (
-                (crowd.at_us, crowd.rank) not in begun
+                crowd not in self._begun
+                and (crowd.at_us, crowd.rank) not in under_way
                 and _NEAREST_US < crowd.at_us - database.clock.now_us() < needed_us
                 and len(self._bursts) < _MOST_BURSTS
                 and self._has_memory()
             ):
                 burst = Burst(context, crowd, crowds[crowd], self._ownership, self._dispatcher, self.runtime)
                 self._bursts = [*self._bursts, burst]
+                self._begun.add(crowd)
 
     def _load(self, burst: Burst) -> None:
         has_more = False
