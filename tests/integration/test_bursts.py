@@ -230,6 +230,7 @@ def test_a_message_built_ahead_expires_from_its_sending(stage_on, sqlite_url):
     began_s = time.time()
     stage.prepare()
     stage.commit()
+    wait_for(lambda: stage.node.dispatcher.early.is_idle)
 
     stage.move_to(2)
     messages = stage.watcher.wait(len(NAMES))
