@@ -32,6 +32,19 @@ def _received_late(id, plain, ours):
             side[:] = [entry for entry in side if not _is(entry, "task_received", "task-received")]
 
 
+# No scenario meets these, so they allow nothing here.
+for _title in (
+    "A copy of a message is dropped",
+    "A killed worker's tasks restart when it is declared dead",
+    "A worker without its database gives runs back",
+    "Short tasks are fetched further ahead",
+    "A purge leaves what is stored",
+    "Two identical countdowns run once",
+    "`inspect` lists the 1,000 soonest stored countdowns",
+):
+    difference(_title)(lambda id, plain, ours: None)
+
+
 def mismatches(plain, ours):
     """For each task whose sides differ in any other way: what only plain Celery did, and what only we did."""
     found = {}
