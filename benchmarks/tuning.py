@@ -75,5 +75,6 @@ def _build(count, argument=""):
     recorder = Recorder(app, follow_results=False)
     with recorder.record() as messages:
         for number in range(count):
-            app.send_task("noop", [number, argument], producer=recorder.producer)
+            # A node gives the id. Drawing a random one would let other threads in at each message.
+            app.send_task("noop", [number, argument], task_id=str(number), producer=recorder.producer)
     return messages
