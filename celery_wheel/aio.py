@@ -78,6 +78,7 @@ if TYPE_CHECKING:
         sync = Twin(Schedules.sync)
         apply = Twin(Schedules.apply)
         get = Twin(Schedules.get)
+        history = Twin(Schedules.history)
         list = Twin(Schedules.list)
         scan = ScanTwin(Schedules.scan)
         pause = Twin(Schedules.pause)

@@ -123,8 +123,8 @@ class Wheel:
         """Store a signature, or a task with no arguments, to be sent later: by default, now.
 
         If a waiting run has the `key`, that one is returned, and `replace` gives it this call and time. `policy`
-        is `priority`, `retries`, `backoff` and `timeout`. With a SQLAlchemy `connection` or session, the delay
-        commits or rolls back with that transaction.
+        is `priority`, `retries`, `backoff`, `timeout`, `start_within` and `finish_within`. With a SQLAlchemy
+        `connection` or session, the delay commits or rolls back with that transaction.
         """
         fields = {"signature": signature, "after": after, "at": at, "key": key, **policy}
         return self._delays.add(fields, replace, connection)

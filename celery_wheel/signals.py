@@ -8,3 +8,6 @@ run_missed = Signal(name="run_missed", providing_args={"schedule", "due_at", "co
 # Sent once a run has no retry left, in the process that recorded its end: a worker's main process, or beat.
 run_failed = Signal(name="run_failed", providing_args={"run"})
 run_lost = Signal(name="run_lost", providing_args={"run"})
+
+# Sent in the beat process, once, when a run breaks its `start_within` or `finish_within`. `limit` is that keyword.
+run_overdue = Signal(name="run_overdue", providing_args={"run", "limit"})

@@ -55,6 +55,12 @@ def _schedules(site, turn):
             entry,
         ),
         "schedules: get": Ways(lambda: api.get(name), f"schedules show {name}", f"GET {path}", page=path),
+        "schedules: history": Ways(
+            lambda: api.history(BUSY),
+            f"schedules show {BUSY}",
+            f"GET /schedules/{BUSY}/history",
+            page=f"/schedules/{BUSY}",
+        ),
         "schedules: list": _list("schedules", api.list),
         "schedules: search": _list("schedules", api.list, page=f"/schedules?q={prefix}", prefix=prefix),
         "schedules: pause": Ways(lambda: api.pause(name), f"schedules pause {name}", f"POST {path}/pause"),

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from celery_wheel.base.wording import show_count
+from celery_wheel.base.wording import show_count, time_taken
 from celery_wheel.calendars import surprises
 from celery_wheel.calendars.zones import load_zone
 from celery_wheel.cli.apply import apply_file, file_options
@@ -77,11 +77,11 @@ def list_(as_json: bool, after: str | None, limit: int | None, **filters: Any) -
 @count_option
 @json_option
 def show(name: str, count: int, as_json: bool) -> None:
-    """Show a schedule's definition, its state and its next firings."""
-    schedule = current_wheel().schedules.get(name)
+    """Show a schedule's definition, its state, its next firings and how its latest runs went."""
+    schedule, history = current_wheel().schedules.get(name), current_wheel().schedules.history(name)
     known = schedule.to_json(count)
     if as_json:
-        print_json(known)
+        print_json({**known, "history": history.to_json()})
         return
     keywords = {
         key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -100,10 +100,19 @@ def show(name: str, count: int, as_json: bool) -> None:
             "error": schedule.error or schedule.stored.spoilage(),
             "next": schedule.upcoming(count),
             "last": schedule.last_run_at,
+            "last success": history.last_succeeded_at,
+            "runs take": history.describe_duration(),
             "so far": f"{schedule.fired:,} fired, {schedule.missed:,} missed, {schedule.skipped:,} skipped",
             "changed": schedule.changed_at,
         }
     )
+    if history.runs:
+        print_line("")
+        rows = (
+            (run.due_at, run.state, time_taken(run.started_at, run.finished_at), run.id)
+            for run in history.runs
+        )
+        print_table(("Due", "State", "Took", "Run"), rows)
 
 
 @schedules.command()

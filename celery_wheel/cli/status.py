@@ -5,11 +5,10 @@ from typing import Any
 import click
 
 from celery_wheel.base.durations import rough_duration
-from celery_wheel.base.ids import PARTITIONS
 from celery_wheel.base.wording import show_count
 from celery_wheel.cli.given import current_wheel, json_option
 from celery_wheel.cli.output import print_json, print_line, print_table
-from celery_wheel.monitor.overview import MOST_COUNTED
+from celery_wheel.monitor.rules.concerns import MOST_COUNTED
 from celery_wheel.monitor.status import read_status
 
 
@@ -17,12 +16,18 @@ from celery_wheel.monitor.status import read_status
 @click.option("--next", "limit", type=click.IntRange(1, 1000), default=10, help="How many next runs to show.")
 @json_option
 def status(limit: int, as_json: bool) -> None:
-    """Show the nodes, the leader, partitions, pools and the next runs."""
+    """Show what needs attention, the nodes, the leader, partitions, pools and the next runs."""
     report = read_status(current_wheel().context, limit)
     if as_json:
         print_json(report)
         return
-    _print_nodes(report)
+    for concern in report["concerns"]:
+        print_line(concern["text"], "red" if concern["severity"] == "critical" else "yellow")
+    if not report["concerns"]:
+        print_line("All is well.")
+    if report["nodes"]:
+        print_line("")
+        _print_nodes(report)
     print_line("")
     print_line(f"Schedules: {_counts(report['schedules'])}")
     print_line(f"Unfinished or failed runs: {_counts(report['runs'])}")
@@ -39,9 +44,6 @@ def status(limit: int, as_json: bool) -> None:
 
 
 def _print_nodes(report: dict[str, Any]) -> None:
-    if not report["nodes"]:
-        print_line("No node is alive, so nothing fires. Start one with: celery beat -S wheel", "red")
-        return
     print_table(
         ["node", "role", "partitions", "fires/s", "p99 late", "cpu", "memory", "started"],
         [
@@ -53,11 +55,6 @@ def _print_nodes(report: dict[str, Any]) -> None:
             for node in report["nodes"]
         ],
     )
-    for node in report["nodes"]:
-        if node["problem"]:
-            print_line(f"{node['id']} is not ready. {node['problem']}", "yellow")
-    if unowned := PARTITIONS - report["partitions"]["owned"]:
-        print_line(f"{unowned} of the {PARTITIONS} partitions have no live owner.", "red")
 
 
 def _pool_row(pool: dict[str, Any]) -> list[object]:

@@ -15,7 +15,7 @@ from celery_wheel.flower.web.calling import PATIENCE_S, Caller
 from celery_wheel.flower.web.handlers import JsonHandler, MetricsHandler, PageHandler
 from celery_wheel.flower.web.routing import API, HOME, Route
 from celery_wheel.flower.web.view import STATIC
-from celery_wheel.monitor.metrics import Metrics
+from celery_wheel.monitor.metrics import SCRAPE_PATIENCE_S, Metrics
 
 _FOLDER = Path(__file__).parent
 
@@ -24,13 +24,14 @@ def mount(flower: Any) -> None:
     """Extend a Flower application that is not listening yet."""
     wheel = Wheel(flower.capp)
     caller = Caller(wheel, flower.settings.get("wheel_patience_s", PATIENCE_S))
+    metrics = Metrics(wheel.context, patience_s=flower.settings.get("wheel_patience_s", SCRAPE_PATIENCE_S))
     prefix = f"/{(flower.options.url_prefix or '').strip('/')}".rstrip("/")
     start, shared = re.escape(prefix), {"caller": caller, "prefix": prefix}
     by_path: dict[str, dict[str, Route]] = defaultdict(dict)
     for route in ROUTES:
         by_path[route.path][route.method] = route
     rules = [
-        url(f"{start}/metrics", MetricsHandler, {"metrics": Metrics(wheel.context)}),
+        url(f"{start}/metrics", MetricsHandler, {"metrics": metrics}),
         url(f"{start}{HOME}/static/(.*)", StaticFileHandler, {"path": str(STATIC)}),
     ]
     for path, routes in by_path.items():

@@ -25,8 +25,9 @@ from celery_wheel.db.database import Database
 from celery_wheel.db.drivers import driver_of
 from celery_wheel.db.failures import read_only_error
 from celery_wheel.db.functions import IsReadOnly
+from celery_wheel.monitor.alerts.poster import load_post
 from celery_wheel.monitor.overview import Overview
-from celery_wheel.pools.status import live_workers, pool_states
+from celery_wheel.monitor.rules.concerns import KINDS, concerns
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.schedules.api import Schedules
 from celery_wheel.schedules.drafting import Drafter
@@ -68,7 +69,7 @@ class _Checker:
         self._failed: set[str] = set()
         self._uses: list[Use] = []
         self._in_use: list[Database] = []
-        self._live: list[StoredNode] | None = None
+        self._live: Sequence[StoredNode] | None = None
 
     def findings(self) -> Iterator[Finding]:
         yield from self._of("settings", self._settings)
@@ -84,16 +85,16 @@ class _Checker:
         if self._in_use and "database" not in self._failed:
             yield from self._of("database", self._whole_list)
         if settings.url and "database" not in self._failed and self._in_use == self._context.store.databases:
-            yield from self._of("nodes", self._nodes)
-            yield from self._of("schedules", self._schedules)
-            yield from self._of("pools", self._pools)
+            yield from self._guarded("nodes", self._cluster)
         if settings.zookeeper:
             yield from self._of("zookeeper", self._zookeeper)
 
     def _of(self, subject: str, results: Callable[[], Results]) -> Iterator[Finding]:
+        return self._guarded(subject, lambda: (Finding(subject, level, text) for level, text in results()))
+
+    def _guarded(self, subject: str, findings: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
         try:
-            for level, text in results():
-                yield Finding(subject, level, text)
+            yield from findings()
         except WheelError as error:
             self._failed.add(subject)
             yield Finding(subject, "error", str(error))
@@ -102,6 +103,8 @@ class _Checker:
         settings = self._context.settings
         check_broker_settings(self._app)
         check_claims(self._app, settings)
+        if settings.alerts:
+            load_post()
         if settings.node_address:
             split_address(settings.node_address)
         if settings.url:
@@ -184,29 +187,27 @@ class _Checker:
         emptied = [database for database in self._context.store.databases if database not in self._in_use]
         return [("error", str(placement.emptied(database))) for database in emptied]
 
-    def _nodes(self) -> Results:
-        self._live = Overview(self._context).nodes()
-        if not self._live:
-            yield "warning", "No node is alive, so nothing is sent. Start `celery beat -S wheel`."
-        for node in self._live:
-            if node.status.problem:
-                yield "warning", f"{node.id} is not ready. {node.status.problem}"
-            else:
-                yield "ok", f"{node.id} is ready, and owns {node.partitions} partitions."
+    def _cluster(self) -> Iterator[Finding]:
+        """Report the overview's verdict, with the nodes and pools that are in order."""
+        facts = Overview(self._context).facts()
+        self._live = facts.nodes
+        for node in facts.nodes:
+            if not node.status.problem:
+                yield Finding("nodes", "ok", f"{node.id} is ready, and owns {node.partitions} partitions.")
+        for pool in facts.pools:
+            if pool.workers:
+                yield Finding("pools", "ok", f"Pool {pool.name!r} has a worker.")
+        for concern in concerns(facts):
+            subject = KINDS[concern.kind].subject
+            texts = self._flagged() if concern.kind == "flagged_schedules" else [concern.text]
+            yield from (Finding(subject, "warning", text) for text in texts)
 
-    def _schedules(self) -> Results:
+    def _flagged(self) -> Iterator[str]:
         flagged = Schedules(self._context).list(state="flagged", limit=_MOST_FLAGGED)
         for schedule in flagged:
-            yield "warning", f"Schedule {schedule.name!r} is flagged. {schedule.error}"
+            yield f"Schedule {schedule.name!r} is flagged. {schedule.error}"
         if len(flagged) == _MOST_FLAGGED:
-            yield "warning", "More may be flagged. Run `celery wheel schedules list --state flagged`."
-
-    def _pools(self) -> Results:
-        for pool in pool_states(self._context, live_workers(self._context)):
-            if pool.workers:
-                yield "ok", f"Pool {pool.name!r} has a worker."
-            else:
-                yield "warning", f"No worker serves pool {pool.name!r}. Run `celery wheel pools {pool.name}`."
+            yield "More may be flagged. Run `celery wheel schedules list --state flagged`."
 
     def _zookeeper(self) -> Results:
         settings = self._context.settings

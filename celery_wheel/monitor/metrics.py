@@ -15,13 +15,14 @@ from celery_wheel.base.ids import PARTITIONS
 from celery_wheel.cluster.rules.nodes import LATENESS_BOUNDS_S, StoredNode
 from celery_wheel.context import Context
 from celery_wheel.monitor.overview import Overview
+from celery_wheel.monitor.rules.concerns import KINDS, Concern, concerns
 from celery_wheel.monitor.status import WATCHED_STATES
-from celery_wheel.pools.status import PoolState, live_workers, pool_states
+from celery_wheel.pools.status import PoolState
 
 logger = logging.getLogger(__name__)
 
 # Longer than the broker is waited for, and shorter than Prometheus's default timeout.
-PATIENCE_S = 7.0
+SCRAPE_PATIENCE_S = 7.0
 
 _OF_NODE: list[tuple[str, str, Callable[[StoredNode], float]]] = [
     ("sent_total", "Runs sent to the broker.", lambda node: node.status.totals.sent),
@@ -61,8 +62,15 @@ class Metrics(Collector):
     SQL is read on a thread of its own, so a scrape is answered even when the database is not.
     """
 
-    def __init__(self, context: Context, own: Callable[[], StoredNode] | None = None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        own: Callable[[], StoredNode] | None = None,
+        patience_s: float = SCRAPE_PATIENCE_S,
+    ) -> None:
         self._context, self._own = context, own
+        # How long a scrape waits for the database.
+        self.patience_s = patience_s
         self._reading: Reading | None = None
         self._lock = threading.Lock()
 
@@ -84,7 +92,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         if self._own:
             yield from _of_nodes([self._own()])
-        wait([reading := self.read()], PATIENCE_S)
+        wait([reading := self.read()], self.patience_s)
         yield from reading.collect()
 
     def _fill(self, reading: Reading) -> None:
@@ -98,7 +106,9 @@ class Metrics(Collector):
 
     def _stored(self) -> Iterator[Metric]:
         overview = Overview(self._context)
-        nodes, backlog, workers = overview.nodes(), overview.backlog(), live_workers(self._context)
+        facts = overview.facts()
+        nodes, backlog, workers = facts.nodes, facts.backlog, facts.workers
+        yield _of_concerns(concerns(facts))
         if not self._own:
             yield from _of_nodes(nodes)
         unowned = PARTITIONS - sum(node.partitions for node in nodes)
@@ -111,11 +121,19 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"celery_wheel_{name}", meaning, value)
         overdue = {"schedules": backlog.schedules, "runs": backlog.runs}
         yield _family("backlog", "Overdue and unsent, up to 10,000.", "kind", overdue)
-        yield _family("schedules", "Stored schedules, up to 10,000.", "state", overview.schedule_counts())
+        yield _family("schedules", "Stored schedules, up to 10,000.", "state", facts.schedule_counts)
         yield _family("runs", "Stored runs, up to 10,000.", "state", overview.run_counts(WATCHED_STATES))
-        pools = pool_states(self._context, workers)
         for name, meaning, read in _OF_POOL:
-            yield _family(name, meaning, "pool", {pool.name: read(pool) for pool in pools})
+            yield _family(name, meaning, "pool", {pool.name: read(pool) for pool in facts.pools})
+
+
+def _of_concerns(found: Sequence[Concern]) -> Metric:
+    family = GaugeMetricFamily(
+        "celery_wheel_concerns", "Things that need a person.", labels=["kind", "severity"]
+    )
+    for name, kind in KINDS.items():
+        family.add_metric([name, kind.severity], sum(one.kind == name for one in found))
+    return family
 
 
 def _of_nodes(nodes: Sequence[StoredNode]) -> Iterator[Metric]:

@@ -16,7 +16,10 @@ from celery_wheel.cluster.sql import nodes, partitions
 from celery_wheel.context import Context
 from celery_wheel.db import due
 from celery_wheel.db.database import Database
-from celery_wheel.monitor import sql
+from celery_wheel.monitor import sql, trouble
+from celery_wheel.monitor.alerts.sql import last_error
+from celery_wheel.monitor.rules.concerns import MOST_COUNTED, Backlog, Concern, Facts, concerns
+from celery_wheel.pools.status import live_workers, pool_states
 from celery_wheel.runs.rules.states import RunState
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import history
@@ -24,8 +27,6 @@ from celery_wheel.schedules import sql as schedules_sql
 from celery_wheel.schedules.rules.stored import SCHEDULE_STATES, ScheduleState
 from celery_wheel.store.schema import runs, schedules
 
-# Counting stops here, so a count this large means "at least".
-MOST_COUNTED = 10_000
 # What is less late than this is merely being sent.
 OVERDUE_AFTER_US = 5 * SECOND_US
 _MOST_STEPS = 60
@@ -43,15 +44,6 @@ class Upcoming:
     schedule: str | None
     # Set if it is a stored run, such as a delay or a retry, and not an occurrence yet to be committed.
     run_id: str | None = None
-
-
-@dataclass(frozen=True)
-class Backlog:
-    """Counts of what should have been sent by now and has not been, and the age of the oldest."""
-
-    schedules: int
-    runs: int
-    oldest_s: float
 
 
 @dataclass(frozen=True)
@@ -81,6 +73,29 @@ class Overview:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+
+    def concerns(self) -> list[Concern]:
+        """List what needs a person, the critical first. All is well if the list is empty."""
+        return concerns(self.facts())
+
+    def facts(self) -> Facts:
+        """Read all that `concerns` goes by."""
+        context, store = self._context, self._context.store
+        now_us, workers = store.now_us(), live_workers(context)
+        return Facts(
+            nodes=self.nodes(),
+            workers=workers,
+            has_tracking=bool(context.settings.url),
+            pools=pool_states(context, workers),
+            backlog=self.backlog(),
+            schedule_counts=self.schedule_counts(),
+            unstarted=trouble.unstarted(store, now_us),
+            overdue=trouble.tally(store, "overdue", now_us),
+            failed=trouble.tally(store, "failed", now_us),
+            lost=trouble.tally(store, "lost", now_us),
+            missed=trouble.tally(store, "missed", now_us),
+            alert_error=min(store.gather(last_error), default=None) if context.settings.alerts else None,
+        )
 
     def nodes(self) -> list[StoredNode]:
         """Return the live nodes, oldest first, each as it last reported to any database."""

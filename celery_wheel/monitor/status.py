@@ -9,6 +9,7 @@ from celery_wheel.cluster.rules.nodes import StoredNode
 from celery_wheel.cluster.rules.workers import StoredWorker
 from celery_wheel.context import Context
 from celery_wheel.monitor.overview import Overview
+from celery_wheel.monitor.rules.concerns import concerns
 from celery_wheel.pools.status import live_workers, pool_states
 from celery_wheel.runs.rules.states import RunState
 
@@ -19,17 +20,18 @@ WATCHED_STATES: tuple[RunState, ...] = ("waiting", "sent", "running", "failed", 
 def read_status(context: Context, upcoming: int = 10) -> dict[str, Any]:
     """Return the summary that `celery wheel status` shows."""
     overview = Overview(context)
-    nodes = [_node(node) for node in overview.nodes()]
-    workers = live_workers(context)
+    facts = overview.facts()
+    nodes = [_node(node) for node in facts.nodes]
     return {
+        "concerns": [asdict(concern) for concern in concerns(facts)],
         "leader": next((node["id"] for node in nodes if node["role"] == "leader"), None),
         "nodes": nodes,
         "partitions": {"total": PARTITIONS, "owned": sum(node["partitions"] for node in nodes)},
-        "schedules": overview.schedule_counts(),
+        "schedules": facts.schedule_counts,
         "runs": overview.run_counts(WATCHED_STATES),
-        "backlog": asdict(overview.backlog()),
-        "pools": [asdict(pool) for pool in pool_states(context, workers)],
-        "workers": len(workers),
+        "backlog": asdict(facts.backlog),
+        "pools": [asdict(pool) for pool in facts.pools],
+        "workers": len(facts.workers),
         "next": [asdict(one) for one in overview.upcoming(upcoming)],
     }
 

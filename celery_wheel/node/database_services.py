@@ -7,6 +7,7 @@ from celery.utils.imports import symbol_by_name
 from celery_wheel.base.process.service import Service
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
+from celery_wheel.monitor.alerts.poster import AlertPoster
 from celery_wheel.node.beat.entry_sync import EntrySync
 from celery_wheel.node.firing.bursts.preparer import BurstPreparer
 from celery_wheel.node.firing.committer import Committer
@@ -59,14 +60,17 @@ class DatabaseServices:
             app,
             database,
             settings,
-            lambda: self.ownership.is_caretaker,
+            self._is_caretaker,
+            self.recorder.announce,
             lambda: bool(node.dispatcher.blocked_reason),
         )
-        self._contributed: list[Service] = []
+        self._optional: list[Service] = []
         if settings.follow or has_django_celery_beat():
             # `contrib` builds on the node, so the node does not import it.
             make = symbol_by_name("celery_wheel.contrib.importers.django_celery_beat.service:services")
-            self._contributed = make(Context.of(app).with_store(store), database, self._leads_for_contrib)
+            self._optional = make(Context.of(app).with_store(store), database, self._leads_for_contrib)
+        if settings.alerts:
+            self._optional.append(AlertPoster(database, settings, app_name, self._is_caretaker))
 
     @property
     def essential(self) -> list[Service]:
@@ -87,7 +91,10 @@ class DatabaseServices:
 
     @property
     def services(self) -> list[Service]:
-        return [self.heartbeat, self.recorder, *self.producing, *self._contributed]
+        return [self.heartbeat, self.recorder, *self.producing, *self._optional]
+
+    def _is_caretaker(self) -> bool:
+        return self.ownership.is_caretaker
 
     def _leads_for_contrib(self) -> bool:
         """Whether this node is the database's caretaker, and the entries from code are stored."""

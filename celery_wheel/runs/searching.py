@@ -1,14 +1,12 @@
 """Finding and counting runs as a person would: by any part of a name, and with each failure once."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from functools import partial
 
 from sqlalchemy import ColumnElement, exists, or_, select
 
 from celery_wheel.base.errors import NotFoundError
 from celery_wheel.base.ids import partition_of_run
-from celery_wheel.base.instants import optional_us
 from celery_wheel.base.page import Page
 from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
@@ -24,7 +22,7 @@ FAILURES: tuple[RunState, ...] = ("failed", "lost")
 
 # The occurrence that starts a workflow run has that run's id, and fails when it does. It then stands for its steps.
 _occurrence = runs.alias("occurrence")
-_IS_OWN_FAILURE = or_(
+IS_OWN_FAILURE = or_(
     runs.c.workflow_run.is_(None),
     ~exists().where(_occurrence.c.id == runs.c.workflow_run, _occurrence.c.state == "failed"),
 )
@@ -52,7 +50,7 @@ def search_runs(
     if schedule is not None:
         where.append(runs.c.schedule == check_name(schedule, "schedule"))
     if text is None:
-        scans = [scan("state", states, [*where, _IS_OWN_FAILURE])]
+        scans = [scan("state", states, [*where, IS_OWN_FAILURE])]
         return read_page(context, find_ids(context.store, scans, after, limit))
     if (run := _with_id(context, text)) and run.state in states and schedule in (None, run.schedule):
         return Page([run])
@@ -71,11 +69,9 @@ def search_runs(
     return read_page(context, find_ids(context.store, scans, after, limit))
 
 
-def count_failures(context: Context, most: int, since: datetime | None = None) -> dict[str, int]:
+def count_failures(context: Context, most: int) -> dict[str, int]:
     """Count the failed and the lost runs that `search_runs` would list, up to `most` of each."""
-    scan = partial(
-        Scan, runs, runs.c.due_us, "state", conditions=[_IS_OWN_FAILURE], since_us=optional_us(since)
-    )
+    scan = partial(Scan, runs, runs.c.due_us, "state", conditions=[IS_OWN_FAILURE])
     return {state: count(context.store, scan([state]), most) for state in FAILURES}
 
 

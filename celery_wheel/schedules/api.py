@@ -22,11 +22,12 @@ from celery_wheel.db.database import Database
 from celery_wheel.db.queries import CHUNK
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import rows
-from celery_wheel.schedules import outcomes
+from celery_wheel.schedules import history, outcomes
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.applying import PAUSED, Application, refuse_if_read_only
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import DISABLED_NOTE
+from celery_wheel.schedules.rules.history import ScheduleHistory
 from celery_wheel.schedules.rules.keywords import ScheduleKeywords, UpdateKeywords, check_group
 from celery_wheel.schedules.rules.occurrences import backfill_runs, runs_by_hand
 from celery_wheel.schedules.rules.stored import SCHEDULE_STATES, Draft, ScheduleState, StoredSchedule
@@ -161,6 +162,11 @@ class Schedules:
         database = self._database_of(name)
         found = database.execute(lambda connection: schedules.load(connection, database, [name]))
         return Schedule(self._one(name, found), database.clock.now_us())
+
+    def history(self, name: str) -> ScheduleHistory:
+        """Return when a schedule last succeeded, how long its runs take, and the latest, even once they are pruned."""
+        database = self._database_of(self.get(name).name)
+        return database.execute(lambda connection: history.read(connection, database, name))
 
     def list(
         self,

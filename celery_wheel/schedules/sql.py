@@ -21,7 +21,7 @@ from celery_wheel.schedules.blackouts import sql as blackouts
 from celery_wheel.schedules.rules.definition import Definition
 from celery_wheel.schedules.rules.stored import ScheduleState, StoredSchedule
 from celery_wheel.schedules.rules.timetable import Progress
-from celery_wheel.store.schema import groups, runs, schedules
+from celery_wheel.store.schema import groups, kept_runs, runs, schedules
 
 # A stored schedule's own fields, beside its definition and its progress.
 _OWN = tuple(name for name in StoredSchedule._fields if name not in ("definition", "progress"))
@@ -202,6 +202,7 @@ def unsent_runs(database: Database, now_us: int) -> Query:
 def remove(connection: Connection, database: Database, names: Sequence[str]) -> None:
     for some in chunks(names, 500):
         connection.execute(delete(schedules).where(database.holds(schedules), schedules.c.name.in_(some)))
+        connection.execute(delete(kept_runs).where(database.holds(kept_runs), kept_runs.c.schedule.in_(some)))
     blackouts.remove_uses(connection, database, names)
 
 

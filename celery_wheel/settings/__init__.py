@@ -8,6 +8,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 
 from celery_wheel.base.errors import ConfigError, InvalidError, suggest
 from celery_wheel.base.validation import Model, Seconds, validate
+from celery_wheel.settings.alerts import Alerts
 from celery_wheel.settings.connections import Connection
 from celery_wheel.settings.pools import Pools
 from celery_wheel.settings.zookeeper import ZooKeeperOptions
@@ -38,6 +39,7 @@ class Settings(Model):
     follow: Literal["django-celery-beat"] | None = None
     pools: Pools = Field(default_factory=dict)
     connections: dict[str, Connection] = Field(default_factory=dict)
+    alerts: Alerts | None = None
 
     @field_validator("url", mode="before")
     @classmethod
@@ -46,7 +48,7 @@ class Settings(Model):
         # SQLAlchemy's own URL, such as `engine.url`, hides its password when it is made text.
         return [one.render_as_string(False) if hasattr(one, "render_as_string") else one for one in urls]
 
-    @field_validator("django_database", "zookeeper", "node_address", "follow", mode="before")
+    @field_validator("django_database", "zookeeper", "node_address", "follow", "alerts", mode="before")
     @classmethod
     def _blank_is_unset(cls, value: object) -> object:
         return value or None
@@ -66,6 +68,12 @@ class Settings(Model):
                     f"wheel_{name} is set but wheel_url is not. "
                     "Set wheel_url to a database that every node and worker can reach."
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _alerts_can_be_posted(self) -> "Settings":
+        if self.alerts:
+            self.alerts.check_against(self.connections)
         return self
 
 

@@ -295,6 +295,59 @@ revocations = _table(
     keyed_by_namespace=False,
 )
 
+# When a run with `start_within` or `finish_within` becomes overdue. A node judges it then, and deletes the row.
+expectations = _table(
+    "expectations",
+    Column("run", ID, primary_key=True),
+    Column("keyword", word(16), primary_key=True),
+    _required("partition", SmallInteger),
+    _required("by_us", BigInteger),
+    Index("celery_wheel_expectations_by", "namespace", "by_us"),
+    keyed_by_namespace=False,
+)
+
+# What has gone wrong in the last day. Each row is an `Incident`.
+incidents = _table(
+    "incidents",
+    Column("id", ID, primary_key=True),
+    _required("partition", SmallInteger),
+    _required("kind", word(10)),
+    _required("at_us", BigInteger),
+    _required("task", NAME),
+    _required("due_us", BigInteger),
+    Column("schedule", NAME),
+    Column("run", ID),
+    Column("cause", NAME),
+    _required("number", BigInteger),
+    # Whether it has gone into an alert.
+    _required("is_gathered", Boolean),
+    Index("celery_wheel_incidents_kind", "kind", "namespace", "at_us"),
+    Index("celery_wheel_incidents_gathered", "is_gathered", "namespace", "at_us"),
+    keyed_by_namespace=False,
+)
+
+# The one alert that is being gathered or posted from this database.
+alerts = _table(
+    "alerts",
+    # Until then nothing is posted: a try is under way or has failed, or a message has just gone.
+    _required("next_us", BigInteger),
+    # The message's id, when it was begun, and its `Digest`. They are null while there is none.
+    Column("message", ID),
+    Column("begun_us", BigInteger),
+    Column("digest", LONG_TEXT),
+    _required("tries", Integer),
+    # Why the last try failed.
+    Column("error", Text),
+)
+
+# The last few of a schedule's runs that have been pruned, in brief.
+kept_runs = _table(
+    "kept_runs",
+    Column("schedule", NAME, primary_key=True),
+    _required("partition", SmallInteger),
+    _required("runs", Text),
+)
+
 # Only on MySQL: a row to lock for each key in use, since waiting on a unique index would lock its gaps too.
 key_locks = _table(
     "key_locks",

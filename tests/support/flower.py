@@ -13,8 +13,8 @@ from celery_wheel.flower.web.openapi import describe
 OPENAPI = describe(ROUTES)
 # For an app's module. A loaded machine must not be taken for a silent database.
 PATIENT = """
-import celery_wheel.monitor.metrics, flower.urls
-celery_wheel.monitor.metrics.PATIENCE_S = flower.urls.settings["wheel_patience_s"] = 600
+import flower.urls
+flower.urls.settings["wheel_patience_s"] = 600
 """
 
 

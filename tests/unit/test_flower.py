@@ -11,7 +11,6 @@ import pytest
 
 from celery_wheel import StoreError
 from celery_wheel.flower.overview import charts
-from celery_wheel.flower.overview.concerns import concerns
 from celery_wheel.flower.site import ROUTES
 from celery_wheel.flower.web import calling
 from celery_wheel.flower.workflows.graph import lay_out
@@ -24,14 +23,6 @@ from celery_wheel.workflows.api import Workflows
 from tests.support.flower import OPENAPI
 
 REST = {(route.path, route.method.lower()): route for route in ROUTES if route.path.startswith("/api/")}
-WELL = {
-    "nodes": [{"id": "a", "problem": None}],
-    "partitions": {"total": 256, "owned": 256},
-    "backlog": {"schedules": 0, "runs": 0, "oldest_s": 0},
-    "schedules": {"flagged": 0},
-    "workers": 1,
-    "pools": [{"name": "bulk", "workers": 1}],
-}
 
 
 def test_the_openapi_document_is_whole_and_follows_the_models():
@@ -84,24 +75,6 @@ def test_flower_still_loads_the_apps_modules_before_it_listens():
 
     assert "import_default_modules()" in inspect.getsource(app.Flower.__init__)
     assert ".start_http_server()" in inspect.getsource(command)
-
-
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        ({}, []),
-        ({"partitions": {"total": 256, "owned": 200}}, ["56 partitions of 256 without a live owner."]),
-        ({"nodes": [{"id": "a", "problem": "It is stopping."}]}, ["Node a is not ready. It is stopping."]),
-        (
-            {"backlog": {"schedules": 0, "runs": 10_000, "oldest_s": 90}},
-            ["10,000+ runs overdue, by up to 1m30s."],
-        ),
-        ({"schedules": {"flagged": 1}}, ["1 schedule flagged with an error."]),
-        ({"pools": [{"name": "bulk", "workers": 0}]}, ["Pool bulk has no worker."]),
-    ],
-)
-def test_what_needs_a_person_is_named(change, expected):
-    assert [concern.text for concern in concerns(WELL | change, failed=0, lost=0)] == expected
 
 
 def test_a_chart_has_a_round_scale_and_keeps_small_bars_visible():

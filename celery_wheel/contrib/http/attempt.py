@@ -21,10 +21,15 @@ logger = logging.getLogger(__name__)
 _MOST_REDIRECTS = 5
 
 
-def attempt(connection: Connection, call: Call, idempotency_key: str) -> dict[str, Any]:
-    """Secrets exist only below this function. Nothing that it returns or raises holds one."""
+def attempt(
+    connection: Connection, call: Call, idempotency_key: str, what: str | None = None
+) -> dict[str, Any]:
+    """Make one attempt at a call, which errors and logs call `what`, or else name by its path.
+
+    Secrets exist only below this function. Nothing that it returns or raises holds one.
+    """
     secrets = Secrets()
-    what = f"{call.method} {call.path.partition('?')[0] or '/'} on connection {call.connection!r}"
+    what = what or f"{call.method} {call.path.partition('?')[0] or '/'} on connection {call.connection!r}"
     try:
         result = _attempt(connection, call, idempotency_key, secrets)
     except BaseException as error:

@@ -6,13 +6,23 @@ from typing import Literal
 from celery_wheel.api import Wheel
 from celery_wheel.base.instants import to_datetime
 from celery_wheel.flower.overview import charts
-from celery_wheel.flower.overview.concerns import concerns
 from celery_wheel.flower.web.routing import Json, Routes
-from celery_wheel.monitor.overview import MOST_COUNTED
 from celery_wheel.monitor.status import read_status
-from celery_wheel.runs.searching import count_failures
 
 routes = Routes()
+
+# The page that shows more of each kind of concern, where that is not the cluster's.
+_PAGES = {
+    "unsent_schedules": "schedules",
+    "unsent_runs": "runs?state=waiting",
+    "queue_without_worker": "runs?state=sent",
+    "queue_slow": "runs?state=sent",
+    "overdue_runs": "runs",
+    "failed_runs": "runs?state=failed",
+    "lost_runs": "runs?state=lost",
+    "missed_firings": "schedules",
+    "flagged_schedules": "schedules?state=flagged",
+}
 
 
 @routes.page("", "/overview")
@@ -25,7 +35,7 @@ def overview(wheel: Wheel, span: Literal["15m", "1h", "6h", "24h"] | None = None
     periods = figures.trend(span)
     return {
         "status": status,
-        "concerns": concerns(status, **count_failures(wheel.context, MOST_COUNTED, now - timedelta(days=1))),
+        "concerns": [(one, _PAGES.get(one["kind"], "cluster")) for one in status["concerns"]],
         "due": figures.count_due("1h"),
         "upcoming": [one for one in status["next"] if one["at"] <= now + timedelta(hours=1)],
         "span": span,

@@ -5,13 +5,15 @@ from dataclasses import asdict
 from celery_wheel.api import Wheel
 from celery_wheel.flower.cluster.rest import Node
 from celery_wheel.flower.web.routing import Json, Limit, Routes
-from celery_wheel.monitor.overview import Backlog, Period, Upcoming
+from celery_wheel.monitor.overview import Period, Upcoming
+from celery_wheel.monitor.rules.concerns import Backlog, Concern
 from celery_wheel.monitor.status import read_status
 from celery_wheel.pools.status import PoolState
 
 routes = Routes()
 
 _STATUS = {
+    "concerns": list[Concern],
     "leader": str | None,
     "nodes": list[Node],
     "partitions": dict[str, int],
@@ -26,7 +28,7 @@ _STATUS = {
 
 @routes.rest("GET", "/status", answer=_STATUS)
 def get_status(wheel: Wheel, upcoming: Limit = 10) -> Json:
-    """Get the counts, the backlog and what is due next."""
+    """Get what needs attention, the counts, the backlog and what is due next."""
     return read_status(wheel.context, upcoming)
 
 

@@ -4,7 +4,7 @@ from celery_wheel.api import Wheel
 from celery_wheel.flower.runs.actions import RUNS, find_runs
 from celery_wheel.flower.web.dialogs import search_text
 from celery_wheel.flower.web.routing import ROWS, Json, Routes
-from celery_wheel.monitor.overview import MOST_COUNTED
+from celery_wheel.monitor.rules.concerns import MOST_COUNTED
 from celery_wheel.runs.rules.states import RUN_STATES, RunState
 from celery_wheel.runs.searching import count_failures, workflow_runs_with_key
 

@@ -45,6 +45,7 @@ def schedule(wheel: Wheel, name: str) -> Json:
     entry = entry_of(found)
     return shown | {
         "schedule": found,
+        "history": wheel.schedules.history(name),
         "entry": entry,
         "workflow": found.stored.definition.workflow,
         "policy": {key: entry[key] for key in Policy.model_fields if key in entry and key != "description"},

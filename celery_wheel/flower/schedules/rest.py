@@ -13,6 +13,7 @@ from celery_wheel.flower.web.openapi import Batch, batch_of, page_of, paged
 from celery_wheel.flower.web.routing import Json, Limit, Routes
 from celery_wheel.runs.run import Run
 from celery_wheel.schedules.drafting import Drafter
+from celery_wheel.schedules.rules.history import ScheduleHistory
 from celery_wheel.schedules.rules.stored import ScheduleState
 from celery_wheel.schedules.schedule import ScheduleJson
 
@@ -73,6 +74,12 @@ def put_schedules(wheel: Wheel, schedules: Entries, dry_run: bool = False) -> Js
 def get_schedule(wheel: Wheel, name: str) -> ScheduleJson:
     """Get one schedule."""
     return wheel.schedules.get(name).to_json()
+
+
+@routes.rest("GET", "/schedules/{name}/history", answer=ScheduleHistory)
+def get_schedule_history(wheel: Wheel, name: str) -> Json:
+    """Get when a schedule last succeeded, how long its runs take, and the latest of them."""
+    return wheel.schedules.history(name).to_json()
 
 
 @routes.rest("PUT", "/schedules/{name}", answer=ScheduleJson, takes=ScheduleEntry)

@@ -135,7 +135,7 @@ class MetricsHandler(flower.MetricsHandler):  # type: ignore[misc]
 
     async def get(self) -> None:
         reading = self.metrics.read()
-        await asyncio.wait([asyncio.wrap_future(reading)], timeout=metrics.PATIENCE_S)
+        await asyncio.wait([asyncio.wrap_future(reading)], timeout=self.metrics.patience_s)
         self.write(generate_latest(reading))
         await super().get()
 

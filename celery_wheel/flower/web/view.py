@@ -16,7 +16,7 @@ from celery_wheel.base.instants import to_datetime
 from celery_wheel.base.wording import relative_time, show_count, time_taken
 from celery_wheel.flower.web.routing import HOME, ROWS, path_of
 from celery_wheel.flower.web.sets import Listing
-from celery_wheel.monitor.overview import MOST_COUNTED
+from celery_wheel.monitor.rules.concerns import MOST_COUNTED
 
 STATIC = Path(__file__).with_name("static")
 MISSING = '<span class="value-missing">&mdash;</span>'

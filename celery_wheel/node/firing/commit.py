@@ -15,6 +15,8 @@ from celery_wheel.node.firing.advancing import ScheduleUpdate, advance_schedules
 from celery_wheel.node.firing.firing import Firing
 from celery_wheel.node.firing.planning import CommitContext, insert_runs, plan_schedule
 from celery_wheel.node.firing.recorder import Missed
+from celery_wheel.runs.incidents import log
+from celery_wheel.runs.rules import incidents
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import GRACE_US
 from celery_wheel.runs.sql import firing
@@ -78,6 +80,11 @@ class Commit:
             self.firings = [one for one in self.firings if one.run.id not in held]
         advance_schedules(connection, database, updates)
         insert_runs(connection, self.context, self.firings, self.now_us, self.stale_us)
+        missed = [
+            incidents.of_missed(one.schedule, one.task, one.due_us, one.number, self.now_us)
+            for one in self.missed
+        ]
+        log.add(connection, database, incidents.condensed(missed))
         self._launch_workflows()
         self.settled += sum(
             one.next_check_us is None or one.next_check_us > self.horizon_us for one in updates

@@ -149,6 +149,10 @@ class SendRecorder(Service):
     def missed(self, missed: Iterable[Missed]) -> None:
         self._announcer.add([_Announcement(one.task, one.announce) for one in missed])
 
+    def announce(self, task: str, send: Callable[[], object]) -> None:
+        """Have `send` called on another thread, to send a signal about a run of this task."""
+        self._announcer.add([_Announcement(task, send)])
+
     def step(self) -> float | None:
         now_us = self._database.clock.now_us()
         if self._unsent:

@@ -10,6 +10,7 @@ from celery_wheel.db.database import Database
 from celery_wheel.node.maintenance.clock_steps import ClockStepCorrector
 from celery_wheel.node.maintenance.history import HistoryPruner
 from celery_wheel.node.maintenance.lost_messages import BrokerWatcher
+from celery_wheel.node.maintenance.overdue_runs import Announce
 from celery_wheel.node.maintenance.retired_entries import RetiredEntryPruner
 from celery_wheel.node.maintenance.survey import Surveyor
 from celery_wheel.settings import Settings
@@ -36,6 +37,7 @@ class Maintenance(Service):
         database: Database,
         settings: Settings,
         is_caretaker: Callable[[], bool],
+        announce: Announce,
         is_broker_blocked: Callable[[], bool] = lambda: False,
     ) -> None:
         super().__init__("maintenance")
@@ -52,7 +54,7 @@ class Maintenance(Service):
             self._watcher = BrokerWatcher(app, database, interval_s)
             self._jobs[:0] = (
                 _Job(self._watcher.run, is_caretakers=False),
-                _Job(Surveyor(app, database, interval_s, is_broker_blocked).run),
+                _Job(Surveyor(app, database, interval_s, announce, is_broker_blocked).run),
             )
 
     def step(self) -> float:

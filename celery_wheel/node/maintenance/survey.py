@@ -12,6 +12,7 @@ from celery_wheel.db.database import Database
 from celery_wheel.interception import settle_revocations
 from celery_wheel.node.maintenance.dead_workers import DeadWorkerReaper
 from celery_wheel.node.maintenance.lost_messages import LostMessageFinder
+from celery_wheel.node.maintenance.overdue_runs import Announce, report_overdue_runs
 from celery_wheel.runs.sql import sweeping
 
 # How much later than planned a survey may come before the database counts as having been away.
@@ -19,12 +20,17 @@ _LEAST_SLACK_US = 2 * SECOND_US
 
 
 class Surveyor:
-    """One statement serves all three repairs, so that an idle node asks no more than that."""
+    """One statement serves all these duties, so that an idle node asks no more than that."""
 
     def __init__(
-        self, app: Any, database: Database, interval_s: float, is_blocked: Callable[[], bool]
+        self,
+        app: Any,
+        database: Database,
+        interval_s: float,
+        announce: Announce,
+        is_blocked: Callable[[], bool],
     ) -> None:
-        self._is_blocked = is_blocked
+        self._announce, self._is_blocked = announce, is_blocked
         self._app, self._database = app, database
         self._interval_s, self._interval_us = interval_s, round(interval_s * SECOND_US)
         self._reaper = DeadWorkerReaper(app, database, self._interval_us)
@@ -40,12 +46,13 @@ class Surveyor:
         if expected_by_us is None or clock.local_us() > expected_by_us:
             self._steady_since_us = clock.local_us()
         is_steady = clock.local_us() - self._steady_since_us >= patience_us
+        has_more = survey.has_due_expectations and report_overdue_runs(database, self._announce)
         # The dispatcher tells of the broker's failures. During an alarm a roll call would only block too.
         with suppress(BrokerError):
             if (survey.has_silent_workers or survey.has_orphans) and is_steady and not self._is_blocked():
                 self._reaper.reap()
             if not self._is_blocked():
                 self._finder.search(survey)
-        has_more = survey.has_revocations and settle_revocations(Context.of(self._app), database)
+        has_more |= survey.has_revocations and settle_revocations(Context.of(self._app), database)
         self._expected_by_us = clock.local_us() + self._interval_us + max(self._interval_us, _LEAST_SLACK_US)
         return 0 if has_more else self._interval_s

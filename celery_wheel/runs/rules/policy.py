@@ -35,6 +35,12 @@ class RunPolicy(Model):
     )
     backoff: Seconds = Field(10, description="The wait before the first retry.")
     timeout: PositiveSeconds | None = Field(None, description="Stop a run that takes longer.")
+    start_within: Annotated[PositiveSeconds | None, Trait.NEEDS_TRACKING] = Field(
+        None, description="Report a run that has not started this long after it was due."
+    )
+    finish_within: Annotated[PositiveSeconds | None, Trait.NEEDS_TRACKING] = Field(
+        None, description="Report a run that has not finished this long after it was due."
+    )
 
     @property
     def options(self) -> dict[str, Any]:
@@ -64,6 +70,8 @@ class RunKeywords(TypedDict, total=False):
     retries: int | None
     backoff: Duration | None
     timeout: Duration | None
+    start_within: Duration | None
+    finish_within: Duration | None
 
 
 class StoredRunPolicy(RunPolicy):

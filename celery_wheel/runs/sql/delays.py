@@ -7,6 +7,7 @@ from sqlalchemy.exc import IntegrityError
 
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, chunks, together, using
+from celery_wheel.runs.incidents import expectations
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sql import keys, rows
@@ -86,6 +87,8 @@ def put(tx: Transaction, new: Sequence[RunRecord], replace: bool = False) -> dic
             _replacing(found[key].id, run) for key, run in lasts.items() if found[key].id != run.id
         ]:
             tx.connection.execute(_REPLACE, changes)
+            replaced = [run._replace(id=found[key].id) for key, run in lasts.items()]
+            expectations.add(tx.connection, tx.database, replaced, tx.database.clock.now_us())
     return found
 
 

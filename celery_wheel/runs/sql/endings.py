@@ -15,6 +15,8 @@ from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.text import clip
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import chunks, using
+from celery_wheel.runs.incidents import log
+from celery_wheel.runs.rules import incidents
 from celery_wheel.runs.rules.endings import STOPPING_US, Ending, after
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.policy import RunPolicy, read_run_policy
@@ -72,6 +74,7 @@ def write(connection: Connection, database: Database, endings: Sequence[Ending])
                 ended.append(Ended(before, run))
     changes = [(found[id], run) for id, run in changed.items()]
     moves.save(connection, changes)
+    log.add(connection, database, incidents.of_ends([one.after for one in ended], database.clock.now_us()))
     # The result of a task's own retry reads RETRY, however its run came to be cancelled, until it is told.
     retries = [new for old, new in ended if new.state == "cancelled" and _holds_own_retry(old)]
     revocations.add(connection, database, retries, "tell")

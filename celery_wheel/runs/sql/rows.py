@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Result, bindparam, select
 from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, chunks, using
+from celery_wheel.runs.incidents import expectations
 from celery_wheel.runs.rules.moves import FIRST_STATES
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
@@ -39,6 +40,8 @@ def insert(
     states = {shared["state"]} if "state" in shared else {run.state for run in new}
     if wrong := states.difference(FIRST_STATES):
         raise ValueError(f"A run cannot begin as {min(wrong)}.")
+    # First, so that outside a transaction no run is stored without them.
+    expectations.add(connection, database, new, now_us)
     insert_rows(
         connection, runs, new, strict=strict, namespace=database.namespace, created_us=now_us, **shared
     )

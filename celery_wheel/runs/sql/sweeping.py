@@ -8,6 +8,7 @@ from sqlalchemy import Connection, bindparam, delete, exists, select
 from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import CHUNK, Query, using
+from celery_wheel.runs.incidents import expectations
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import RunState
@@ -34,6 +35,7 @@ class Survey(NamedTuple):
     has_orphans: bool
     has_sent_runs: bool
     has_revocations: bool
+    has_due_expectations: bool
     possible_loss_us: int
 
 
@@ -42,7 +44,13 @@ def survey(connection: Connection, database: Database, now_us: int, patience_us:
     silent = select(workers.c.id).where(database.holds(workers), workers.c.expires_us <= now_us)
     ids = select(runs.c.id)
     orphaned, sent = _orphans(ids, database, now_us, patience_us), _in(ids, database, "sent")
-    questions = (silent, orphaned, sent, revocations.due(database, now_us))
+    questions = (
+        silent,
+        orphaned,
+        sent,
+        revocations.due(database, now_us),
+        expectations.due(database, now_us),
+    )
     query = select(*(question.exists() for question in questions), namespaces.c.possible_loss_us)
     return Survey._make(connection.execute(query.where(database.holds(namespaces))).one())
 
@@ -101,12 +109,14 @@ def prune(connection: Connection, database: Database, ids: Sequence[str], before
     connection.execute(delete(runs).where(runs.c.id.in_([row.id for row in locked])))
 
 
+def old_pruned_parts(database: Database, before_us: int) -> Query:
+    """Select the ids of the parts that were pruned before some time."""
+    return select(pruned_parts.c.id).where(database.holds(pruned_parts), pruned_parts.c.pruned_us < before_us)
+
+
 def forget_pruned_parts(connection: Connection, database: Database, before_us: int) -> bool:
     """Delete one batch of the ids of pruned parts. Returns whether there are more."""
-    query = select(pruned_parts.c.id).where(
-        database.holds(pruned_parts), pruned_parts.c.pruned_us < before_us
-    )
-    if ids := list(connection.scalars(query.limit(CHUNK))):
+    if ids := list(connection.scalars(old_pruned_parts(database, before_us).limit(CHUNK))):
         connection.execute(delete(pruned_parts).where(pruned_parts.c.id.in_(ids)))
     return len(ids) == CHUNK
 

@@ -56,7 +56,7 @@ def test_without_a_login_pages_only_show_what_flower_would_and_rest_is_closed(vi
     page = visitor.get("/wheel/schedules").text
     assert "Flower has no login" in page
     assert "New schedule" not in page
-    assert "No scheduler is alive" in visitor.get("/wheel").text
+    assert "No node is alive" in visitor.get("/wheel").text
 
     call = [
         "--args",

@@ -35,7 +35,14 @@ def test_a_firing_is_counted_without_its_name(scrape, api, name):
     assert total(samples, "lateness_seconds_bucket", le="+Inf") == total(samples, "sent_total")
     assert total(samples, "node_partitions") == 256
     assert [total(samples, "pool_workers", pool=pool) for pool in ("default", "reports")] == [1, 0]
-    assert {label for one in samples for label in one.labels} == {"node", "le", "pool", "state", "kind"}
+    assert {label for one in samples for label in one.labels} == {
+        "node",
+        "le",
+        "pool",
+        "state",
+        "kind",
+        "severity",
+    }
     assert not re.search(f"{name}|proj|nightly", str(samples))
 
 

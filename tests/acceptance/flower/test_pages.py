@@ -19,7 +19,7 @@ def test_flowers_own_page_leads_to_the_overview_and_its_charts(page, api, site):
     press(page, "Scheduler", "link")
     expect(page.locator(".wheel-chart")).to_have_count(2)
     expect(page.locator(".wheel-summary").first).to_contain_text("Typically")
-    page.get_by_text("Pool reports has no worker.").click()
+    page.get_by_text("No worker serves pool 'reports'.").click()
     expect(page.locator("#nodes tbody")).to_contain_text("leader")
     expect(page.locator(".wheel-map rect:not(.unowned)")).to_have_count(256)
     expect(page.locator("#workers tbody")).to_contain_text("@test")

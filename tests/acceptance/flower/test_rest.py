@@ -6,7 +6,7 @@ import pytest
 from tests.acceptance.flower.conftest import NOTE
 
 
-def test_a_schedule_is_created_edited_paused_run_and_deleted(api, name, await_run):
+def test_a_schedule_is_created_edited_paused_run_and_deleted(site, api, name, await_run):
     name = f"{name}/é ?#%2F"
     path = f"/schedules/{quote(name, safe='')}"
     entry = {"name": name, "task": "proj.note", "cron": "0 9 * * *", "tz": "Asia/Tokyo", "args": [2**60]}
@@ -19,6 +19,9 @@ def test_a_schedule_is_created_edited_paused_run_and_deleted(api, name, await_ru
     assert api("PUT", path, NOTE)["when"] == api("GET", path)["when"] != created["when"]
     assert api("POST", f"{path}/pause", {"note": "why"})["note"] == "why"
     assert await_run(api("POST", f"{path}/trigger")["id"], "succeeded")["schedule"] == name
+    history = api("GET", f"{path}/history")
+    assert [run["finished_at"] for run in history["runs"]] == [history["last_succeeded_at"]]
+    assert "and at most" in site.visitor.get(f"/wheel{path}").text
     assert api("POST", f"{path}/resume")["state"] == "active"
     api("DELETE", path)
     assert name in api("GET", path, status=404)["error"]

@@ -19,10 +19,18 @@ def sql(url, statement):
         connection.exec_driver_sql(statement)
 
 
+def show_a_worker(app, *queues):
+    database = Context.of(app).store.databases[0]
+    worker = StoredWorker("worker", 0, 0, 2**62, WorkerStatus(queues=queues))
+    database.execute(lambda connection: workers.heartbeat(connection, database, worker))
+
+
 def test_a_sound_cluster_passes_strictly(host, mariadb_url, rabbitmq_url, zookeeper_hosts):
     node = host(mariadb_url, rabbitmq_url, zookeeper_hosts).start(wheel_session_timeout=9)
     node.wait_until_it_owns()
     app = app_with(**node.settings, beat_schedule=node.app.conf.beat_schedule)
+    assert "No worker is reporting" in problems(app)["warning workers"]
+    show_a_worker(app, "celery")
     wait_for(lambda: not problems(app))
     result = run(app, "--strict")
     assert result.exit_code == 0
@@ -91,9 +99,7 @@ def test_a_store_with_no_node_a_flagged_schedule_and_an_unserved_pool(sqlite_url
     app = app_with(wheel_url=sqlite_url, broker_url=redis_url, wheel_pools=pools)
     Wheel(app).schedules.put("spoiled", "tick", 60, args=[1])
     sql(sqlite_url, "UPDATE celery_wheel_schedules SET state = 'flagged', error = 'Define it again.'")
-    database = Context.of(app).store.databases[0]
-    worker = StoredWorker("worker", 0, 0, 2**62, WorkerStatus(queues=("served", "celery")))
-    database.execute(lambda connection: workers.heartbeat(connection, database, worker))
+    show_a_worker(app, "served", "celery")
 
     found = problems(app)
     assert "No node is alive" in found["warning nodes"]

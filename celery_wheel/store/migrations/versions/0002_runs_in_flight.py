@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from celery_wheel.store.schema import Name, word
+from celery_wheel.store.schema import LONG_TEXT, Name, word
 
 revision = "0002"
 down_revision = "0001"
@@ -67,12 +67,59 @@ def upgrade() -> None:
         sa.Column("partition", sa.SmallInteger, nullable=False),
     )
     _add_index("blackout_uses", "blackout", "blackout", "namespace")
+    _add_monitoring()
 
     # The first release reads this table as it starts, and would migrate if it were missing or empty.
     _add_table("version", sa.Column("version_num", sa.String(32), primary_key=True))
     version = sa.table("celery_wheel_version", sa.column("version_num"))
     if op.get_bind().scalar(sa.select(version)) is None:
         op.execute(version.insert().values(version_num="0001"))
+
+
+def _add_monitoring() -> None:
+    _add_table(
+        "expectations",
+        sa.Column("namespace", word(64), nullable=False),
+        sa.Column("run", word(36), primary_key=True),
+        sa.Column("keyword", word(16), primary_key=True),
+        sa.Column("partition", sa.SmallInteger, nullable=False),
+        sa.Column("by_us", sa.BigInteger, nullable=False),
+    )
+    _add_index("expectations", "by", "namespace", "by_us")
+    _add_table(
+        "incidents",
+        sa.Column("namespace", word(64), nullable=False),
+        sa.Column("id", word(36), primary_key=True),
+        sa.Column("partition", sa.SmallInteger, nullable=False),
+        sa.Column("kind", word(10), nullable=False),
+        sa.Column("at_us", sa.BigInteger, nullable=False),
+        sa.Column("task", Name(255), nullable=False),
+        sa.Column("due_us", sa.BigInteger, nullable=False),
+        sa.Column("schedule", Name(255)),
+        sa.Column("run", word(36)),
+        sa.Column("cause", Name(255)),
+        sa.Column("number", sa.BigInteger, nullable=False),
+        sa.Column("is_gathered", sa.Boolean, nullable=False),
+    )
+    _add_index("incidents", "kind", "kind", "namespace", "at_us")
+    _add_index("incidents", "gathered", "is_gathered", "namespace", "at_us")
+    _add_table(
+        "alerts",
+        sa.Column("namespace", word(64), primary_key=True),
+        sa.Column("next_us", sa.BigInteger, nullable=False),
+        sa.Column("message", word(36)),
+        sa.Column("begun_us", sa.BigInteger),
+        sa.Column("digest", LONG_TEXT),
+        sa.Column("tries", sa.Integer, nullable=False),
+        sa.Column("error", sa.Text),
+    )
+    _add_table(
+        "kept_runs",
+        sa.Column("namespace", word(64), primary_key=True),
+        sa.Column("schedule", Name(255), primary_key=True),
+        sa.Column("partition", sa.SmallInteger, nullable=False),
+        sa.Column("runs", sa.Text, nullable=False),
+    )
 
 
 # MySQL commits each statement, so after a crash some of these are already there.

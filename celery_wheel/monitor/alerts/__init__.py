@@ -1,0 +1,1 @@
+"""`wheel_alerts`: gathers incidents into messages, and posts them from a node."""
