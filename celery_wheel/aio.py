@@ -55,6 +55,7 @@ class AsyncTwin:
 
 if TYPE_CHECKING:
     from celery_wheel.api import Wheel
+    from celery_wheel.groups.api import Groups
     from celery_wheel.runs.api import Runs
     from celery_wheel.schedules.api import Schedules
     from celery_wheel.schedules.blackouts.api import Blackouts
@@ -96,6 +97,8 @@ if TYPE_CHECKING:
     class AsyncRuns:
         get = Twin(Runs.get)
         list = Twin(Runs.list)
+        count = Twin(Runs.count)
+        cancel_all = Twin(Runs.cancel_all)
         replay = Twin(Runs.replay)
         replay_many = Twin(Runs.replay_many)
         replay_all = Twin(Runs.replay_all)
@@ -113,7 +116,12 @@ if TYPE_CHECKING:
         step_runs = Twin(Workflows.step_runs)
         result = Twin(Workflows.result)
 
+    class AsyncGroups:
+        get = Twin(Groups.get)
+        delete = Twin(Groups.delete)
+
     class AsyncWheel:
+        groups: AsyncGroups
         schedules: AsyncSchedules
         blackouts: AsyncBlackouts
         runs: AsyncRuns

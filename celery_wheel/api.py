@@ -24,6 +24,7 @@ from celery_wheel.workflows.rules.keywords import Steps
 
 if TYPE_CHECKING:
     from celery_wheel.aio import AsyncWheel
+    from celery_wheel.groups.api import Groups
     from celery_wheel.monitor.overview import Overview
     from celery_wheel.runs.api import Runs
     from celery_wheel.runs.delays.api import Delays
@@ -84,13 +85,19 @@ class Wheel:
         from celery_wheel.runs.api import Runs
         from celery_wheel.workflows.sql import lifecycle
 
-        return Runs(self.context, lifecycle.replay)
+        return Runs(self.context, lifecycle.replay, canceller(self.context))
 
     @cached_property
     def workflows(self) -> "Workflows":
         from celery_wheel.workflows.api import Workflows
 
         return Workflows(self.context)
+
+    @cached_property
+    def groups(self) -> "Groups":
+        from celery_wheel.groups.api import Groups
+
+        return Groups(self.context, self.runs)
 
     @cached_property
     def overview(self) -> "Overview":
@@ -116,6 +123,7 @@ class Wheel:
         after: Duration | None = None,
         at: datetime | None = None,
         key: str | None = None,
+        group: str | None = None,
         replace: bool = False,
         connection: Any = None,
         **policy: Unpack[RunKeywords],
@@ -125,8 +133,9 @@ class Wheel:
         If a waiting run has the `key`, that one is returned, and `replace` gives it this call and time. `policy`
         is `priority`, `retries`, `backoff`, `timeout`, `start_within` and `finish_within`. With a SQLAlchemy
         `connection` or session, the delay commits or rolls back with that transaction.
+        By its `group` it can be listed, held and erased along with others.
         """
-        fields = {"signature": signature, "after": after, "at": at, "key": key, **policy}
+        fields = {"signature": signature, "after": after, "at": at, "key": key, "group": group, **policy}
         return self._delays.add(fields, replace, connection)
 
     def delay_many(
@@ -135,6 +144,7 @@ class Wheel:
         *,
         after: Duration | None = None,
         at: datetime | None = None,
+        group: str | None = None,
         replace: bool = False,
         connection: Any = None,
         **policy: Unpack[RunKeywords],
@@ -143,7 +153,8 @@ class Wheel:
 
         Either all are stored or none is. Returns how many runs were added.
         """
-        return self._delays.add_many(items, {"after": after, "at": at, **policy}, replace, connection)
+        defaults = {"after": after, "at": at, "group": group, **policy}
+        return self._delays.add_many(items, defaults, replace, connection)
 
     def cancel(
         self, id: str | None = None, *, key: str | None = None, force: bool = False, connection: Any = None

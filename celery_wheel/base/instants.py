@@ -7,6 +7,8 @@ from dateutil.parser import isoparse
 from celery_wheel.base.errors import InvalidError
 
 SECOND_US = 1_000_000
+# Work that a hold keeps back is next looked at after this instant, in the year 8307. See `holds.sql`.
+HELD_US = 2 * 10**17
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -55,6 +57,11 @@ def optional_us(instant: datetime | None, field: str = "at") -> int | None:
 
 def optional_datetime(instant_us: int | None) -> datetime | None:
     return None if instant_us is None else to_datetime(instant_us)
+
+
+def is_held(next_check_us: int | None) -> bool:
+    """Whether a row's next check is no time at all, but the mark of a hold that keeps it back."""
+    return next_check_us is not None and next_check_us >= HELD_US
 
 
 def _parse(text: str, field: str) -> datetime:

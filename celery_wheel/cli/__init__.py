@@ -18,6 +18,7 @@ COMMANDS = (
     "blackouts",
     "runs",
     "workflows",
+    "groups",
     "apply",
     "export",
     "import",

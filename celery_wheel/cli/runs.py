@@ -1,7 +1,6 @@
 """`celery wheel runs`."""
 
 import shlex
-from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -17,8 +16,13 @@ from celery_wheel.runs.rules.states import RUN_STATES, RunState
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import delays
 
-_filters = options(
+_owners = options(
     click.option("--schedule", help="Only the runs of this schedule."),
+    click.option("--group", help="Only the runs of this group."),
+    click.option("--task", help="Only the runs of this task."),
+)
+_filters = options(
+    _owners,
     click.option("--state", type=click.Choice(RUN_STATES), multiple=True, help="May be repeated."),
     period_options("Due"),
 )
@@ -26,7 +30,7 @@ _filters = options(
 
 @click.group()
 def runs() -> None:
-    """List, show, cancel and replay runs."""
+    """List, count, show, cancel and replay runs."""
 
 
 @runs.command("list")
@@ -42,8 +46,25 @@ def list_(as_json: bool, **filters: Any) -> None:
         page,
         as_json,
         ["id", "state", "task", "schedule or key", "due", "took"],
-        lambda run: [run.id, run.state, run.task, run.schedule or run.key, run.due_at, _took(run)],
+        lambda run: [
+            run.id,
+            "held" if run.is_held else run.state,
+            run.task,
+            run.schedule or run.key,
+            run.due_at,
+            _took(run),
+        ],
     )
+
+
+@runs.command()
+@_filters
+@json_option
+def count(as_json: bool, **filters: Any) -> None:
+    """Count runs, by state."""
+    counts = current_wheel().runs.count(**filters)
+    text = ", ".join(f"{number:,} {state}" for state, number in counts.items())
+    print_answer(as_json, {"counts": counts}, text or "There are no such runs.")
 
 
 @runs.command()
@@ -58,6 +79,7 @@ def show(id: str, as_json: bool) -> None:
         fields = {
             name.removesuffix("_at").replace("_", " ").capitalize(): value
             for name, value in vars(run).items()
+            if value is not False
         }
         print_fields(fields | {"Took": _took(run)})
 
@@ -70,17 +92,35 @@ def show(id: str, as_json: bool) -> None:
 )
 @click.option("--waiting", is_flag=True, help="Every delay and countdown that waits in the store.")
 @click.option("--queue", "queues", multiple=True, help="With --waiting, only this queue. May be repeated.")
+@_owners
 @json_option
 def cancel(
-    id: str | None, key: str | None, force: bool, waiting: bool, queues: tuple[str, ...], as_json: bool
+    id: str | None,
+    key: str | None,
+    force: bool,
+    waiting: bool,
+    queues: tuple[str, ...],
+    as_json: bool,
+    **owners: Any,
 ) -> None:
-    """Cancel a run, by its id, its task's id or its key. Exits with 1 if it may still run, or has."""
-    if (id is not None) + (key is not None) + waiting != 1:
-        raise click.UsageError("Give either an id or --key, or --waiting.")
+    """Cancel a run by its id, its task's id or its key, or all those of a schedule, group or task.
+
+    For one run, exits with 1 if it may still run, or has.
+    """
+    by_owner = any(name is not None for name in owners.values())
+    if (id is not None) + (key is not None) + waiting + by_owner != 1:
+        raise click.UsageError(
+            "Give either an id or --key, or --waiting, or any of --schedule, --group and --task."
+        )
     if force if waiting else queues:
         raise click.UsageError("--queue goes only with --waiting, and --force only without it.")
-    if waiting:
-        count = canceller(current_wheel().context).cancel_waiting(queues)
+    if waiting or by_owner:
+        wheel = current_wheel()
+        count = (
+            canceller(wheel.context).cancel_waiting(queues)
+            if waiting
+            else wheel.runs.cancel_all(force=force, **owners)
+        )
         print_answer(as_json, {"cancelled": count}, f"Cancelled {show_count(count, 'run')}.")
         return
     cancelled = current_wheel().cancel(id, key=key, force=force)
@@ -102,20 +142,14 @@ def cancel(
 @_filters
 @json_option
 def replay(
-    ids: tuple[str, ...],
-    every: bool,
-    schedule: str | None,
-    state: tuple[RunState, ...],
-    since: datetime | None,
-    until: datetime | None,
-    as_json: bool,
+    ids: tuple[str, ...], every: bool, state: tuple[RunState, ...], as_json: bool, **filters: Any
 ) -> None:
     """Send finished runs again, with the arguments that they had."""
-    if bool(ids) == every or (ids and (schedule or state or since or until)):
+    if bool(ids) == every or (ids and (state or any(filters.values()))):
         raise click.UsageError("Give either ids, or --all with any filters.")
     api = current_wheel().runs
     if every:
-        count = api.replay_all(schedule=schedule, state=state or ("failed", "lost"), since=since, until=until)
+        count = api.replay_all(state=state or ("failed", "lost"), **filters)
     elif len(ids) == 1:
         count = len([api.replay(ids[0])])
     else:

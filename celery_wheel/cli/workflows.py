@@ -68,15 +68,17 @@ def delete(name: str, as_json: bool) -> None:
 @click.argument("name")
 @click.option("--kwargs", type=json.loads, metavar="JSON", help="The run's input, as a JSON object.")
 @click.option("--key", help="If a run of this workflow has this key, show that one and start nothing.")
+@click.option("--group", help="The group of the run and its steps. By default, the workflow's.")
 @json_option
-def start(name: str, kwargs: Any, key: str | None, as_json: bool) -> None:
+def start(name: str, kwargs: Any, key: str | None, group: str | None, as_json: bool) -> None:
     """Start a run."""
-    _print_run(current_wheel().workflows.start(name, kwargs, key=key), as_json)
+    _print_run(current_wheel().workflows.start(name, kwargs, key=key, group=group), as_json)
 
 
 @workflows.command()
 @click.argument("workflow", required=False)
 @click.option("--state", type=click.Choice(WORKFLOW_STATES), multiple=True, help="May be repeated.")
+@click.option("--group", help="Only the runs of this group.")
 @period_options("Created")
 @page_options
 @json_option

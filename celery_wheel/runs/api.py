@@ -2,10 +2,11 @@
 
 import builtins
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from celery.backends.base import DisabledBackend
 from sqlalchemy import Connection
@@ -17,6 +18,7 @@ from celery_wheel.base.page import Page, check_limit
 from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
+from celery_wheel.runs.cancelling import Canceller, states_to_cancel
 from celery_wheel.runs.rules.endings import may_be_replayed
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.search import Position, Search, position_of, states_of
@@ -27,7 +29,8 @@ from celery_wheel.store.schema import runs
 
 logger = logging.getLogger(__name__)
 
-_REPLAY_PAGE = 2000
+# How many runs one transaction replays or cancels.
+_AT_ONCE = 2000
 
 # Replays locked runs and does what follows from that, as `lifecycle.replay` does.
 Replay = Callable[[Connection, Database, Sequence[RunRecord], int, bool], int]
@@ -45,10 +48,10 @@ class SeenRun(Protocol):
 
 
 class Runs:
-    """Reads and replays the runs of schedules, delays and workflow steps."""
+    """Reads, cancels and replays the runs of schedules, delays and workflow steps."""
 
-    def __init__(self, context: Context, replay: Replay) -> None:
-        self._context, self._replay_locked = context, replay
+    def __init__(self, context: Context, replay: Replay, canceller: Canceller) -> None:
+        self._context, self._replay_locked, self._canceller = context, replay, canceller
 
     def get(self, id: str) -> Run:
         """Return a run by its id or its task's. Raises `NotFoundError`, also for one that has been pruned."""
@@ -58,6 +61,8 @@ class Runs:
         self,
         *,
         schedule: str | None = None,
+        group: str | None = None,
+        task: str | None = None,
         state: RunState | Sequence[RunState] | None = None,
         key: str | None = None,
         since: datetime | None = None,
@@ -67,21 +72,50 @@ class Runs:
         limit: int = 100,
     ) -> Page[Run]:
         """Return one page of runs by due time, the latest first. `since` and `until` are inclusive."""
-        given = {"key": key, "schedule": schedule}
-        search = Search(
-            states_of(state, RUN_STATES),
-            {name: check_name(value, name) for name, value in given.items() if value is not None},
-            optional_us(since, "since"),
-            optional_us(until, "until"),
-            position_of(after),
-            oldest_first,
-            is_of_any_state=not state,
-        )
+        search = _search(state, since, until, key=key, schedule=schedule, group=group, task=task)
+        search = search._replace(after=position_of(after), oldest_first=oldest_first)
         most = check_limit(limit) + 1
         found = self._context.store.gather(partial(paging.page, table=runs, search=search, limit=most))
         found.sort(key=lambda row: (row.due_us, row.id), reverse=not oldest_first)
         shown = [Run.from_row(row) for row in found[:most]]
         return Page.of(shown, limit, lambda run: Position.text_of(run.due_at, run.id))
+
+    def count(
+        self,
+        *,
+        schedule: str | None = None,
+        group: str | None = None,
+        task: str | None = None,
+        state: RunState | Sequence[RunState] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> dict[RunState, int]:
+        """Count the runs that `list` would give, by state. A state that has none is left out."""
+        search = _search(state, since, until, schedule=schedule, group=group, task=task)
+        counts = Counter[str]()
+        for found, number in self._context.store.gather(partial(paging.count, table=runs, search=search)):
+            counts[found] += number
+        return {one: counts[one] for one in RUN_STATES if counts[one]}
+
+    def cancel_all(
+        self,
+        *,
+        schedule: str | None = None,
+        group: str | None = None,
+        task: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        force: bool = False,
+    ) -> int:
+        """Cancel the waiting runs of a schedule, a group or a task, and return how many.
+
+        `force` is as in `wheel.cancel`. Schedules go on making new runs.
+        """
+        if schedule is None and group is None and task is None:
+            raise InvalidError("Name the schedule, group or task whose runs are to be cancelled.", "group")
+        state = states_to_cancel(force)
+        pages = self._pages(schedule=schedule, group=group, task=task, state=state, since=since, until=until)
+        return sum(self._canceller.cancel_many(page, force) for page in pages)
 
     def replay(self, id: str) -> Run:
         """Send a finished run again now, with the arguments and task id that it had."""
@@ -107,18 +141,21 @@ class Runs:
         self,
         *,
         schedule: str | None = None,
+        group: str | None = None,
+        task: str | None = None,
         state: RunState | Sequence[RunState] = ("failed", "lost"),
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> int:
         """Call `replay_many` for all that `list` would give, oldest first. Each is replayed at most once."""
-        pages = partial(
-            self.list, schedule=schedule, state=state, since=since, until=until, oldest_first=True
-        )
-        replayed = self.replay_many(page := pages(limit=_REPLAY_PAGE))
+        pages = self._pages(schedule=schedule, group=group, task=task, state=state, since=since, until=until)
+        return sum(map(self.replay_many, pages))
+
+    def _pages(self, **filters: Any) -> Iterator[Page[Run]]:
+        read = partial(self.list, oldest_first=True, limit=_AT_ONCE, **filters)
+        yield (page := read())
         while page.next is not None:
-            replayed += self.replay_many(page := pages(limit=_REPLAY_PAGE, after=page.next))
-        return replayed
+            yield (page := read(after=page.next))
 
     def _replay(self, given: Iterable[str | SeenRun], in_bulk: bool) -> int:
         seen = {getattr(one, "id", str(one)): one for one in given}
@@ -160,6 +197,18 @@ def find_run(context: Context, id: str) -> RunRecord:
     if not (found := found or store.gather(partial(history.by_task_id, task_id=id))):
         raise NotFoundError(f"There is no run with the id or task id {id!r}. It may have been pruned.")
     return max(found, key=lambda run: run.due_us)
+
+
+def _search(
+    state: RunState | Sequence[RunState] | None,
+    since: datetime | None,
+    until: datetime | None,
+    **equal: str | None,
+) -> Search:
+    """Check the filters of a list. Name the columns from the narrowest to the widest."""
+    named = {name: check_name(value, name) for name, value in equal.items() if value is not None}
+    span = optional_us(since, "since"), optional_us(until, "until")
+    return Search(states_of(state, RUN_STATES), named, *span, is_of_any_state=not state)
 
 
 def _partition(id: str) -> int:

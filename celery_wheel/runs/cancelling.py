@@ -9,7 +9,7 @@ from celery.utils.functional import maybe_list
 from sqlalchemy import Connection
 
 from celery_wheel.base.errors import InvalidError, StoreError
-from celery_wheel.base.ids import partition_of, partition_of_run
+from celery_wheel.base.ids import partition_in, partition_of, partition_of_run
 from celery_wheel.base.text import check_name, fit_name
 from celery_wheel.context import Context
 from celery_wheel.db.borrowing import after_commit
@@ -68,6 +68,11 @@ class Canceller:
                 count += self._end_now(database, found, ["waiting"])
         return count
 
+    def cancel_many(self, found: Sequence[Any], force: bool) -> int:
+        """Cancel those of some runs that still wait, or with `force` are unfinished. Returns how many."""
+        shares = self._context.store.spread(found, lambda run: partition_in(run.id))
+        return sum(self._end_now(one, some, states_to_cancel(force)) for one, some in shares.items())
+
     def revoke(self, task_ids: object) -> None:
         """Cancel the runs of revoked tasks. As in Celery, one that has begun goes on. It waits for no lock."""
         store, ids = self._context.store, [fit_name(id) or "" for id in maybe_list(task_ids) or ()]
@@ -119,12 +124,12 @@ class Canceller:
             return database.transact(lambda connection: work(Transaction.on(connection, database)))
         while True:
             found = database.execute(lambda connection: find(Transaction(connection, database)))
-            if not (targets := [run for run in found if run.state in _states_to_cancel(force)]):
+            if not (targets := [run for run in found if run.state in states_to_cancel(force)]):
                 return _was_cancelled(found, force)
             if len(targets) == 1 and _is_plain(targets[0]):
                 if self._withdraw_now(database, targets[0]):
                     return True
-            elif self._end_now(database, targets, _states_to_cancel(force)):
+            elif self._end_now(database, targets, states_to_cancel(force)):
                 return True
 
     def _withdraw_now(self, database: Database, run: RunRecord) -> bool:
@@ -211,7 +216,8 @@ class Canceller:
             logger.warning("A node will finish this cancellation. %s", error)
 
 
-def _states_to_cancel(force: bool) -> Sequence[RunState]:
+def states_to_cancel(force: bool) -> Sequence[RunState]:
+    """Return the states in which a run is cancelled."""
     # A message in the broker may reach a worker without wheel_url, which would run it all the same.
     return UNFINISHED if force else ("waiting",)
 

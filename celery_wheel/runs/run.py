@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from celery_wheel.base.instants import optional_datetime, to_datetime
+from celery_wheel.base.instants import is_held, optional_datetime, to_datetime
 from celery_wheel.runs.rules.states import UNFINISHED, RunState
 
 
@@ -32,16 +32,20 @@ class Run:
     error: str | None = None
     workflow_run: str | None = None
     step: str | None = None
+    group: str | None = None
+    is_held: bool = False
+    """Whether its time has come and a hold keeps it back. It then has no `send_at`."""
 
     @classmethod
     def from_row(cls, row: Any) -> "Run":
+        held = row.state == "waiting" and is_held(row.next_check_us)
         return cls(
             *(row.id, row.task_id or row.id, row.task, row.state, to_datetime(row.due_us)),
             schedule=row.schedule,
             key=row.key,
             shard=row.shard,
             attempt=row.attempt,
-            send_at=optional_datetime(row.next_check_us if row.state == "waiting" else None),
+            send_at=optional_datetime(row.next_check_us if row.state == "waiting" and not held else None),
             queue=row.queue,
             worker=row.worker,
             started_at=optional_datetime(row.started_us),
@@ -49,6 +53,8 @@ class Run:
             error=row.error,
             workflow_run=row.workflow_run,
             step=row.step,
+            group=row.group,
+            is_held=held,
         )
 
     @property

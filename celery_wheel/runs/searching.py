@@ -19,6 +19,8 @@ from celery_wheel.runs.sql.searching import MOST_READ, Scan, contains, count, fi
 from celery_wheel.store.schema import runs, workflow_runs
 
 FAILURES: tuple[RunState, ...] = ("failed", "lost")
+# Each task that a search names is one more part of its statements.
+_MOST_TASKS = 10
 
 # The occurrence that starts a workflow run has that run's id, and fails when it does. It then stands for its steps.
 _occurrence = runs.alias("occurrence")
@@ -38,10 +40,11 @@ def search_runs(
     limit: int = 100,
     most_read: int = MOST_READ,
 ) -> Page[Run]:
-    """Find runs by an id, a task id, their workflow run's key, or any part of their task, key or schedule.
+    """Find runs by an id, a task id, their group or workflow run's key, or any part of their task, key or schedule.
 
-    An id or a whole key is found at once. For the rest a page reads `most_read` runs of each state, so it may be
-    short and yet have a `next`. Waiting runs are searched beside the others, lest many of them hide all history.
+    An id, a whole key, group or task, and any part of one of the app's own tasks are found from an index. For the
+    rest a page reads `most_read` runs of each state, so it may be short and yet have a `next`.
+    Waiting runs are searched beside the others, lest many of them hide all history.
     Without `text`, failed steps are left out where their schedule's failed run stands for them.
     """
     scan = partial(Scan, runs, runs.c.due_us, most_read=most_read)
@@ -57,8 +60,13 @@ def search_runs(
     flows = list(workflow_runs_with_key(context, text))
     matches = [contains(runs.c[name], text) for name in ("task", "key", "schedule")]
     matches += [runs.c.workflow_run.in_(flows)] if flows else []
-    partly = [*where, or_(*matches), runs.c.key.is_distinct_from(text)]
-    scans = [scan("key", [text], where)]
+    known = sorted(name for name in context.app.tasks if text.lower() in name.lower())
+    scans = []
+    for column, values in (("key", [text]), ("group", [text]), ("task", list({text, *known[:_MOST_TASKS]}))):
+        scans.append(scan(column, values, where))
+        # So that no run is found twice.
+        where = [*where, or_(runs.c[column].is_(None), runs.c[column].not_in(values))]
+    partly = [*where, or_(*matches)]
     if schedule is not None:
         scans.append(scan("schedule", [schedule], partly))
     else:

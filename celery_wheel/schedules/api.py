@@ -258,7 +258,7 @@ class Schedules:
         """Run it now, paused or not, without moving its next occurrence. With shards, returns the first."""
 
         def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> Run:
-            new = runs_by_hand(_readable(stored).definition, now_us, origin=str(uuid4()), send_us=now_us)
+            new = runs_by_hand(_readable(stored), now_us, origin=str(uuid4()), send_us=now_us)
             rows.insert(connection, database, new, now_us)
             return Run.from_row(new[0])
 

@@ -105,6 +105,8 @@ partitions = _table(
     Column("partition", SmallInteger, primary_key=True, autoincrement=False),
     Column("owner", NAME),
     _required("epoch", BigInteger, "0"),
+    # Changes with the holds, and is null while there is none. A commit reads it as it passes the fence.
+    Column("holds_version", BigInteger),
 )
 
 nodes = _table(
@@ -194,6 +196,19 @@ blackout_uses = _table(
     Index("celery_wheel_blackout_uses_blackout", "blackout", "namespace"),
 )
 
+# Every database has them all, so that a commit reads them where it is made.
+holds = _table(
+    "holds",
+    # When it was made, moved on by a microsecond or two if another has that id.
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    # A `HoldKind`, and which group, task or queue.
+    _required("kind", word(10)),
+    Column("name", NAME),
+    _required("note", Text),
+    # 0 once it is released. The row stays until a node has woken all that it kept back.
+    Column("until_us", BigInteger),
+)
+
 # What `celery wheel import` last took over, by which a repeat tells a change here from one at the source.
 imports = _table(
     "imports",
@@ -267,10 +282,14 @@ runs = _table(
     Column("redelivered", Boolean),
     # It was cancelled while it ran, and counts as running until then, or until its worker reports.
     Column("stopping_until_us", BigInteger),
+    Column("group", NAME),
     _next_check_index("runs", "id"),
     # With the schedule at its end, a search by state and schedule reads no row that it will not return.
     Index("celery_wheel_runs_state", "state", "namespace", "due_us", "id", "schedule"),
     _sparse("celery_wheel_runs_schedule", "schedule", "schedule", "namespace", "due_us"),
+    # Nothing in these two changes as a run goes its way, and all the runs of a burst add to the same few pages.
+    _sparse("celery_wheel_runs_group", "group", "group", "namespace", "due_us"),
+    Index("celery_wheel_runs_task", "task", "namespace", "due_us"),
     _sparse("celery_wheel_runs_key", "key", "key", "namespace", "pending", unique=True),
     _sparse("celery_wheel_runs_task_id", "task_id", "task_id"),
     keyed_by_namespace=False,
@@ -385,6 +404,10 @@ workflow_runs = _table(
     _required("tallies", LONG_TEXT),
     Column("finished_us", BigInteger),
     Column("error", Text),
+    Column("group", NAME),
+    # The workflow run of which it is a step. That step's run has this one's id.
+    Column("parent", ID),
+    _sparse("celery_wheel_workflow_runs_group", "group", "group", "namespace", "created_us"),
     Index("celery_wheel_workflow_runs_workflow", "workflow", "namespace", "created_us"),
     Index("celery_wheel_workflow_runs_state", "state", "namespace", "created_us"),
     Index("celery_wheel_workflow_runs_key", "key", "namespace", "workflow", unique=True),

@@ -21,7 +21,7 @@ from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.building import run_of
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.rules.states import SCHEDULE_HEADER
+from celery_wheel.runs.rules.states import GROUP_HEADER, SCHEDULE_HEADER
 from celery_wheel.runs.rules.tickets import Answer, Claim, Verdict
 from celery_wheel.runs.sql import claims
 from celery_wheel.runs.sql.endings import Ended
@@ -127,4 +127,6 @@ class ClaimWriter(Service):
         with suppress(InvalidError):
             message = Message.from_delivery(delivery.message, self._context.app)
             row = run_of(self._context, message, id, row.due_us)
-        return row._replace(schedule=fit_name(headers.get(SCHEDULE_HEADER)))
+        return row._replace(
+            schedule=fit_name(headers.get(SCHEDULE_HEADER)), group=fit_name(headers.get(GROUP_HEADER))
+        )

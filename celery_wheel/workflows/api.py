@@ -75,11 +75,19 @@ class Workflows:
         )
 
     def start(
-        self, name: str, kwargs: Mapping[str, Any] | None = None, *, key: str | None = None
+        self,
+        name: str,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        key: str | None = None,
+        group: str | None = None,
     ) -> WorkflowRun:
-        """Start a run. If one in the history has this workflow and `key`, it is returned and nothing starts."""
+        """Start a run. If one in the history has this workflow and `key`, it is returned and nothing starts.
+
+        The run and its steps are in `group`, or by default in the workflow's own.
+        """
         with fail_fast():
-            return self._starter.start(name, kwargs, key)
+            return self._starter.start(name, kwargs, key, group)
 
     def get_run(self, id: str) -> WorkflowRun:
         """Return a run and its steps as they stand now."""
@@ -93,6 +101,7 @@ class Workflows:
         self,
         workflow: str | None = None,
         *,
+        group: str | None = None,
         state: WorkflowState | Sequence[WorkflowState] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
@@ -100,9 +109,10 @@ class Workflows:
         limit: int = 100,
     ) -> Page[WorkflowRun]:
         """Return one page of runs by creation time, the latest first. `since` and `until` are inclusive."""
+        given = {"group": group, "workflow": workflow}
         search = Search(
             states_of(state, WORKFLOW_STATES),
-            {} if workflow is None else {"workflow": check_name(workflow, "workflow")},
+            {name: check_name(value, name) for name, value in given.items() if value is not None},
             optional_us(since, "since"),
             optional_us(until, "until"),
             position_of(after),

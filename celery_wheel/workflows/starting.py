@@ -36,9 +36,11 @@ class Starter:
         self._context, self._store = context, context.store
         self._stored_from_code: set[str] = set()
 
-    def start(self, name: str, kwargs: Mapping[str, Any] | None, key: str | None) -> WorkflowRun:
+    def start(
+        self, name: str, kwargs: Mapping[str, Any] | None, key: str | None, group: str | None
+    ) -> WorkflowRun:
         """Start a run, or return the one that has the key."""
-        input = Call.of(kwargs=kwargs).kwargs
+        input, group = Call.of(kwargs=kwargs).kwargs, None if group is None else check_name(group, "group")
         text = to_json(input, "kwargs")
         self._store_from_code(check_name(name))
         partition = random.SystemRandom().randrange(PARTITIONS)
@@ -48,7 +50,7 @@ class Starter:
         workflow = database.execute(partial(definitions.get, database=database, name=name))
         self._check_input(workflow, input)
         now_us = database.now_us()
-        start = Start(workflow, run_id(now_us, partition), text, now_us, key)
+        start = Start(workflow, run_id(now_us, partition), text, now_us, key, group=group)
         while True:
             with suppress(KeyTakenError):
                 return database.transact(partial(_begin, database=database, start=start))

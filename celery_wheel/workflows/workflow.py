@@ -70,6 +70,7 @@ class WorkflowRun:
     steps: dict[str, StepRun]
     key: str | None
     schedule: str | None
+    group: str | None
     created_at: datetime
     finished_at: datetime | None
     error: str | None
@@ -96,6 +97,7 @@ class WorkflowRun:
             steps,
             row.key,
             row.schedule,
+            row.group,
             *times,
             row.error,
             row.input,

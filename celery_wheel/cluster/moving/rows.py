@@ -14,7 +14,7 @@ from celery_wheel.store.transactions import transaction
 
 PARTITIONED = [table for table in schema.metadata.sorted_tables if "partition" in table.c]
 # Every database has all the rows of these, which count as partition 0 here.
-REPLICATED = [schema.workflows, schema.blackouts]
+REPLICATED = [schema.workflows, schema.blackouts, schema.holds]
 # The rest hold only locks, heartbeats and the place of their database, which are all written afresh.
 TABLES = [*REPLICATED, *PARTITIONED]
 

@@ -27,6 +27,7 @@ DelayEntry = create_model(
     after=(Seconds | None, Field(None, description="How long from now to send it.")),
     at=(Instant | None, Field(None, description="When to send it, with an offset.")),
     key=(str | None, Field(None, description="A name that only one waiting run can have.")),
+    group=(str | None, Field(None, description="The group by which it can be listed, held and erased.")),
     **policy_fields(*RunPolicy.model_fields, "external"),
 )
 Delays = Annotated[Batch, batch_of(DelayEntry)]
@@ -37,6 +38,8 @@ def list_runs(
     wheel: Wheel,
     state: str | None = None,
     schedule: str | None = None,
+    group: str | None = None,
+    task: str | None = None,
     key: str | None = None,
     since: Instant | None = None,
     until: Instant | None = None,
@@ -45,11 +48,32 @@ def list_runs(
     limit: Limit = 100,
 ) -> Json:
     """List runs by due time, the latest first. state may name several, with commas."""
-    where: Json = {"state": state and state.split(","), "schedule": schedule, "key": key}
+    where: Json = {
+        "state": state and state.split(","),
+        "schedule": schedule,
+        "group": group,
+        "task": task,
+        "key": key,
+    }
     page = wheel.runs.list(
         **where, since=since, until=until, oldest_first=oldest_first, after=after, limit=limit
     )
     return paged(page)
+
+
+@routes.rest("GET", "/runs/count", answer={"counts": dict[str, int]})
+def count_runs(
+    wheel: Wheel,
+    state: str | None = None,
+    schedule: str | None = None,
+    group: str | None = None,
+    task: str | None = None,
+    since: Instant | None = None,
+    until: Instant | None = None,
+) -> Json:
+    """Count runs, by state. state may name several, with commas."""
+    where: Json = {"state": state and state.split(","), "schedule": schedule, "group": group, "task": task}
+    return {"counts": wheel.runs.count(**where, since=since, until=until)}
 
 
 @routes.rest("POST", "/runs", answer=Run, takes=DelayEntry, status=201)
@@ -76,6 +100,21 @@ def cancel(wheel: Wheel, id: str | None = None, key: str | None = None, force: b
     return {"cancelled": wheel.cancel(id, key=key, force=force)}
 
 
+@routes.rest("POST", "/runs/cancel-all", answer={"cancelled": int})
+def cancel_all(
+    wheel: Wheel,
+    schedule: str | None = None,
+    group: str | None = None,
+    task: str | None = None,
+    since: Instant | None = None,
+    until: Instant | None = None,
+    force: bool = False,
+) -> Json:
+    """Cancel the waiting runs of a schedule, a group or a task. With force, all its unfinished ones."""
+    where: Json = {"schedule": schedule, "group": group, "task": task}
+    return {"cancelled": wheel.runs.cancel_all(**where, since=since, until=until, force=force)}
+
+
 @routes.rest("POST", "/runs/replay", answer={"replayed": int})
 def replay_runs(wheel: Wheel, ids: Annotated[list[str], Field(max_length=10_000)]) -> Json:
     """Send these finished runs again."""
@@ -87,12 +126,14 @@ def replay_all(
     wheel: Wheel,
     state: Annotated[str, Field(min_length=1)],
     schedule: str | None = None,
+    group: str | None = None,
+    task: str | None = None,
     since: Instant | None = None,
     until: Instant | None = None,
 ) -> Json:
     """Send every matching run again."""
-    states: Any = state.split(",")
-    return {"replayed": wheel.runs.replay_all(state=states, schedule=schedule, since=since, until=until)}
+    where: Json = {"state": state.split(","), "schedule": schedule, "group": group, "task": task}
+    return {"replayed": wheel.runs.replay_all(**where, since=since, until=until)}
 
 
 # After the fixed paths above, which its pattern would match too.

@@ -47,15 +47,18 @@ def delete_workflow(wheel: Wheel, name: str) -> Json:
 
 
 @routes.rest("POST", "/workflows/{name}/start", answer=_RUN, status=201)
-def start_workflow(wheel: Wheel, name: str, kwargs: Json | None = None, key: str | None = None) -> Json:
+def start_workflow(
+    wheel: Wheel, name: str, kwargs: Json | None = None, key: str | None = None, group: str | None = None
+) -> Json:
     """Start a run, unless one has the key. The answer's began tells which."""
-    return wheel.workflows.start(name, kwargs, key=key).to_json()
+    return wheel.workflows.start(name, kwargs, key=key, group=group).to_json()
 
 
 @routes.rest("GET", "/workflow-runs", answer=page_of(_RUN))
 def list_workflow_runs(
     wheel: Wheel,
     workflow: str | None = None,
+    group: str | None = None,
     state: str | None = None,
     since: Instant | None = None,
     until: Instant | None = None,
@@ -63,7 +66,7 @@ def list_workflow_runs(
     limit: Limit = 100,
 ) -> Json:
     """List workflow runs, the latest first. state may name several, with commas."""
-    where: Json = {"state": state and state.split(","), "since": since, "until": until}
+    where: Json = {"state": state and state.split(","), "group": group, "since": since, "until": until}
     return paged(wheel.workflows.list_runs(workflow, **where, after=after, limit=limit))
 
 

@@ -67,7 +67,7 @@ def plan_schedule(
             # An override of `apply_entry` sees each occurrence of a catch-up follow the one before.
             last_us, fired = occurrences[number - 1].due_us, before.fired + number
             stored = stored._replace(progress=before._replace(last_us=last_us, fired=fired))
-        for run in runs_of(definition, due_us, context.store_id):
+        for run in runs_of(stored, due_us, context.store_id):
             firings.append(Firing(run, fire_us, stale_us, context.recorder, stored))
     state: ScheduleState = "finished" if timetable.is_over(after, now_us) else "active"
     return PlannedSchedule(ScheduleUpdate(definition.name, before, after, state, next_check_us), firings)

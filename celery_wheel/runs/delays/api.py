@@ -38,7 +38,7 @@ from celery_wheel.settings.connections import HTTP_TASK, check_call
 Fields = Mapping[str, Any]
 
 _POLICY_KEYWORDS = frozenset(RunPolicy.model_fields)
-_KEYWORDS = _POLICY_KEYWORDS | {"signature", "after", "at", "key"}
+_KEYWORDS = _POLICY_KEYWORDS | {"signature", "after", "at", "key", "group"}
 _AT_ONCE = 1000
 _IN_MEMORY_BYTES = 16_000_000
 
@@ -142,6 +142,8 @@ class Delays:
         partition = partition_of(key or str(task_id)) if key or task_id else random.randrange(PARTITIONS)
         id = run_id(due_us, partition)
         given: dict[str, Any] = {"policy": policy_text, "key": key, "pending": key is not None or None}
+        if fields.get("group") is not None:
+            given["group"] = check_name(fields["group"], "group")
         if signature.task in CANVASES:
             # Sending a canvas can write to the result backend, which would expire. So a node builds it when due.
             task, call = call_of(signature, None, None, None)

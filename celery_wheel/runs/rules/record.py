@@ -61,6 +61,7 @@ class RunRecord(NamedTuple):
     pending: bool | None = None
     queue: str | None = None
     is_part: bool | None = None
+    group: str | None = None
 
     start_by_us: int | None = None
     expires_after_us: int | None = None

@@ -25,6 +25,8 @@ RETRY_HEADER = "wheel_retry"
 RESULT_HEADER = "wheel_result"
 DUE_HEADER = "wheel_due_at"
 SCHEDULE_HEADER = "periodic_task_name"
+# The group of the run that a part belongs to.
+GROUP_HEADER = "wheel_group"
 SHARD_HEADER = "wheel_shard"
 # The workflow, its run, the step, and the schedule that started it.
 STEP_HEADER = "wheel_step"

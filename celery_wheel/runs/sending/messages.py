@@ -10,7 +10,7 @@ from celery_wheel.broker.message import Message
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.runs.building import stored_message
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.rules.states import DUE_HEADER, PART_HEADER, RUN_HEADER
+from celery_wheel.runs.rules.states import DUE_HEADER, GROUP_HEADER, PART_HEADER, RUN_HEADER
 
 
 class PackedRun(NamedTuple):
@@ -33,6 +33,8 @@ def pack(
     is_claimable = tracked and len(tasks) == 1
     for number, index in enumerate(tasks if tracked else ()):
         header = {RUN_HEADER: run.ticket} if is_claimable else {PART_HEADER: run.part_id(f"message {number}")}
+        if run.group is not None and not is_claimable:
+            header[GROUP_HEADER] = run.group
         marked[index] = marked[index].with_headers(**header)
     task_id, queue = (marked[tasks[0]].task_id, marked[tasks[0]].queue) if tasks else (None, None)
     return PackedRun(run, publisher.prepare(marked), task_id, queue, is_claimable)

@@ -16,7 +16,7 @@ _MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), 
 # What it takes to decide whether a run is sent, and to build its message.
 _NEEDED = (
     *("id", "partition", "rank", "attempt", "due_us", "schedule", "shard", "task", "policy", "call"),
-    *("needs_code", "state", "next_check_us", "sent_us", "is_part", "workflow_run"),
+    *("needs_code", "state", "next_check_us", "sent_us", "is_part", "workflow_run", "group"),
     *("retry_attempt", "replayed_attempt", "expires_after_us"),
 )
 _DUE_RUNS = (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Connection, Row, Table, bindparam, or_, select
+from sqlalchemy import Connection, Row, Table, bindparam, func, or_, select
 
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, together, using
@@ -22,16 +22,25 @@ def page(
     connection: Connection, database: Database, table: Table, search: Search, limit: int
 ) -> list[Row[Any]]:
     """Read the first `limit` rows by time, and return them in no order."""
-    index = next(iter(search.equal), "state")
-    # PostgreSQL chooses well by itself.
-    if (
-        index not in ("state", "key")
-        and not search.is_of_any_state
-        and connection.dialect.name != "postgresql"
-    ):
-        index = sparser_index(connection, database, table, search)
+    index = _best_index(connection, database, table, search)
     query = _page(table, tuple(search.states), tuple(search.equal), index, search.oldest_first)
     return list(connection.execute(query, {**_values(database, search), "limit": limit}))
+
+
+def count(connection: Connection, database: Database, table: Table, search: Search) -> list[tuple[str, int]]:
+    """Count the rows of a search, for each state."""
+    index, state = _best_index(connection, database, table, search), table.c.state
+    query = _in_span(table, index, state, func.count()).where(state.in_(search.states))
+    query = query.where(*(table.c[name] == bindparam(name) for name in search.equal)).group_by(state)
+    return [(found, number) for found, number in connection.execute(query, _values(database, search))]
+
+
+def _best_index(connection: Connection, database: Database, table: Table, search: Search) -> str:
+    index = next(iter(search.equal), "state")
+    # PostgreSQL chooses well by itself.
+    if index in ("state", "key") or search.is_of_any_state or connection.dialect.name == "postgresql":
+        return index
+    return sparser_index(connection, database, table, search)
 
 
 def sparser_index(
@@ -47,7 +56,7 @@ def sparser_index(
     longer samples of both are read until one runs out. If neither does, the one that reaches further wins.
     MySQL left to itself reads a busy schedule's whole history, as `benchmarks/paging.py` shows.
     """
-    (name,) = search.equal
+    name = next(iter(search.equal))
     query = _reaches(table, tuple(search.states), name, search.oldest_first)
     sign = 1 if search.oldest_first else -1
     for sampled in samples:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
+from celery_wheel.base.errors import ConflictError
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.cluster.sql import partitions
 from celery_wheel.db.borrowing import within
@@ -112,6 +113,15 @@ def joins_open_transaction(database: Database) -> bool:
         return False
     with database.aside() as own:
         return own is not None
+
+
+def refuse_in_open_transaction(store: Store, what: str) -> None:
+    """Raise `ConflictError` inside Django's `atomic()`, for a change that must commit by itself."""
+    if any(map(joins_open_transaction, store.databases)):
+        raise ConflictError(
+            f"{what} takes effect at once, so it cannot be part of an open transaction. "
+            "Call it outside atomic(), or from transaction.on_commit."
+        )
 
 
 def in_callers(given: Any, store: Store, work: Callable[[Transaction], T]) -> T:

@@ -8,7 +8,6 @@ from celery_wheel.base.instants import SECOND_US
 from celery_wheel.calendars import Custom, Every
 from celery_wheel.calendars.base import occurrences_after
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.schedules.rules.definition import Definition
 from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import StoredSchedule
 from celery_wheel.schedules.rules.timetable import read_timetable
@@ -17,12 +16,12 @@ MOST_BACKFILLED = 100_000
 BACKFILL_PACE_US = 10_000
 
 
-def runs_of(definition: Definition, due_us: int, origin: str) -> list[RunRecord]:
+def runs_of(stored: StoredSchedule, due_us: int, origin: str) -> list[RunRecord]:
     """Return the run of an occurrence, or one for each shard.
 
     Their ids are the same whenever the origin is, which is usually the store's id.
     """
-    name, task, calendar_text, policy_text, call, rank, needs_code = definition
+    name, task, calendar_text, policy_text, call, rank, needs_code = stored.definition
     timetable = read_timetable(calendar_text, policy_text, None)
     partition, policy = partition_of(name), timetable.policy
     start_by_us = due_us + round((policy.deadline + policy.jitter) * SECOND_US) if policy.deadline else None
@@ -39,6 +38,7 @@ def runs_of(definition: Definition, due_us: int, origin: str) -> list[RunRecord]
             policy=policy_text,
             call=call,
             needs_code=needs_code,
+            group=stored.group,
             start_by_us=start_by_us,
             exclusive=timetable.watches_previous or None,
         )
@@ -46,12 +46,13 @@ def runs_of(definition: Definition, due_us: int, origin: str) -> list[RunRecord]
     ]
 
 
-def runs_by_hand(definition: Definition, due_us: int, origin: str, send_us: int) -> list[RunRecord]:
+def runs_by_hand(stored: StoredSchedule, due_us: int, origin: str, send_us: int) -> list[RunRecord]:
     """Return runs that wait until `send_us`. A person asked for them, so no deadline applies."""
-    policy = read_policy(definition.policy)
+    policy = read_policy(stored.definition.policy)
     if policy.deadline is not None:
-        definition = definition._replace(policy=policy.model_copy(update={"deadline": None}).to_text())
-    return [run._replace(next_check_us=send_us) for run in runs_of(definition, due_us, origin)]
+        text = policy.model_copy(update={"deadline": None}).to_text()
+        stored = stored._replace(definition=stored.definition._replace(policy=text))
+    return [run._replace(next_check_us=send_us) for run in runs_of(stored, due_us, origin)]
 
 
 def backfill_runs(
@@ -85,5 +86,5 @@ def backfill_runs(
     return [
         run
         for index, due_us in enumerate([first_us, *occurrences])
-        for run in runs_by_hand(stored.definition, due_us, store_id, now_us + index * BACKFILL_PACE_US)
+        for run in runs_by_hand(stored, due_us, store_id, now_us + index * BACKFILL_PACE_US)
     ]

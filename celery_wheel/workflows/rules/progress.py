@@ -83,6 +83,7 @@ class Flow:
     # None if it is too long to be copied.
     input: str | None
     schedule: str | None
+    group: str | None = None
     state: WorkflowState = "running"
     tallies: dict[str, Tally] = field(default_factory=dict)
     finished_us: int | None = None
@@ -181,6 +182,7 @@ class Flow:
                 next_check_us=next_check_us,
                 workflow_run=self.id,
                 step=step.name,
+                group=self.group,
             )
             for shard in step.shard_numbers
         ]

@@ -20,7 +20,9 @@ from celery_wheel.runs.sql import history, moves, rows
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.runs.sql.moves import MoveStatement
 from celery_wheel.schedules import turns
-from celery_wheel.store.schema import workflow_runs
+from celery_wheel.schedules.rules.definition import CODE_GROUP
+from celery_wheel.store.schema import partitions, workflow_runs
+from celery_wheel.workflows.rules.graphs import Step
 from celery_wheel.workflows.rules.progress import (
     LONGEST_COPIED_INPUT,
     LONGEST_HANDED_RESULT,
@@ -35,11 +37,16 @@ _MOST_SENT_BY_WORKER = 500
 
 _INPUT = workflow_runs.c.input
 _SHORT_INPUT = case((func.length(_INPUT) <= LONGEST_COPIED_INPUT, _INPUT))
+# Read along with the workflow runs, so that a worker learns of holds without a statement of its own.
+_HOLDS_VERSION = select(partitions.c.holds_version).where(
+    partitions.c.namespace == workflow_runs.c.namespace, partitions.c.partition == workflow_runs.c.partition
+)
 _READ = using(
     select(
-        *workflow_runs.c["id", "workflow", "schedule", "state", "tallies", "finished_us", "error"],
+        *workflow_runs.c["id", "workflow", "schedule", "group", "state", "tallies", "finished_us", "error"],
         workflow_runs.c.graph.label("graph_text"),
         _SHORT_INPUT.label("input"),
+        _HOLDS_VERSION.scalar_subquery().label("holds_version"),
     ),
     workflow_runs,
 ).where(workflow_runs.c.id.in_(bindparam("ids")), workflow_runs.c.namespace == bindparam("space"))
@@ -60,6 +67,8 @@ class Start(NamedTuple):
     created_us: int
     key: str | None = None
     schedule: str | None = None
+    # If None, the run is in its workflow's group.
+    group: str | None = None
 
 
 @dataclass
@@ -68,6 +77,9 @@ class Outbox:
 
     has_task: Callable[[str], bool]
     runs: list[RunRecord] = field(default_factory=list)
+    # Whether a hold covers a run, given the `holds_version`. It is asked only while there are holds, and what it
+    # answers True for is left to a node.
+    is_held: Callable[[Connection, int, RunRecord], bool] = field(default=lambda *_: True, kw_only=True)
 
     def has_room_for(self, task: str, count: int) -> bool:
         return len(self.runs) + count <= _MOST_SENT_BY_WORKER and self.has_task(task)
@@ -87,6 +99,7 @@ class Advancer:
         self._states_before: dict[str, WorkflowState] = {}
         self._starts: dict[str, Start] = {}
         self._endings: list[Ending] = []
+        self._holds_version: int | None = None
 
     def lock(self, ids: Collection[str]) -> None:
         """Lock workflow runs and add them to `flows`. One that does not exist is left out."""
@@ -102,7 +115,8 @@ class Advancer:
     def start(self, start: Start) -> Flow:
         """Add a workflow run. If its key is taken, `write` raises `KeyTakenError`."""
         input = start.input if len(start.input) <= LONGEST_COPIED_INPUT else None
-        flow = Flow(start.id, start.workflow.name, start.workflow.graph, input, start.schedule)
+        group = start.group or (None if start.workflow.group == CODE_GROUP else start.workflow.group)
+        flow = Flow(start.id, start.workflow.name, start.workflow.graph, input, start.schedule, group)
         self.flows[flow.id], self._states_before[flow.id], self._starts[flow.id] = flow, flow.state, start
         return flow
 
@@ -194,12 +208,20 @@ class Advancer:
         ready_us = self._starts[flow.id].created_us if flow.id in self._starts else self._now_us
         for step in flow.advance(self._now_us):
             due_us = ready_us + step.wait_us
-            if outbox is not None and not step.wait_us and outbox.has_room_for(step.task, step.size):
+            if outbox is not None and self._may_send(outbox, flow, step):
                 its = flow.runs_of(step, due_us, "sending", self._now_us + GRACE_US)
                 outbox.runs += flow.with_fresh_results(step, its)
             else:
                 its = flow.runs_of(step, due_us, "waiting", due_us)
             self.begun += its
+
+    def _may_send(self, outbox: Outbox, flow: Flow, step: Step) -> bool:
+        if step.wait_us or not outbox.has_room_for(step.task, step.size):
+            return False
+        if self._holds_version is None:
+            return True
+        first, *_ = flow.runs_of(step, self._now_us, "waiting", self._now_us)
+        return not outbox.is_held(self._connection, self._holds_version, first)
 
     def _may_go_on(self, flow: Flow) -> bool:
         """Whether a workflow run may run again now, which its schedule's `overlap` can forbid."""
@@ -227,6 +249,7 @@ class Advancer:
             names = list(result.keys())
             for row in result.all():
                 fields = dict(zip(names, row, strict=True))
+                self._holds_version = fields.pop("holds_version")
                 flows.append(Flow(tallies=read_tallies(fields.pop("tallies")), **fields))
         return flows
 
@@ -241,6 +264,7 @@ class Advancer:
             "input": start.input,
             "key": start.key,
             "schedule": start.schedule,
+            "group": flow.group,
             "created_us": start.created_us,
         }
 

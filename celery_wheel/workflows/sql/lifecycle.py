@@ -88,7 +88,9 @@ def launch(
     stored = definitions.load(connection, database, {name for _, name, _ in mine})
     for run, name, fire_us in mine:
         if run.id not in advancer.flows and name in stored and (input := _input_of(run)):
-            advancer.start(Start(stored[name], run.id, input, fire_us, schedule=run.schedule))
+            advancer.start(
+                Start(stored[name], run.id, input, fire_us, schedule=run.schedule, group=run.group)
+            )
     advancer.open_occurrences(list(advancer.flows))
     end(connection, database, advancer.write(), now_us)
     return set(advancer.flows)

@@ -69,6 +69,22 @@ def upgrade() -> None:
     _add_index("blackout_uses", "blackout", "blackout", "namespace")
     _add_monitoring()
 
+    for table, time in (("runs", "due_us"), ("workflow_runs", "created_us")):
+        _add_columns(table, sa.Column("group", Name(255)))
+        _add_index(table, "group", "group", "namespace", time, unless_null="group")
+    _add_columns("workflow_runs", sa.Column("parent", word(36)))
+    _add_index("runs", "task", "task", "namespace", "due_us")
+    _add_columns("partitions", sa.Column("holds_version", sa.BigInteger))
+    _add_table(
+        "holds",
+        sa.Column("namespace", word(64), primary_key=True),
+        sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("kind", word(10), nullable=False),
+        sa.Column("name", Name(255)),
+        sa.Column("note", sa.Text, nullable=False),
+        sa.Column("until_us", sa.BigInteger),
+    )
+
     # The first release reads this table as it starts, and would migrate if it were missing or empty.
     _add_table("version", sa.Column("version_num", sa.String(32), primary_key=True))
     version = sa.table("celery_wheel_version", sa.column("version_num"))
@@ -139,7 +155,10 @@ def _add_table(short_name: str, *columns: sa.Column[Any]) -> None:
         op.create_table(table, *columns, **_OPTIONS)
 
 
-def _add_index(short_name: str, purpose: str, *columns: str) -> None:
+def _add_index(short_name: str, purpose: str, *columns: str, unless_null: str | None = None) -> None:
     table = f"celery_wheel_{short_name}"
     if not sa.inspect(op.get_bind()).has_index(table, f"{table}_{purpose}"):
-        op.create_index(f"{table}_{purpose}", table, list(columns))
+        where = None if unless_null is None else sa.column(unless_null).is_not(None)
+        op.create_index(
+            f"{table}_{purpose}", table, list(columns), postgresql_where=where, sqlite_where=where
+        )
