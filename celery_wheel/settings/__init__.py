@@ -20,26 +20,82 @@ _PREFIXES = ("celery_wheel_", "wheel_")
 
 
 class Settings(Model):
-    """All settings, checked. Each field is the setting of that name with `wheel_` before it."""
+    """All settings, checked. Each field is the setting of that name with `wheel_` before it.
 
-    url: tuple[SecretStr, ...] = ()
-    engine_options: dict[str, Any] = Field(default={}, repr=False)
-    django_database: str | None = None
-    database_timeout: Annotated[Seconds, Field(gt=0)] | None = 2
-    namespace: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")] = "default"
-    zookeeper: str | None = None
-    zookeeper_options: ZooKeeperOptions = Field(default_factory=ZooKeeperOptions)
-    session_timeout: Annotated[Seconds, Field(ge=1)] = 6
-    weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1
-    node_address: str | None = None
-    heartbeat_interval: Annotated[Seconds, Field(gt=0)] = 5
-    delay_threshold: Seconds | None = 5
-    history: Seconds = 86_400
-    failure_history: Seconds = 30 * 86_400
-    follow: Literal["django-celery-beat"] | None = None
-    pools: Pools = Field(default_factory=dict)
-    connections: dict[str, Connection] = Field(default_factory=dict)
-    alerts: Alerts | None = None
+    The manual's page of settings is made from the descriptions, which are Markdown.
+    """
+
+    url: tuple[SecretStr, ...] = Field(
+        (),
+        description="The URL of the database that holds schedules and runs, or a list of [several]"
+        "(databases.md#several-databases). Setting it switches on the worker's and Flower's parts.",
+    )
+    engine_options: dict[str, Any] = Field(
+        {},
+        repr=False,
+        description="Keywords for SQLAlchemy's `create_engine`, such as those for [TLS]"
+        "(databases.md#tls-and-engine-options) and pool sizes.",
+    )
+    django_database: str | None = Field(
+        None, description="An alias in [Django's](django.md) `DATABASES` to use in place of `wheel_url`."
+    )
+    database_timeout: Annotated[Seconds, Field(gt=0)] | None = Field(
+        2,
+        description="How long a countdown, `delay`, `cancel` or `workflows.start` waits for a [sick database]"
+        "(databases.md#when-the-database-is-sick). With `None` they wait as long as other calls do.",
+    )
+    namespace: str = Field(
+        "default",
+        pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$",
+        description="The name that separates apps which share a database or a ZooKeeper ensemble.",
+    )
+    zookeeper: str | None = Field(
+        None,
+        description="ZooKeeper's hosts and an optional path, with which all [nodes](cluster.md) share the work. "
+        "Without it, one node is active and the rest stand by.",
+    )
+    zookeeper_options: ZooKeeperOptions = Field(
+        default_factory=ZooKeeperOptions,
+        description="The options for [authentication and TLS](cluster.md#settings) with ZooKeeper.",
+    )
+    session_timeout: Annotated[Seconds, Field(ge=1)] = Field(
+        6,
+        description="The silence after which a node counts as dead. Its overdue work is [taken over]"
+        "(cluster.md#how-a-takeover-works) sooner than that.",
+    )
+    weight: float = Field(
+        1,
+        gt=0,
+        allow_inf_nan=False,
+        description="This node's capacity beside the others', by which work is [balanced]"
+        "(cluster.md#how-work-is-balanced).",
+    )
+    node_address: str | None = Field(
+        None, description="The host and port at which a node serves [probes and metrics](health.md)."
+    )
+    heartbeat_interval: Annotated[Seconds, Field(gt=0)] = Field(
+        5,
+        description="How often a worker says that it is alive. Three misses make it [dead](runs.md#dead-workers).",
+    )
+    delay_threshold: Seconds | None = Field(
+        5, description="A countdown of at least this length is [stored](delays.md). With `None`, none is."
+    )
+    history: Seconds = Field(86_400, description="How long runs that ended well are kept.")
+    failure_history: Seconds = Field(
+        30 * 86_400, description="How long failed, lost and missed runs are kept."
+    )
+    follow: Literal["django-celery-beat"] | None = Field(
+        None,
+        description='With `"django-celery-beat"`, that package\'s tables are a live source of schedules, so '
+        "[its admin keeps working](switching.md#from-django-celery-beat-keeping-its-admin).",
+    )
+    pools: Pools = Field(default_factory=dict, description="The [pools](pools.md) of workers, by name.")
+    connections: dict[str, Connection] = Field(
+        default_factory=dict, description="The services that the [HTTP task](http.md) may call, by name."
+    )
+    alerts: Alerts | None = Field(
+        None, description="The connection and path to which a node posts [alerts](alerts.md) about runs."
+    )
 
     @field_validator("url", mode="before")
     @classmethod
