@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from celery_wheel.schedules.schedule import Changes, Schedule
     from celery_wheel.workflows.current import CurrentRun, current_run
     from celery_wheel.workflows.rules.keywords import StepKeywords
+    from celery_wheel.workflows.rules.results import SkipRest
     from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "RunKeywords",
     "Schedule",
     "ScheduleKeywords",
+    "SkipRest",
     "StepKeywords",
     "StepRun",
     "StoreError",
@@ -64,6 +66,7 @@ _HOMES = {
     "runs.rules.policy": ("RunKeywords",),
     "schedules.rules.keywords": ("ScheduleKeywords",),
     "workflows.rules.keywords": ("StepKeywords",),
+    "workflows.rules.results": ("SkipRest",),
     "workflows.current": ("CurrentRun", "current_run"),
     "runs.run": ("Run",),
     "schedules.schedule": ("Changes", "Schedule"),

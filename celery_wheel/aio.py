@@ -109,6 +109,8 @@ if TYPE_CHECKING:
         list = Twin(Workflows.list)
         delete = Twin(Workflows.delete)
         start = Twin(Workflows.start)
+        find = Twin(Workflows.find)
+        signal = Twin(Workflows.signal)
         get_run = Twin(Workflows.get_run)
         list_runs = Twin(Workflows.list_runs)
         cancel = Twin(Workflows.cancel)

@@ -131,6 +131,8 @@ def _workflows(site, turn):
     api, new, input = site.wheel.workflows, f"new-{turn}", {"text": site.args[0]}
     id = api.start(WORKFLOW, input).id
     path = f"/workflow-runs/{id}"
+    api.put("approval", {"approval": {"wait_for": "approved"}})
+    waiting = api.start("approval", key=new).id
     return {
         "workflows: put": Ways(
             lambda: api.put(new, STEPS),
@@ -152,6 +154,17 @@ def _workflows(site, turn):
         ),
         "workflows: get a run": Ways(
             lambda: api.get_run(id), f"workflows status {id}", f"GET {path}", page=path
+        ),
+        "workflows: find": Ways(
+            lambda: api.find("approval", new),
+            f"workflows find approval {new}",
+            f"GET /workflows/approval/find?key={new}",
+        ),
+        "workflows: signal": Ways(
+            lambda: api.signal(waiting, "approved"),
+            f"workflows signal {waiting} approved",
+            f"POST /workflow-runs/{waiting}/signal",
+            {"event": "approved"},
         ),
         "workflows: cancel": Ways(lambda: api.cancel(id), f"workflows cancel {id}", f"POST {path}/cancel"),
     }

@@ -68,6 +68,12 @@ class Filler:
         row = self._moved(self._model(workflow_runs, id=model_id), "created_us", self._past_us(count))
         self._copy(workflow_runs, row, count)
 
+    def waiting_workflow_runs(self, model_id, step_id, count):
+        """Each with the run of a step that waits, though not under the id that is a hash of its own."""
+        self.workflow_runs(model_id, count)
+        row = self._moved(self._model(runs, id=step_id), "due_us", self._past_us(count))
+        self._copy(runs, row | {"workflow_run": row["id"]}, count)
+
     def _past_us(self, count):
         return self._now_us - SPAN_US - 60 * 10**6 + _N * (SPAN_US // count // 1000 * 1000)
 

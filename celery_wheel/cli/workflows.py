@@ -15,12 +15,13 @@ from celery_wheel.cli.output import (
     print_table,
 )
 from celery_wheel.workflows.rules.progress import WORKFLOW_STATES
+from celery_wheel.workflows.steps import no_run_with_key
 from celery_wheel.workflows.workflow import StepRun, WorkflowRun
 
 
 @click.group()
 def workflows() -> None:
-    """Start workflows, and follow, cancel and resume their runs. `apply` defines them."""
+    """Start workflows, and follow, signal, cancel and resume their runs. `apply` defines them."""
 
 
 @workflows.command("list")
@@ -50,7 +51,7 @@ def show(name: str, as_json: bool) -> None:
     rows = []
     for step, keywords in found.steps.items():
         rest = (f"{key}={value!r}" for key, value in keywords.items() if key not in ("task", "needs"))
-        rows.append([step, keywords["task"], ", ".join(keywords.get("needs", ())), " ".join(rest)])
+        rows.append([step, keywords.get("task"), ", ".join(keywords.get("needs", ())), " ".join(rest)])
     print_line("")
     print_table(["step", "task", "needs", "keywords"], rows)
 
@@ -72,7 +73,33 @@ def delete(name: str, as_json: bool) -> None:
 @json_option
 def start(name: str, kwargs: Any, key: str | None, group: str | None, as_json: bool) -> None:
     """Start a run."""
-    _print_run(current_wheel().workflows.start(name, kwargs, key=key, group=group), as_json)
+    run = current_wheel().workflows.start(name, kwargs, key=key, group=group)
+    if not run.began and not as_json:
+        print_line("Nothing was started, since this run has the key.", "yellow")
+    _print_run(run, as_json)
+
+
+@workflows.command()
+@click.argument("name")
+@click.argument("key")
+@json_option
+def find(name: str, key: str, as_json: bool) -> None:
+    """Show the run of a workflow that has a key. It starts nothing, and fails if there is none."""
+    if (run := current_wheel().workflows.find(name, key)) is None:
+        raise no_run_with_key(name, key)
+    _print_run(run, as_json)
+
+
+@workflows.command()
+@click.argument("id")
+@click.argument("event")
+@click.option("--data", type=json.loads, metavar="JSON", help="The result of the step that waits.")
+@json_option
+def signal(id: str, event: str, data: Any, as_json: bool) -> None:
+    """Give a run the event that one of its steps waits for."""
+    is_first = current_wheel().workflows.signal(id, event, data)
+    said = f"Signalled {event}." if is_first else f"Nothing changed, since the run has had {event} already."
+    print_answer(as_json, {"signalled": is_first}, said)
 
 
 @workflows.command()
@@ -110,10 +137,11 @@ def status(id: str, as_json: bool) -> None:
 
 @workflows.command()
 @click.argument("id")
+@click.option("--key", help="Cancel the run that has this key. Give the workflow's name in place of the id.")
 @json_option
-def cancel(id: str, as_json: bool) -> None:
+def cancel(id: str, key: str | None, as_json: bool) -> None:
     """Cancel a run, and stop its running steps."""
-    _print_run(current_wheel().workflows.cancel(id), as_json)
+    _print_run(current_wheel().workflows.cancel(id, key=key), as_json)
 
 
 @workflows.command()
@@ -136,12 +164,16 @@ def _print_run(run: WorkflowRun, as_json: bool) -> None:
             "Input": run.kwargs or None,
             "Key": run.key,
             "Schedule": run.schedule,
+            "Step of": run.parent,
             "Created": run.created_at,
             "Finished": run.finished_at,
             "Error": run.error,
         }
     )
-    rows = ([one.name, one.state, _shards_done(one), one.started_at, one.error] for one in run.steps.values())
+    rows = (
+        [one.name, one.state_in_words, _shards_done(one), one.started_at, one.error]
+        for one in run.steps.values()
+    )
     print_line("")
     print_table(["step", "state", "shards", "started", "error"], rows)
 

@@ -13,7 +13,6 @@ from celery_wheel.runs.rules.states import FINISHED
 from celery_wheel.runs.sql import rows, sweeping
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.store.schema import groups, runs, schedules, workflow_runs
-from celery_wheel.workflows.rules.progress import step_run_id
 from celery_wheel.workflows.sql import lifecycle
 from celery_wheel.workflows.sql.advancing import Advancer
 
@@ -68,12 +67,7 @@ def erase_workflow_runs(
         if flow.state == "running":
             advancer.cancel(flow, why)
     ended = lifecycle.end(connection, database, advancer.write(), now_us)
-    steps = [
-        step_run_id(flow.id, name, shard)
-        for flow in advancer.flows.values()
-        for name in flow.tallies
-        for shard in flow.graph[name].shard_numbers
-    ]
+    steps = [id for flow in advancer.flows.values() for id in flow.all_run_ids()]
     put_in_group(connection, steps, group)
     connection.execute(delete(workflow_runs).where(workflow_runs.c.id.in_(ids)))
     return ended

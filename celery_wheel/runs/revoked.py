@@ -12,7 +12,7 @@ from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.context import Context
-from celery_wheel.runs.rules.record import RunKind, RunRecord
+from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import RUN_HEADER
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def _message_of(run: RunRecord) -> Message | None:
 
 
 def _mark_result(app: Any, run: RunRecord, message: Message | None) -> None:
-    if run.kind is RunKind.WORKFLOW:
+    if run.workflow:
         return
     task = app.tasks.get(run.task)
     keeps_errors = task is None or not task.ignore_result or task.store_errors_even_if_ignored

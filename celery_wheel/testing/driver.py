@@ -18,6 +18,7 @@ from celery_wheel.node.firing.firing import Firing
 from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.node.node import Node
+from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.delays.countdowns import LATELY_US
 from celery_wheel.runs.sending.publishing import publish
 from celery_wheel.runs.sending.recording import record_sent
@@ -122,6 +123,7 @@ class Driver:
             return commits
 
         for done in database.transact(commit):
+            announce(done.ended)
             for missed in done.missed:
                 missed.announce()
             for firing in done.firings:

@@ -1,6 +1,5 @@
 """Publishes the next steps of workflows, which this worker committed as it ended the ones before."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -13,16 +12,12 @@ from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sending.messages import PackedRun
-from celery_wheel.runs.sending.publishing import publish
 from celery_wheel.runs.sending.recording import record_sent
+from celery_wheel.workflows.sending import MOST_AT_ONCE, publish_steps
 from celery_wheel.workflows.steps import StepBuilder
-
-logger = logging.getLogger(__name__)
 
 # By then an idle worker has claimed the step, and has not had to wait for the row.
 _RECORD_AFTER_S = 0.2
-# Each message may hold megabytes of results.
-_MOST_AT_ONCE = 50
 _NO_PARCEL = EncodedMessages((), ())
 
 
@@ -52,8 +47,8 @@ class StepPublisher(Service):
     def step(self) -> float | None:
         if not self._unrecorded:
             self._record_at_s = time.monotonic() + _RECORD_AFTER_S
-        for _ in range(0, len(self._waiting), _MOST_AT_ONCE):
-            self._publish([self._waiting.popleft() for _ in range(min(len(self._waiting), _MOST_AT_ONCE))])
+        for _ in range(0, len(self._waiting), MOST_AT_ONCE):
+            self._publish([self._waiting.popleft() for _ in range(min(len(self._waiting), MOST_AT_ONCE))])
         if (wait_s := self._record_at_s - time.monotonic()) > 0:
             return wait_s if self._unrecorded else None
         if sent := self._unrecorded:
@@ -67,12 +62,5 @@ class StepPublisher(Service):
         return StepBuilder(self._context), Publisher(self._context.app)
 
     def _publish(self, steps: list[RunRecord]) -> None:
-        (builder, publisher), packed = self._tools, []
-        for step in steps:
-            try:
-                message = builder.build(step)
-                packed.append(PackedRun(step, publisher.prepare([message]), step.id, message.queue, True))
-            except Exception:
-                logger.debug("Building %s failed.", step.id, exc_info=True)
-        self._unrecorded += (one._replace(parcel=_NO_PARCEL) for one in publish(publisher, packed).sent)
+        self._unrecorded += (one._replace(parcel=_NO_PARCEL) for one in publish_steps(*self._tools, steps))
         self._sent_us = self._database.clock.now_us()

@@ -24,12 +24,15 @@ from celery_wheel.schedules.rules.keywords import check_group
 from celery_wheel.store import schema
 from celery_wheel.workflows.applying import WorkflowChanges, WorkflowSync, refuse_if_in_this_code
 from celery_wheel.workflows.drafting import draft_workflow, require_url
+from celery_wheel.workflows.rules.calls import step_run_id
 from celery_wheel.workflows.rules.keywords import Steps
-from celery_wheel.workflows.rules.progress import WORKFLOW_STATES, Flow, WorkflowState, step_run_id
+from celery_wheel.workflows.rules.progress import WORKFLOW_STATES, Flow, WorkflowState
+from celery_wheel.workflows.rules.results import Shape
+from celery_wheel.workflows.signalling import Signaller
 from celery_wheel.workflows.sql import definitions, lifecycle, workflow_runs
 from celery_wheel.workflows.sql.advancing import Advancer
-from celery_wheel.workflows.starting import Starter
-from celery_wheel.workflows.steps import no_run, read_results
+from celery_wheel.workflows.starting import Starter, partition_of_key
+from celery_wheel.workflows.steps import no_run, no_run_with_key, read_results
 from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun
 
 
@@ -68,7 +71,7 @@ class Workflows:
         return [Workflow.from_row(one) for one in found.values()]
 
     def delete(self, name: str) -> None:
-        """Delete a workflow, whose runs go on. It is refused while a schedule starts the workflow."""
+        """Delete a workflow, whose runs go on. It is refused while a schedule or a step starts the workflow."""
         refuse_if_in_this_code(self._context, self.get(name).name)
         self._store.transact(
             self._store.databases, lambda sql, database: WorkflowSync(sql, database).delete_named(name)
@@ -82,12 +85,28 @@ class Workflows:
         key: str | None = None,
         group: str | None = None,
     ) -> WorkflowRun:
-        """Start a run. If one in the history has this workflow and `key`, it is returned and nothing starts.
+        """Start a run. If one in the history has this workflow and `key`, it is returned with `began` False.
 
         The run and its steps are in `group`, or by default in the workflow's own.
         """
         with fail_fast():
             return self._starter.start(name, kwargs, key, group)
+
+    def find(self, name: str, key: str) -> WorkflowRun | None:
+        """Return the run of a workflow that has this key, or None. It starts nothing."""
+        database = self._store.of_partition(partition_of_key(name, key))
+        with database.connect() as connection:
+            row = workflow_runs.by_key(connection, database, name, key)
+            return None if row is None else workflow_runs.with_steps(connection, database, [row])[0]
+
+    def signal(self, id: str, event: str, data: Any = None, *, connection: Any = None) -> bool:
+        """Give a run an event, and end the steps that wait for it with `data` as their result.
+
+        One that comes early is kept. Returns False, and changes nothing, if the run has had this event already.
+        With `connection`, or inside Django's `atomic()`, it takes effect when that transaction commits.
+        """
+        with fail_fast():
+            return self._context.shared(Signaller).signal(self._database_of(id), id, event, data, connection)
 
     def get_run(self, id: str) -> WorkflowRun:
         """Return a run and its steps as they stand now."""
@@ -127,8 +146,15 @@ class Workflows:
         found = sorted(self._store.gather(read), key=lambda run: (run.created_at, run.id), reverse=True)
         return Page.of(found, limit, lambda run: Position.text_of(run.created_at, run.id))
 
-    def cancel(self, id: str) -> WorkflowRun:
-        """Cancel a run, so that no further step starts. Those that are running are stopped, where the pool allows."""
+    def cancel(self, id: str, *, key: str | None = None) -> WorkflowRun:
+        """Cancel a run by its id, or by its workflow's name and its `key`.
+
+        Only steps with `when="always"` go on. Others that are running are stopped, where the pool allows.
+        """
+        if key is not None:
+            if (found := self.find(id, key)) is None:
+                raise no_run_with_key(id, key)
+            id = found.id
 
         def cancel(advance: Advancer, flow: Flow) -> None:
             if flow.state in ("succeeded", "failed"):
@@ -147,30 +173,34 @@ class Workflows:
                 raise ConflictError(
                     f"No step of workflow run {id} has failed, so there is nothing to resume."
                 )
+            if step := flow.cleaning_up():
+                raise ConflictError(
+                    f"Step {step!r} of workflow run {id} is still cleaning up. Resume the run when that has ended."
+                )
             advance.resume(flow)
 
         return self._change(id, resume)
 
     def step_runs(self, id: str, step: str, *, after: str | None = None, limit: int = 100) -> Page[Run]:
-        """Return the run of a step, or one page of those of its shards, in their order."""
+        """Return the run of a step, or one page of those of its shards or elements, in their order."""
         if after is not None and not (str(after).isdecimal() and len(str(after)) < 10):
             raise InvalidError(f"after is {after!r}, but must be the `next` of an earlier page.", "after")
         shards, database = self._step(id, step).shards, self._database_of(id)
         numbers = range(0 if after is None else int(after) + 1, shards or 0)[: check_limit(limit) + 1]
-        ids = [step_run_id(id, step, shard) for shard in (numbers if shards else (None,))]
+        ids = [step_run_id(id, step, shard) for shard in ((None,) if shards is None else numbers)]
         rows = database.execute(lambda connection: history.by_id(connection, database, ids))
         rows.sort(key=lambda row: row.shard or 0)
         return Page.of([Run.from_row(row) for row in rows], limit, lambda run: str(run.shard))
 
     def result(self, id: str, step: str) -> Any:
-        """Return what a step returned, or for a sharded one a list of what each shard did."""
+        """Return what a step returned, or for one with shards or a map the list of what each run did."""
         if (found := self._step(id, step)).state != "succeeded":
             raise ConflictError(
                 f"Step {step!r} of workflow run {id} has no result: its state is {found.state}."
             )
         if found.error:
             raise ConflictError(f"Step {step!r} of workflow run {id} has no result. {found.error}")
-        return read_results(self._context, id, {step: found.shards})[step]
+        return read_results(self._context, id, {step: Shape(found.shards, found.workflow is not None)})[step]
 
     def _step(self, id: str, step: str) -> StepRun:
         if check_name(step, "step") not in (steps := self.get_run(id).steps):

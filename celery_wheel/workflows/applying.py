@@ -1,6 +1,6 @@
 """Makes the stored workflows agree with a set of drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,6 +12,7 @@ from celery_wheel.db.database import Database
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.syncing import Sync, defined_in_code
 from celery_wheel.workflows.rules.graphs import WorkflowDraft
+from celery_wheel.workflows.rules.nesting import check_children_exist, check_nesting, children_of
 from celery_wheel.workflows.sql import definitions
 from celery_wheel.workflows.sql.definitions import StoredWorkflow
 from celery_wheel.workflows.workflow import Workflow
@@ -23,10 +24,30 @@ class WorkflowSync(Sync[WorkflowDraft, StoredWorkflow]):
     noun = "Workflow"
 
     def delete_named(self, name: str) -> None:
-        """Delete one workflow, unless the code defines it or a schedule starts it."""
+        """Delete one workflow, unless the code defines it, or a schedule or a step starts it."""
         for stored in self._load([name], lock=True):
             self._refuse_if_read_only(stored)
+            self.check_together((), [name], ())
             self.delete([stored])
+
+    def check_together(
+        self, drafts: Sequence[WorkflowDraft], deleted: Collection[str], in_code: Collection[str]
+    ) -> None:
+        """Refuse a change after which a step's workflow would be missing, contain itself or be too deep."""
+        if not deleted and not any(children_of(draft.graph) for draft in drafts):
+            return
+        new = {draft.name: draft.graph for draft in drafts}
+        graphs = definitions.graphs(self.connection, self.database) | new
+        graphs = {name: graph for name, graph in graphs.items() if name not in deleted}
+        for name, graph in graphs.items():
+            for child in sorted(children_of(graph).keys() & deleted):
+                raise ConflictError(
+                    f"Workflow {child!r} is a step of the workflow {name!r}. Change that first."
+                )
+        for name, graph in new.items():
+            check_children_exist(name, graph, {*graphs, *in_code})
+        if new:
+            check_nesting(graphs, new)
 
     def _load(self, names: Sequence[str], lock: bool) -> list[StoredWorkflow]:
         return list(definitions.load(self.connection, self.database, names, lock).values())
@@ -90,6 +111,7 @@ class WorkflowChanges:
         sync.put(self.drafts)
         if self.prune is not None:
             sync.prune(self.prune, {draft.name for draft in self.drafts})
+        sync.check_together(self.drafts, [one.name for one in sync.deleted], self.context.workflows)
         updated = [new for _, new in sync.updated]
         kinds = {
             "created": sync.created,

@@ -36,11 +36,21 @@ class CurrentRun:
     @cached_property
     def results(self) -> dict[str, Any]:
         """What each step that this one needs has returned."""
-        from celery_wheel.workflows.steps import read_needed
+        from celery_wheel.workflows.steps import read_flow, read_results
 
         if self.workflow_run is None or self.step is None:
             return {}
-        return read_needed(Context.of(current_task.app), self.workflow_run, self.step)
+        flow = read_flow(context := Context.of(current_task.app), self.workflow_run)
+        return read_results(context, flow.id, flow.shapes(flow.graph[self.step].needs))
+
+    @cached_property
+    def failures(self) -> dict[str, str]:
+        """Why each step before this one has failed or was cancelled. Only a step with `when` can meet any."""
+        from celery_wheel.workflows.steps import read_flow
+
+        if self.workflow_run is None or self.step is None:
+            return {}
+        return read_flow(Context.of(current_task.app), self.workflow_run).failures(self.step)
 
 
 def current_run() -> CurrentRun | None:

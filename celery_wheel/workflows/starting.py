@@ -1,7 +1,7 @@
 """Starts workflow runs for `wheel.workflows.start`."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.errors import InvalidError, NotFoundError
 from celery_wheel.base.ids import PARTITIONS, partition_of, run_id
 from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
@@ -21,7 +21,8 @@ from celery_wheel.runs.sql.transactions import Transaction
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.workflows.drafting import draft_workflow
-from celery_wheel.workflows.rules.graphs import read_graph
+from celery_wheel.workflows.rules.graphs import ITEM, Step, read_graph
+from celery_wheel.workflows.rules.nesting import check_nesting, children_of
 from celery_wheel.workflows.sql import definitions, workflow_runs
 from celery_wheel.workflows.sql.advancing import Advancer, KeyTakenError, Start
 from celery_wheel.workflows.sql.definitions import StoredWorkflow
@@ -42,13 +43,13 @@ class Starter:
         """Start a run, or return the one that has the key."""
         input, group = Call.of(kwargs=kwargs).kwargs, None if group is None else check_name(group, "group")
         text = to_json(input, "kwargs")
-        self._store_from_code(check_name(name))
+        check_name(name)
         partition = random.SystemRandom().randrange(PARTITIONS)
         if key is not None:
-            partition = partition_of(_full_key(name, check_name(key, "key")))
+            partition = partition_of_key(name, key)
         database = self._store.of_partition(partition)
-        workflow = database.execute(partial(definitions.get, database=database, name=name))
-        self._check_input(workflow, input)
+        workflow = self._definition(database, name)
+        self._check_input(database, workflow, input, set())
         now_us = database.now_us()
         start = Start(workflow, run_id(now_us, partition), text, now_us, key, group=group)
         while True:
@@ -58,19 +59,47 @@ class Starter:
             if found := database.execute(partial(_run_with_key, database=database, start=start)):
                 return found
 
-    def _check_input(self, workflow: StoredWorkflow, input: Mapping[str, Any]) -> None:
-        """Check the input against each known task, so that a missing argument is found before its step is."""
+    def _check_input(
+        self, database: Database, workflow: StoredWorkflow, input: Mapping[str, Any], seen: set[Hashable]
+    ) -> None:
+        """Check the input against each known task, so that a missing argument is found before its step is.
+
+        `seen` holds the workflows below the first that have been checked, each with the names in its input.
+        """
         app, drafter = self._context.app, Drafter(self._context)
         for step in read_graph(workflow.graph).values():
-            if step.task in app.tasks:
-                call = Call.from_text(step.call)
-                kwargs = offer(app, step.task, call, input, dict.fromkeys(step.needs), dict)
-                try:
+            try:
+                if step.workflow:
+                    self._check_child(database, step, input, seen)
+                elif step.task in app.tasks:
+                    call, failures = Call.from_text(step.call), dict[str, str]() if step.is_handler else None
+                    kwargs = offer(
+                        app, step.task, call, input, step.needs, dict.fromkeys, failures, bool(step.map)
+                    )
                     drafter.check_task(step.task, call._replace(kwargs=kwargs))
-                except InvalidError as error:
-                    raise InvalidError(
-                        f"Workflow {workflow.name!r}: step {step.name!r}: {error}", "kwargs"
-                    ) from None
+            except (InvalidError, NotFoundError) as error:
+                raise InvalidError(
+                    f"Workflow {workflow.name!r}: step {step.name!r}: {error}", "kwargs"
+                ) from None
+
+    def _check_child(
+        self, database: Database, step: Step, input: Mapping[str, Any], seen: set[Hashable]
+    ) -> None:
+        names = {
+            *input,
+            *Call.from_text(step.call).kwargs,
+            *(need for need in step.needs if need != step.map),
+        }
+        names |= {name for name, is_given in ((ITEM, step.map), ("failures", step.is_handler)) if is_given}
+        if (checked := (step.workflow, frozenset(names))) not in seen:
+            seen.add(checked)
+            self._check_input(
+                database, self._definition(database, step.workflow or ""), dict.fromkeys(names), seen
+            )
+
+    def _definition(self, database: Database, name: str) -> StoredWorkflow:
+        self._store_from_code(name)
+        return database.execute(partial(definitions.get, database=database, name=name))
 
     def _store_from_code(self, name: str) -> None:
         """Store a workflow that this process defines in code, unless a process that started later has."""
@@ -88,9 +117,16 @@ class Starter:
             old = definitions.load(connection, database, [name], lock=True).get(name)
             if old is None or old.group != CODE_GROUP or old.changed_us < started_us:
                 definitions.save(connection, database, [draft], started_us)
+                if children_of(draft.graph):
+                    check_nesting(definitions.graphs(connection, database), [name])
 
         self._store.transact(self._store.databases, store)
         self._stored_from_code.add(name)
+
+
+def partition_of_key(workflow: str, key: str) -> int:
+    """Return the partition of the run that a workflow has, or would have, for a key."""
+    return partition_of(_full_key(check_name(workflow), check_name(key, "key")))
 
 
 def _begin(connection: Connection, database: Database, start: Start) -> WorkflowRun:

@@ -1,7 +1,7 @@
 """Builds a step's message, in a worker or a node, with what its task's signature asks for."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -25,9 +25,11 @@ from celery_wheel.runs.rules.states import (
     STEP_HEADER,
 )
 from celery_wheel.settings.connections import HTTP_TASK
-from celery_wheel.workflows.rules.graphs import read_graph
-from celery_wheel.workflows.rules.progress import StepCall
-from celery_wheel.workflows.sql import workflow_runs
+from celery_wheel.workflows.rules.calls import StepCall
+from celery_wheel.workflows.rules.graphs import ITEM
+from celery_wheel.workflows.rules.progress import Flow
+from celery_wheel.workflows.rules.results import Shape
+from celery_wheel.workflows.sql import flows, results, workflow_runs
 
 Values = Mapping[str, Any]
 
@@ -40,18 +42,31 @@ class _Parameters(NamedTuple):
 
 
 def offer(
-    app: Celery, task: str, call: Call, input: Values, needs: Values, results: Callable[[Values], Values]
+    app: Celery,
+    task: str,
+    call: Call,
+    input: Values,
+    needs: Collection[str],
+    results: Callable[[Sequence[str]], Values],
+    failures: Values | None = None,
+    is_mapped: bool = False,
 ) -> dict[str, Any]:
-    """Return a step's keyword arguments. `results` reads those of some of the `needs`."""
+    """Return a step's keyword arguments. `results` reads those of some of the `needs`.
+
+    A handler has `failures`. If a mapped step takes its element, `ITEM` is among them, for the caller to fill in.
+    """
     # What a call to an outside service is made of must never depend on the input.
     if task == HTTP_TASK:
         return call.kwargs
     known = app.tasks.get(task)
     named, positional, takes_any = _Parameters() if known is None else _parameters(known, len(call.args))
-    given = {k: v for k, v in input.items() if k in named or (takes_any and k not in positional)}
-    named -= call.kwargs.keys()
+    item = {ITEM: None} if is_mapped else {}
+    given = {k: v for k, v in {**input, **item}.items() if k in named or (takes_any and k not in positional)}
+    named -= call.kwargs.keys() | item.keys()
+    if failures is not None and "failures" in named:
+        given["failures"] = failures
     takes_all = "results" in named and "results" not in needs and bool(needs or "results" not in input)
-    wanted = {step: shards for step, shards in needs.items() if takes_all or step in named}
+    wanted = [step for step in needs if takes_all or step in named]
     found = results(wanted) if wanted else {}
     given |= {step: result for step, result in found.items() if step in named}
     return given | ({"results": found} if takes_all else {}) | call.kwargs
@@ -70,14 +85,16 @@ def read_input(context: Context, id: str) -> dict[str, Any]:
     return dict(kombu_json.loads(_row(context, id).input))
 
 
-def read_needed(context: Context, id: str, step: str) -> dict[str, Any]:
-    graph = read_graph(_row(context, id).graph)
-    return read_results(context, id, {need: graph[need].shards for need in graph[step].needs})
-
-
-def read_results(context: Context, id: str, steps: Mapping[str, int | None]) -> dict[str, Any]:
+def read_flow(context: Context, id: str) -> Flow:
     database = context.store.of_partition(partition_in(id))
-    return database.execute(lambda connection: workflow_runs.results(connection, id, steps))
+    if not (found := database.execute(lambda connection: flows.read(connection, database, [id]))):
+        raise no_run(id)
+    return found[id]
+
+
+def read_results(context: Context, id: str, shapes: results.Shapes) -> dict[str, Any]:
+    database = context.store.of_partition(partition_in(id))
+    return database.execute(lambda connection: results.read(connection, database, id, shapes))
 
 
 def _row(context: Context, id: str) -> Any:
@@ -91,39 +108,56 @@ def no_run(id: str) -> NotFoundError:
     return NotFoundError(f"There is no workflow run {id!r}. It may have been pruned.")
 
 
+def no_run_with_key(workflow: str, key: str) -> NotFoundError:
+    return NotFoundError(f"No run of the workflow {workflow!r} has the key {key!r}. It may have been pruned.")
+
+
 class StepBuilder:
     """Builds the messages of steps. It is safe between threads."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._app = context, context.app
         self._builder = Builder(context.app, follow_results=False)
-        # The shards of a step come one after another, and differ only in a header.
+        # The shards or elements of a step come one after another, and differ only in a header and their item.
         self._read = lru_cache(maxsize=8)(self._read_call)
 
     def build(self, run: RunRecord) -> Message:
         """Build a step's message. Raises `StoreError` if what its task asks for cannot be read."""
-        (args, kwargs, options), policy = self._read(run.task, run.call), read_run_policy(run.policy)
+        text, policy = run.call or "", read_run_policy(run.policy)
+        shards, item = policy.shards, None
+        if run.shard is not None and shards is None:
+            step = StepCall.from_text(text)
+            text, shards, item = step._replace(item=None).to_text(), step.elements, step.item
+        args, kwargs, options = self._read(run.task, text, run.attempt)
+        if item is not None and ITEM in kwargs:
+            kwargs = kwargs | {ITEM: kombu_json.loads(item)}
         headers = {**options["headers"], DUE_HEADER: to_datetime(run.due_us).isoformat()}
         if run.shard is not None:
-            headers[SHARD_HEADER] = [run.shard, policy.shards]
+            headers[SHARD_HEADER] = [run.shard, shards]
         options = {**options, **policy.options, "headers": headers, "task_id": run.id}
         known = self._app.tasks.get(run.task)
         send = partial(self._app.send_task, run.task) if known is None else known.apply_async
         message, _ = self._builder.build(send, list(args), dict(kwargs), **options)
         return message.with_headers(**{RUN_HEADER: run.ticket})
 
-    def _read_call(self, task: str, text: str) -> Call:
+    def _read_call(self, task: str, text: str, _attempt: int) -> Call:
+        """Work out what all the runs of a step share. A handler's later attempt may follow other failures."""
         step, context = StepCall.from_text(text), self._context
         call, id = Call.from_text(step.call), step.workflow_run
         input = read_input(context, id) if step.input is None else kombu_json.loads(step.input)
+        flow = read_flow(context, id) if step.reads_run else None
 
-        def results(wanted: Values) -> Values:
+        def results_of(wanted: Sequence[str]) -> Values:
             known = step.known or {}
-            if not known.keys() >= wanted.keys():
-                return read_results(context, id, wanted)
-            return {need: kombu_json.loads(known[need]) for need in wanted}
+            if known.keys() >= set(wanted):
+                return {need: kombu_json.loads(known[need]) for need in wanted}
+            shapes = flow.shapes(wanted) if flow else {need: Shape(step.needs[need]) for need in wanted}
+            return read_results(context, id, shapes)
 
-        kwargs = offer(self._app, task, call, input, step.needs, results)
+        failures = flow.failures(step.step) if flow and flow.graph[step.step].is_handler else None
+        kwargs = offer(
+            self._app, task, call, input, step.needs, results_of, failures, step.elements is not None
+        )
         headers = {
             **(call.options.get("headers") or {}),
             STEP_HEADER: [step.workflow, id, step.step, step.schedule],

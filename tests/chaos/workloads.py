@@ -25,6 +25,7 @@ HARMLESS = {
 }
 # The longest that a busy machine takes to get a started task's acknowledgement to the broker.
 _ACKNOWLEDGING_S = 0.25
+_STATES = "SELECT state FROM celery_wheel_workflow_runs WHERE workflow = '{}'"
 
 
 class Workload:
@@ -261,7 +262,7 @@ def step(task, number, results):
         self._start_one()
 
     def tally(self):
-        states = [state for (state,) in self.rig.query("SELECT state FROM celery_wheel_workflow_runs")]
+        states = [state for (state,) in self.rig.query(_STATES.format("diamond"))]
         joined = {one["number"] for one in self.rig.project.journal("step ended") if one["step"] == "join"}
         tally = Counter(
             {

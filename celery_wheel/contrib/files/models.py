@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, WithJsonSchema, create_model
 
-from celery_wheel.base.validation import KIND, Model, Seconds
+from celery_wheel.base.validation import KIND, Model, PositiveSeconds, Seconds
 from celery_wheel.calendars import IfExcluded
 from celery_wheel.schedules.rules.policy import Policy, StepPolicyKeywords
+from celery_wheel.workflows.rules.graphs import When
 
 Kind = Literal["choice", "count", "duration", "flag", "json", "priority", "text", "time"]
 LocalTime = Annotated[str, WithJsonSchema({"type": "string", KIND: "time"})]
@@ -103,9 +104,14 @@ class ScheduleEntry(_PolicyEntry, CallEntry, CalendarEntry):  # type: ignore[val
 StepEntry = create_model(
     "StepEntry",
     __base__=CallEntry,
-    __doc__="A step of a workflow. It needs a task.",
-    needs=(list[str] | str | None, Field(None, description="The steps that must succeed before it.")),
+    __doc__="A step of a workflow. It has one of task, workflow and wait_for.",
+    needs=(list[str] | str | None, Field(None, description="The steps that must end before it.")),
     wait=(Seconds | None, Field(None, description="How long it waits once its needs are met.")),
+    map=(str | None, Field(None, description="The step whose result is a list. It runs for each element.")),
+    when=(When | None, Field(None, description="How its needs must have ended. The default is succeeded.")),
+    workflow=(str | None, Field(None, description="The workflow to run, in place of a task.")),
+    wait_for=(str | None, Field(None, description="The event to wait for, in place of a task.")),
+    at_most=(PositiveSeconds | None, Field(None, description="Fail if the event has not come by then.")),
     **policy_fields(*StepPolicyKeywords.__annotations__),
 )
 StepEntries = dict[str, StepEntry | str]  # type: ignore[valid-type]

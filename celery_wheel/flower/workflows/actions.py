@@ -44,7 +44,7 @@ _VERBS: list[Verb[WorkflowRun]] = [
         "Cancelled {}.",
         lambda run: run.state == "running",
         one_by_one(lambda wheel, run: wheel.workflows.cancel(run.id)),
-        "No further step starts. Those that are running are stopped, where their worker's pool allows.",
+        "Only steps that always run go on. Others that are running are stopped, where their worker's pool allows.",
         "danger",
     ),
 ]
@@ -77,6 +77,19 @@ def start(
             f"Nothing was started: an earlier run has this key, and its state is {run.state}.", "key"
         )
     return Done(f"Started a run of {name}.", go_to=("workflow-runs", run.id))
+
+
+@routes.action("/workflows/signal")
+def signal(wheel: Wheel, id: str, event: str, data: str = "", confirmed: bool = False) -> Done | Fragment:
+    if not confirmed:
+        lines = ["The steps that follow it begin. This cannot be undone."]
+        boxes = [
+            Box("data", "Data, as JSON", control="json", help="It is the result of the step that waits.")
+        ]
+        return ask(f"Signal: {event}", lines, "Signal", {"id": id, "event": event}, boxes)
+    if not wheel.workflows.signal(id, event, read_json(data, "data")):
+        return Done(f"Nothing changed: the run has had {event} already.", "warning")
+    return Done(f"Signalled {event}.")
 
 
 @routes.action("/workflows/delete")

@@ -6,13 +6,14 @@ All boxes stand on one grid, so the gap between two rows is free in every column
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 BOX_WIDTH, LINE_HEIGHT = 190, 18
 _LETTERS_A_LINE = 20
 _GAP_X, _GAP_Y = 56, 28
 # Long edges that begin in different columns run so far apart within a gap.
 _TRACKS, _TRACK_WIDTH = 5, 4
+_WHEN_NOTES = {"failed": "on failure", "always": "always"}
 
 
 class StepBox(NamedTuple):
@@ -21,6 +22,8 @@ class StepBox(NamedTuple):
     x: int
     y: int
     lines: list[str]
+    # What sets it apart from a plain step, in a word or two.
+    note: str
 
 
 class Layout(NamedTuple):
@@ -31,12 +34,18 @@ class Layout(NamedTuple):
     width: int
     height: int
     box_height: int
+    # The edges into steps that run also, or only, after a failure.
+    handler_edges: list[str]
     box_width: int = BOX_WIDTH
     line_height: int = LINE_HEIGHT
 
 
-def lay_out(needs: Mapping[str, Sequence[str]]) -> Layout:
-    """Place the steps, each of which must come after those that it needs."""
+def lay_out(
+    needs: Mapping[str, Sequence[str]], keywords: Mapping[str, Mapping[str, Any]] | None = None
+) -> Layout:
+    """Place the steps, each of which must come after those that it needs. `keywords` has their `map` and `when`."""
+    notes = {step: _note(its) for step, its in (keywords or {}).items()}
+    handlers = {step for step, its in (keywords or {}).items() if its.get("when") in _WHEN_NOTES}
     depths: dict[str, int] = {}
     columns = defaultdict(list)
     for step, earlier in needs.items():
@@ -53,11 +62,19 @@ def lay_out(needs: Mapping[str, Sequence[str]]) -> Layout:
         # Level with what it needs, so that few edges cross.
         steps.sort(key=lambda step: mean([boxes[one].y for one in needs[step]] or [0]))
         for row, step in enumerate(steps, (rows - len(steps)) // 2):
-            boxes[step] = StepBox(depth * (BOX_WIDTH + _GAP_X), row * (height + _GAP_Y), lines[step])
-    edges = [_edge(boxes[one], boxes[step], height) for step, earlier in needs.items() for one in earlier]
-    return Layout(
-        boxes, edges, len(columns) * (BOX_WIDTH + _GAP_X) - _GAP_X, rows * (height + _GAP_Y), height
-    )
+            boxes[step] = StepBox(
+                depth * (BOX_WIDTH + _GAP_X), row * (height + _GAP_Y), lines[step], notes.get(step, "")
+            )
+    edges: dict[bool, list[str]] = {False: [], True: []}
+    for step, earlier in needs.items():
+        edges[step in handlers] += (_edge(boxes[one], boxes[step], height) for one in earlier)
+    width = len(columns) * (BOX_WIDTH + _GAP_X) - _GAP_X
+    return Layout(boxes, edges[False], width, rows * (height + _GAP_Y), height, edges[True])
+
+
+def _note(keywords: Mapping[str, Any]) -> str:
+    words = ("for each" if keywords.get("map") else None, _WHEN_NOTES.get(keywords.get("when", "")))
+    return ", ".join(filter(None, words))
 
 
 def _edge(start: StepBox, end: StepBox, height: int) -> str:

@@ -41,14 +41,17 @@ def workflow(
         if not wheel.workflows.list_runs(name, limit=1):
             raise
         return shown | {"workflow": None}
-    graph = lay_out({step: keywords.get("needs", ()) for step, keywords in found.steps.items()})
+    graph = lay_out({step: keywords.get("needs", ()) for step, keywords in found.steps.items()}, found.steps)
     return shown | {"workflow": found, "in_code": name in wheel.context.workflows, "graph": graph}
 
 
 @routes.page("/workflow-runs/{id}")
 def workflow_run(wheel: Wheel, id: str) -> Json:
     run = wheel.workflows.get_run(id)
-    graph = lay_out({name: step.needs for name, step in run.steps.items()})
+    graph = lay_out(
+        {name: step.needs for name, step in run.steps.items()},
+        {name: vars(step) for name, step in run.steps.items()},
+    )
     return {"listing": WORKFLOW_RUNS, "run": run, "graph": graph}
 
 

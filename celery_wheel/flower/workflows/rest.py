@@ -11,6 +11,7 @@ from celery_wheel.contrib.files.models import StepEntries
 from celery_wheel.flower.web.openapi import described_as, page_of, paged, shape_of
 from celery_wheel.flower.web.routing import Json, Limit, Routes
 from celery_wheel.runs.run import Run
+from celery_wheel.workflows.steps import no_run_with_key
 from celery_wheel.workflows.workflow import Workflow, WorkflowRun
 
 routes = Routes()
@@ -54,6 +55,20 @@ def start_workflow(
     return wheel.workflows.start(name, kwargs, key=key, group=group).to_json()
 
 
+@routes.rest("GET", "/workflows/{name}/find", answer=_RUN)
+def find_workflow_run(wheel: Wheel, name: str, key: str) -> Json:
+    """Get the run of a workflow that has a key. It starts nothing."""
+    if (run := wheel.workflows.find(name, key)) is None:
+        raise no_run_with_key(name, key)
+    return run.to_json()
+
+
+@routes.rest("POST", "/workflows/{name}/cancel", answer=_RUN)
+def cancel_workflow_run_by_key(wheel: Wheel, name: str, key: str) -> Json:
+    """Cancel the run of a workflow that has a key."""
+    return wheel.workflows.cancel(name, key=key).to_json()
+
+
 @routes.rest("GET", "/workflow-runs", answer=page_of(_RUN))
 def list_workflow_runs(
     wheel: Wheel,
@@ -74,6 +89,12 @@ def list_workflow_runs(
 def get_workflow_run(wheel: Wheel, id: str) -> Json:
     """Get one workflow run."""
     return wheel.workflows.get_run(id).to_json()
+
+
+@routes.rest("POST", "/workflow-runs/{id}/signal", answer={"signalled": bool})
+def signal_workflow_run(wheel: Wheel, id: str, event: str, data: Any = None) -> Json:
+    """Give a workflow run an event. signalled is false if it has had that event already."""
+    return {"signalled": wheel.workflows.signal(id, event, data)}
 
 
 @routes.rest("POST", "/workflow-runs/{id}/cancel", answer=_RUN)

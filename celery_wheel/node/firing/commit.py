@@ -20,6 +20,7 @@ from celery_wheel.runs.rules import incidents
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import GRACE_US
 from celery_wheel.runs.sql import firing
+from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules import turns
 from celery_wheel.schedules.rules.policy import read_policy
@@ -48,6 +49,8 @@ class Commit:
     # Firings that this node has in hand already, and now has more time to send.
     extended: list[Firing] = field(default_factory=list)
     missed: list[Missed] = field(default_factory=list)
+    # Runs without a message that have ended here, such as a step whose signal never came.
+    ended: list[Ended] = field(default_factory=list)
     skipped: int = 0
     # How many of the candidates are no longer due.
     settled: int = 0
@@ -158,10 +161,12 @@ class Commit:
         return ScheduleUpdate(name, progress, progress, "flagged" if error else "active", again_us, error)
 
     def _launch_workflows(self) -> None:
-        """Start the workflow runs of the firings that stand for one, which leaves them nothing to send."""
+        """Carry out the firings that start a workflow run or end one's wait, which leaves them nothing to send."""
         due = [(one.run, one.fire_us) for one in self.firings]
-        if started := lifecycle.launch(self.connection, self.context.database, due, self.now_us):
-            self.firings = [one for one in self.firings if one.run.id not in started]
+        launched = lifecycle.launch(self.connection, self.context.database, due, self.now_us)
+        self.ended += launched.ended
+        if launched.ids:
+            self.firings = [one for one in self.firings if one.run.id not in launched.ids]
 
     def _is_past_deadline(self, run: RunRecord) -> bool:
         if run.schedule is None or run.attempt > 0:

@@ -179,6 +179,8 @@ class Committer(Service):
                 firing.stale_us = stale_us
             recorder.vouch(self._ownership.held.epochs, stale_us)
             recorder.open(commit.firings)
+            if commit.ended:
+                recorder.ended(commit.ended)
             if commit.missed or commit.skipped:
                 self._meter.count(missed=sum(one.number for one in commit.missed), skipped=commit.skipped)
                 recorder.missed(commit.missed)

@@ -153,6 +153,10 @@ class SendRecorder(Service):
         """Have `send` called on another thread, to send a signal about a run of this task."""
         self._announcer.add([_Announcement(task, send)])
 
+    def ended(self, ended: Iterable[Ended]) -> None:
+        """Have the signals of runs that have ended sent on another thread."""
+        self._announcer.add([_Announcement(one.after.task, partial(announce, [one])) for one in ended])
+
     def step(self) -> float | None:
         now_us = self._database.clock.now_us()
         if self._unsent:
@@ -211,8 +215,7 @@ class SendRecorder(Service):
                     ended += lifecycle.end_runs(connection, database, ids, "failed", now_us, why, ["sending"])
             return ended
 
-        ended = database.transact(write)
-        self._announcer.add([_Announcement(one.after.task, partial(announce, [one])) for one in ended])
+        self.ended(database.transact(write))
         for firing, why, _ in some:
             self._unsent.popleft()
             logger.error(

@@ -75,6 +75,11 @@ def save_from_code(
         connection.execute(named.values(group=None))
 
 
+def graphs(connection: Connection, database: Database) -> dict[str, str]:
+    """Read the graph of every workflow."""
+    return {name: one.graph for name, one in load(connection, database).items()}
+
+
 def names_in(connection: Connection, database: Database, group: str) -> list[str]:
     query = select(workflows.c.name).where(database.holds(workflows), workflows.c.group == group)
     return list(connection.scalars(query))

@@ -5,6 +5,7 @@ Call each function in a transaction.
 """
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
@@ -17,8 +18,18 @@ from celery_wheel.runs.rules.states import RunState
 from celery_wheel.runs.sql import endings, rows
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.schedules import outcomes
-from celery_wheel.workflows.sql import definitions
+from celery_wheel.workflows.rules.calls import SIGNAL_PREFIX, WAIT_PREFIX
+from celery_wheel.workflows.sql import definitions, signals
 from celery_wheel.workflows.sql.advancing import Advancer, Outbox, Start
+from celery_wheel.workflows.sql.children import ChildStarts
+
+
+class Launched(NamedTuple):
+    """What `launch` has done."""
+
+    # The runs that need no message.
+    ids: set[str]
+    ended: list[Ended]
 
 
 def end(
@@ -34,7 +45,7 @@ def end(
     outcomes.follow(connection, database, ended, now_us)
     advancer = Advancer(connection, database, now_us)
     advancer.follow(ended)
-    return ended + end(connection, database, advancer.write(outbox), now_us)
+    return ended + end(connection, database, advancer.write(outbox), now_us, outbox)
 
 
 def end_runs(
@@ -73,27 +84,45 @@ def reopen(connection: Connection, database: Database, ids: Collection[str], now
 
 def launch(
     connection: Connection, database: Database, due: Sequence[tuple[RunRecord, int]], now_us: int
-) -> set[str]:
-    """Start the workflow runs of committed occurrences, each given with the time at which it fires.
+) -> Launched:
+    """Carry out those of some committed runs that have no message. Each is given with the time at which it fires.
 
-    Returns the ids of the occurrences that need no message. For one that could not start, building says why.
+    They are occurrences and steps that start a workflow, signals, and steps whose wait for a signal is up.
     """
-    if not (mine := [(run, name, fire_us) for run, fire_us in due if (name := run.workflow)]):
-        return set()
+    waits = [one for one in due if one[0].is_step and one[0].task.startswith((WAIT_PREFIX, SIGNAL_PREFIX))]
+    launched = _start_workflows(connection, database, [one for one in due if one[0].workflow], now_us)
+    for some in signals.when_due(connection, database, waits, now_us):
+        launched.ended.extend(end(connection, database, some, now_us))
+    launched.ids.update(run.id for run, _ in waits)
+    return launched
+
+
+def _start_workflows(
+    connection: Connection, database: Database, due: Sequence[tuple[RunRecord, int]], now_us: int
+) -> Launched:
+    """Start or resume the workflow run of each run. For an occurrence that cannot start, building says why."""
+    if not due:
+        return Launched(set(), [])
     advancer = Advancer(connection, database, now_us)
-    # An occurrence that is retried or replayed has its workflow run already.
-    advancer.lock([run.id for run, _, _ in mine])
+    # One that is retried or replayed has its workflow run already.
+    advancer.lock([run.id for run, _ in due])
     for flow in list(advancer.flows.values()):
         advancer.restart(flow)
-    stored = definitions.load(connection, database, {name for _, name, _ in mine})
-    for run, name, fire_us in mine:
-        if run.id not in advancer.flows and name in stored and (input := _input_of(run)):
-            advancer.start(
-                Start(stored[name], run.id, input, fire_us, schedule=run.schedule, group=run.group)
-            )
+    stored = definitions.load(connection, database, {run.workflow or "" for run, _ in due})
+    children, refused = ChildStarts(connection, database, stored), list[Ending]()
+    for run, fire_us in due:
+        if run.id in advancer.flows:
+            continue
+        if run.is_step:
+            try:
+                advancer.start(children.of(run, fire_us))
+            except CORRUPT_ROW_ERRORS as error:
+                refused.append(Ending(run.id, "failed", now_us, str(error)))
+        elif (workflow := stored.get(run.workflow or "")) and (input := _input_of(run)):
+            advancer.start(Start(workflow, run.id, input, fire_us, schedule=run.schedule, group=run.group))
     advancer.open_occurrences(list(advancer.flows))
-    end(connection, database, advancer.write(), now_us)
-    return set(advancer.flows)
+    ended = end(connection, database, refused + advancer.write(), now_us)
+    return Launched({*advancer.flows, *(one.id for one in refused)}, ended)
 
 
 def _input_of(run: RunRecord) -> str | None:

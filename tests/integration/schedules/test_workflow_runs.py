@@ -1,9 +1,12 @@
 """Workflow runs on every database. The test stands in for the node and the workers."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy as sa
 from sqlalchemy import func, select
+from sqlalchemy.orm import Session
 
 from celery_wheel import ConflictError, NotFoundError
 from celery_wheel.node.firing.commit import Commit
@@ -13,6 +16,7 @@ from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.rules.tickets import Ticket
 from celery_wheel.runs.sql import firing, sweeping
 from celery_wheel.store import schema
+from celery_wheel.workflows.rules.calls import signal_id
 from celery_wheel.workflows.sql import lifecycle, workflow_runs
 from celery_wheel.workflows.sql.advancing import Outbox
 from tests.support import fleet
@@ -54,10 +58,13 @@ class Stage:
 
     def commit(self, id):
         """As a node does when an occurrence is due."""
-        database, now_us = self.database, self.database.now_us()
-        terms = CommitContext(database, SendRecorder(database, None), None, "", None)
-        database.transact(lambda c: Commit(c, terms, now_us, now_us + 1_000_000).take_runs([id]))
+        self.fall_due(id, 0)
         self.id = id
+
+    def fall_due(self, id, after_s, ahead_s=1):
+        database, now_us = self.database, self.database.now_us() + after_s * 10**6
+        terms = CommitContext(database, SendRecorder(database, None), None, "", None)
+        database.transact(lambda c: Commit(c, terms, now_us, now_us + ahead_s * 10**6).take_runs([id]))
 
     @property
     def states(self):
@@ -204,3 +211,103 @@ def test_steps_are_pruned_with_their_run_and_not_before(stage):
     assert database.execute(lambda c: c.scalar(select(func.count()).select_from(schema.runs))) == 1
     with pytest.raises(NotFoundError):
         stage.flows.get_run(gone)
+
+
+APPROVAL = {
+    "first": TASK,
+    "approval": {"wait_for": "approved", "at_most": "1h", "needs": ["first"]},
+    "each": {**TASK, "map": "approval"},
+}
+
+
+def start_approval(stage):
+    stage.flows.put("approval", APPROVAL)
+    stage.id = stage.flows.start("approval").id
+
+
+def test_of_signals_that_race_each_other_and_the_wait_one_counts_and_none_is_lost(stage):
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(5):
+            start_approval(stage)
+            ending = pool.submit(stage.end, "first")
+            firsts = list(
+                pool.map(lambda size: stage.flows.signal(stage.id, "approved", [0] * size), (1, 2, 3))
+            )
+            ending.result()
+            assert sorted(firsts) == [False, False, True]
+            assert len(stage.flows.step_runs(stage.id, "each")) == firsts.index(True) + 1
+
+
+def test_a_signal_joins_the_callers_transaction(stage, database_url, closing):
+    connection = closing(sa.create_engine(database_url, poolclass=sa.NullPool).connect())
+    start_approval(stage)
+    stage.end("first")
+    id = stage.id
+    with Session(connection) as session:
+        assert stage.flows.signal(id, "approved", ["undone"], connection=session)
+        session.rollback()
+        assert stage.flows.signal(id, "approved", ["kept", "too"], connection=session)
+        assert not stage.flows.signal(id, "approved", ["repeated"], connection=session)
+        assert stage.states == "running: succeeded waiting pending"
+        session.commit()
+    assert stage.flows.result(id, "approval") == ["kept", "too"]
+    # The caller has published them itself.
+    assert [run.state for run in stage.flows.step_runs(id, "each")] == ["sent", "sent"]
+
+    # A bare connection tells nobody of its commit, so a node delivers the signal, even as the wait runs out.
+    for is_timed_out in (False, True):
+        start_approval(stage)
+        stage.end("first")
+        stage.flows.signal(stage.id, "approved", [1], connection=connection)
+        connection.commit()
+        if is_timed_out:
+            stage.fall_due(stage.run_of("approval").id, 3601)
+        else:
+            stage.fall_due(signal_id(stage.id, "approved"), 0)
+        assert stage.states == "running: succeeded succeeded waiting"
+
+
+@pytest.mark.parametrize("kind", ["mariadb", "postgresql"])
+def test_an_uncommitted_signal_holds_up_no_worker_and_no_node(make_wheel, request, kind):
+    stage = Stage(make_wheel(url := request.getfixturevalue(f"{kind}_url")))
+    start_approval(stage)
+    with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
+        stage.flows.signal(stage.id, "approved", [1], connection=connection)
+        stage.end("first")
+        # A node takes runs a little ahead of their time.
+        stage.fall_due(stage.run_of("approval").id, 3000, ahead_s=1000)
+        assert (stage.states, stage.run_of("approval").state) == (
+            "running: succeeded waiting pending",
+            "waiting",
+        )
+        stage.fall_due(stage.run_of("approval").id, 3601)
+        assert stage.states == "failed: succeeded failed skipped"
+        connection.commit()
+    stage.fall_due(signal_id(stage.id, "approved"), 0)
+    stage.flows.resume(stage.id)
+    assert stage.states == "running: succeeded succeeded waiting"
+
+
+def test_commands_find_signal_and_cancel_by_key(wheel, command):
+    wheel.workflows.put("approval", APPROVAL | {"approval": {"wait_for": "approved"}})
+    assert "waiting for approved" in command("workflows", "start", "approval", "--key", "7").output
+    assert "Nothing was started" in command("workflows", "start", "approval", "--key", "7").output
+    assert "wait_for='approved'" in command("workflows", "show", "approval").output
+    assert "has the key '8'" in command("workflows", "find", "approval", "8", code=1).output
+    id = json.loads(command("workflows", "find", "approval", "7", "--json").output)["id"]
+    assert "Signalled" in command("workflows", "signal", id, "approved", "--data", "[1, 2]").output
+    assert "Nothing changed" in command("workflows", "signal", id, "approved").output
+    cancelled = json.loads(command("workflows", "cancel", "approval", "--key", "7", "--json").output)
+    assert (cancelled["state"], cancelled["steps"]["each"]["shards"]) == ("cancelled", 2)
+
+
+@pytest.mark.parametrize("format", ["yaml", "toml", "json"])
+def test_every_kind_of_step_goes_through_a_file_unchanged(wheel, command, format):
+    stored = wheel.workflows.put("approval", APPROVAL).steps
+    outer = {"inner": {"workflow": "approval"}, "tidy": {**TASK, "needs": ["inner"], "when": "always"}}
+    wheel.workflows.put("a first", outer)
+    text = command("export", "--format", format).output
+    wheel.workflows.delete("a first")
+    wheel.workflows.delete("approval")
+    command("apply", "-", "--format", format, input=text)
+    assert [one.steps for one in wheel.workflows.list()] == [outer, stored]

@@ -1,0 +1,27 @@
+"""Publishes steps that this process has committed as sending, so that they need not wait for a node."""
+
+import logging
+from collections.abc import Sequence
+
+from celery_wheel.broker.publisher import Publisher
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.sending.messages import PackedRun
+from celery_wheel.runs.sending.publishing import publish
+from celery_wheel.workflows.steps import StepBuilder
+
+logger = logging.getLogger(__name__)
+
+# Each message may hold megabytes of results.
+MOST_AT_ONCE = 50
+
+
+def publish_steps(builder: StepBuilder, publisher: Publisher, steps: Sequence[RunRecord]) -> list[PackedRun]:
+    """Try each step once, and return those that the broker took. A node sends the rest, or says why it cannot."""
+    packed = []
+    for step in steps:
+        try:
+            message = builder.build(step)
+            packed.append(PackedRun(step, publisher.prepare([message]), step.id, message.queue, True))
+        except Exception:
+            logger.debug("Building %s failed.", step.id, exc_info=True)
+    return publish(publisher, packed).sent
