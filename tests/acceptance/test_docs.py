@@ -1,16 +1,18 @@
-"""The manual's examples run, and its references are whole."""
+"""The manual's examples run, and its references are whole. The build of the site checks its links."""
 
 import ast
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import click
 import pytest
+import tomli
 import yaml
 
 import celery_wheel
-from celery_wheel.cli import COMMANDS, wheel
+from celery_wheel.cli import wheel
 from celery_wheel.settings import Settings
 
 ROOT = Path(__file__).parents[2]
@@ -75,26 +77,33 @@ def test_every_command_and_option_that_is_shown_exists():
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
 
 
-def test_every_link_leads_somewhere():
-    for path, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-            linked = (path.parent / target).resolve() if target else path
-            assert linked.exists(), f"{path.name} links to {target}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-                anchors = {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
-                assert anchor in anchors, f"{path.name} links to {target}#{anchor}"
+def test_the_readme_lists_every_page():
+    names = [f"docs/{path.name}" for path in PAGES if path.parent.name == "docs"]
+    assert [name for name in names if name not in PAGES[ROOT / "README.md"]] == []
+
+
+def test_every_setting_that_is_shown_exists():
+    shown = {
+        name for text in PAGES.values() for name in re.findall(r"^(?:app\.conf\.)?wheel_(\w+) = ", text, re.M)
+    }
+    assert "url" in shown
+    assert shown <= set(Settings.model_fields)
+
+
+def test_every_extra_is_explained():
+    extras = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert [extra for extra in extras if f"| `{extra}` |" not in page("settings.md")] == []
 
 
 @pytest.mark.parametrize(
-    ("text", "names"),
+    ("name", "expected"),
     [
-        (page("settings.md"), [f"`wheel_{name}`" for name in Settings.model_fields]),
-        (page("cli.md"), [f"`{name}`" for name in COMMANDS]),
-        (page("api.md"), [f"`{name}`" for name in celery_wheel.__all__]),
-        (PAGES[ROOT / "README.md"], [f"docs/{path.name}" for path in PAGES if path.parent.name == "docs"]),
+        ("settings.md", [f"| `wheel_{name}` |" for name in Settings.model_fields]),
+        ("api.md", [f".{name}\n" for name in celery_wheel.__all__]),
     ],
-    ids=["settings", "commands", "api", "pages"],
+    ids=["settings", "api"],
 )
-def test_a_reference_leaves_nothing_out(text, names):
-    assert [name for name in names if name not in text] == []
+def test_a_generated_reference_leaves_nothing_out(name, expected):
+    hook = runpy.run_path(ROOT / "docs" / "site_hooks" / "reference.py")
+    text = hook["on_page_markdown"](page(name))
+    assert [one for one in expected if one not in text] == []
