@@ -37,7 +37,7 @@ plugins:
           paths: [.]
           options:
             docstring_style: null
-            filters: ["!^_", "!^from_row$"]
+            filters: ["!^_", "!^(from_row|of|read_us|apply|facts)$"]
             heading_level: 3
             members_order: source
             separate_signature: true

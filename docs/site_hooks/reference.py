@@ -35,8 +35,8 @@ def parts():
     wheel = celery_wheel.Wheel(app)
     for name, member in vars(celery_wheel.Wheel).items():
         if isinstance(member, cached_property) and not name.startswith("_") and name != "aio":
-            label = f"wheel.{name}"
-            yield _document(type(getattr(wheel, name)), heading=label, toc_label=label, heading_level=2)
+            yield f"## `wheel.{name}`\n"
+            yield _document(type(getattr(wheel, name)), show_root_heading=False, show_root_toc_entry=False)
 
 
 def functions():
