@@ -53,8 +53,8 @@ def measure(bench, kind, messages, way):
 
 
 def our_way(publisher, _channel, messages):
-    parcels = [publisher.prepare([message]) for message in messages]
-    return lambda part: publisher.send(parcels[part])
+    encoded_runs = [publisher.prepare([message]) for message in messages]
+    return lambda part: publisher.send(encoded_runs[part])
 
 
 def through_py_amqp(_publisher, channel, messages):

@@ -70,18 +70,21 @@ class Wheel:
 
     @cached_property
     def schedules(self) -> "Schedules":
+        """The calls that define and manage schedules."""
         from celery_wheel.schedules.api import Schedules
 
         return Schedules(self.context)
 
     @cached_property
     def blackouts(self) -> "Blackouts":
+        """The calls for the named periods that schedules exclude."""
         from celery_wheel.schedules.blackouts.api import Blackouts
 
         return Blackouts(self.context)
 
     @cached_property
     def runs(self) -> "Runs":
+        """The calls that read, cancel and replay runs."""
         from celery_wheel.runs.api import Runs
         from celery_wheel.workflows.sql import lifecycle
 
@@ -89,25 +92,28 @@ class Wheel:
 
     @cached_property
     def workflows(self) -> "Workflows":
+        """The calls that define workflows and manage their runs."""
         from celery_wheel.workflows.api import Workflows
 
         return Workflows(self.context)
 
     @cached_property
     def groups(self) -> "Groups":
+        """The calls that count and erase all that a group has."""
         from celery_wheel.groups.api import Groups
 
         return Groups(self.context, self.runs)
 
     @cached_property
     def overview(self) -> "Overview":
+        """The calls that report the state of the cluster, as `celery wheel status` shows it."""
         from celery_wheel.monitor.overview import Overview
 
         return Overview(self.context)
 
     @cached_property
     def aio(self) -> "AsyncWheel":
-        """Each call here has an awaitable twin there, as in `await wheel.aio.schedules.put(...)`."""
+        """The awaitable twin of each call, as in `await wheel.aio.schedules.put(...)`."""
         return cast("AsyncWheel", AsyncTwin(self))
 
     @cached_property

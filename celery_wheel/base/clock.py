@@ -20,7 +20,7 @@ class Clock:
         return time.monotonic_ns() // 1000
 
     def host_us(self) -> int:
-        """The time by this host's own clock."""
+        """Return the time by this host's own clock."""
         return time.time_ns() // 1000
 
     def now_us(self) -> int:
@@ -28,13 +28,13 @@ class Clock:
 
     @property
     def age_s(self) -> float:
-        """How long ago the database was last asked."""
+        """The seconds since the database was last asked."""
         return (
             float("inf") if self._observed_us is None else (self.local_us() - self._observed_us) / SECOND_US
         )
 
     def observe(self, database_us: int, asked_us: int) -> None:
-        """Learn from an answer that has just come to a question put at `asked_us` by `local_us`."""
+        """Learn from the database's answer, which has just come. `asked_us` is `local_us` when it was asked."""
         answered_us = self.local_us()
         # The true offset lies between these two. Erring towards the lower one makes a node late, not early.
         lowest_us, highest_us = database_us - answered_us, database_us - asked_us

@@ -49,7 +49,7 @@ def format_duration(length_us: int) -> str:
 
 
 def rough_duration(length_s: float) -> str:
-    """Rounded to at most two units, as in "3h20m"."""
+    """Write a duration rounded to at most two units, as in "3h20m"."""
     if length_s < 0.9995:
         return f"{length_s * 1000:.0f}ms"
     steps_s = ((864_000, 86_400), (86_400, 3600), (600, 60), (0, 1))

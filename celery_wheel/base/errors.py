@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-# What reading a stored row can raise if it was spoiled by hand.
+# What reading a stored row can raise if it was corrupted by hand.
 CORRUPT_ROW_ERRORS = (ValueError, TypeError, ArithmeticError)
 
 
@@ -21,6 +21,7 @@ class InvalidError(WheelError, ValueError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+        """The name of the argument or keyword that was refused, if one was to blame."""
 
 
 class NotFoundError(WheelError, LookupError):

@@ -10,11 +10,12 @@ _RUN_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-8[0-9a-f]{3}-8[0-9a-f]{3}-[0-9a-f
 
 
 def partition_of(name: str) -> int:
+    """Return the partition of a schedule's name or of a key."""
     return crc32(name.encode()) % PARTITIONS
 
 
 def run_id(due_us: int, partition: int, seed: str | None = None) -> str:
-    """A version 8 UUID: random, or the same for the same seed.
+    """Make a run's id, which is a version 8 UUID: random, or the same for the same seed.
 
     It begins with the due time, so that inserts land together in the index, and ends with the partition, so
     that the id alone says which database holds the run.
@@ -25,15 +26,15 @@ def run_id(due_us: int, partition: int, seed: str | None = None) -> str:
 
 
 def partition_in(id: str) -> int:
-    """For text that is known to be a run id."""
+    """Return the partition of text that is known to be a run id."""
     return int(id[-2:], 16)
 
 
 def partition_of_run(id: str) -> int | None:
-    """The partition that a run id names, or None for any other text."""
+    """Return the partition that a run id names, or None for any other text."""
     return partition_in(id) if _RUN_ID.fullmatch(id) else None
 
 
 def due_of_run(id: str) -> int:
-    """The instant that a run id begins with."""
+    """Return the instant that a run id begins with."""
     return int(id[:8] + id[9:13], 16) * 1000 + int(id[15:18], 16)

@@ -14,6 +14,7 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 def to_us(instant: object, field: str = "at") -> int:
+    """Convert an aware datetime to an instant. Anything else raises `InvalidError` for `field`."""
     if not isinstance(instant, datetime):
         raise InvalidError(f"{field} must be a datetime, not {instant!r}.", field)
     if instant.utcoffset() is None:
@@ -26,7 +27,7 @@ def to_us(instant: object, field: str = "at") -> int:
 
 
 def read_instant(value: object, field: str = "the value") -> datetime:
-    """An aware datetime, or ISO 8601 text with an offset, as a datetime in UTC."""
+    """Read an aware datetime, or ISO 8601 text with an offset, as a datetime in UTC."""
     try:
         return to_datetime(to_us(_parse(value, field) if isinstance(value, str) else value, field))
     except OverflowError:
@@ -34,7 +35,7 @@ def read_instant(value: object, field: str = "the value") -> datetime:
 
 
 def read_local_instant(value: str | datetime, zone: tzinfo, field: str) -> datetime:
-    """Like `read_instant`, but a time without an offset is on the clock of `zone`, which must show it just once."""
+    """Read a time. One without an offset is on the clock of `zone`, which must show it just once."""
     at = _parse(value, field) if isinstance(value, str) else value
     if at.tzinfo is None:
         at = at.replace(tzinfo=zone)
@@ -48,6 +49,7 @@ def read_local_instant(value: str | datetime, zone: tzinfo, field: str) -> datet
 
 
 def to_datetime(instant_us: int) -> datetime:
+    """Convert an instant to a datetime in UTC."""
     return _EPOCH + timedelta(microseconds=instant_us)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Resources:
-    """Shares are of the container's limits where it has any, and of the host's otherwise."""
+    """A process's CPU and memory. Shares are of the container's limits if it has any, or else of the host's."""
 
     cpus: float = 1.0
     """Cores that the process may use. A quota can make it a fraction."""

@@ -11,7 +11,7 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
 def check_name(name: object, field: str = "name") -> str:
-    """For the name of a schedule, group, task or workflow, and for a key."""
+    """Return a key, or the name of a schedule, group, task or workflow. A bad one raises `InvalidError`."""
     if not isinstance(name, str) or not name or name.isspace():
         raise InvalidError(f"{field} must be text that is not blank, not {name!r}.", field)
     if len(name) > LONGEST_NAME:
@@ -22,15 +22,16 @@ def check_name(name: object, field: str = "name") -> str:
 
 
 def fit_name(name: object) -> str | None:
-    """For a name from a message, which is shown and cannot be refused."""
+    """Make a name from a message fit to be stored. It is only shown, and cannot be refused."""
     return None if name is None else _UNSTORABLE.sub("\ufffd", str(name)[:LONGEST_NAME])
 
 
 def clip(text: str) -> str:
-    """For an error's message, which may hold anything."""
+    """Cut an error's message to length, and replace the characters that a database would refuse."""
     text = text if len(text) <= LONGEST_NOTE else text[: LONGEST_NOTE - 1] + "…"
     return _UNSTORABLE.sub("\ufffd", text)
 
 
 def describe_error(error: BaseException) -> str:
+    """Write an error's type and message, fit to be stored."""
     return clip(f"{type(error).__name__}: {error}")

@@ -19,7 +19,7 @@ class Publisher:
 
     A broker that is silent for `timeout_s` has failed. But when RabbitMQ raises an alarm, `send` waits for as
     long as it lasts, since what was written will arrive and must not be repeated. A thread that has other work
-    passes `waits_out_alarms=False`: its parcels are postponed after the timeout, and may then arrive twice.
+    passes `waits_out_alarms=False`: its messages are postponed after the timeout, and may then arrive twice.
 
     `prepare` and the properties take no lock. The other methods may be called from any thread, and take turns.
     """
@@ -46,26 +46,26 @@ class Publisher:
     def prepare(self, messages: Sequence[Message]) -> EncodedMessages:
         """Do the work for one run's messages that needs no broker. A fault in it is reported by `send`."""
         try:
-            encoded = tuple(map(self._kind.encode, messages))
+            payloads = tuple(map(self._kind.encode, messages))
         except InvalidError as error:
             return EncodedMessages((), (), str(error))
-        return EncodedMessages(messages, encoded, None, sum([message.size_bytes for message in messages]))
+        return EncodedMessages(messages, payloads, None, sum([message.size_bytes for message in messages]))
 
-    def warm(self, parcels: Sequence[EncodedMessages]) -> None:
+    def warm(self, encoded_runs: Sequence[EncodedMessages]) -> None:
         """Connect and declare ahead of time, so that `send` has only to write."""
         with self._linked() as link:
-            link.warm(parcels)
+            link.warm(encoded_runs)
 
-    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
+    def send(self, encoded_runs: Sequence[EncodedMessages]) -> dict[int, str]:
         """Publish, keeping the order within each queue, and wait until the broker has it all.
 
-        Returns the reason for each parcel, by index, of which a task was not taken. A reason that is `Postponed`
+        Returns the reason for each run, by index, of which a task was not taken. A reason that is `Postponed`
         says only that the broker has no room just now. After `BrokerError`, any of the messages may have arrived.
         """
-        if not parcels:
+        if not encoded_runs:
             return {}
         with self._linked() as link:
-            return link.send(parcels)
+            return link.send(encoded_runs)
 
     def ping(self) -> None:
         """Raise `BrokerError` unless the broker answers."""

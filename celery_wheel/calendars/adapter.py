@@ -1,4 +1,4 @@
-"""A calendar dressed as a Celery schedule, for code that expects one."""
+"""Wraps a calendar as a Celery schedule, for code that expects one."""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -12,6 +12,8 @@ _NEVER = timedelta(days=36_500)
 
 
 class CalendarSchedule(BaseSchedule):  # type: ignore[misc]
+    """A Celery schedule that is due when its calendar is."""
+
     def __init__(self, calendar: Calendar, app: Any = None) -> None:
         super().__init__(app=app)
         self.calendar = calendar

@@ -21,7 +21,7 @@ class Calendar(ABC):
 
     @abstractmethod
     def next_after(self, after_us: int, anchor_us: int) -> int | None:
-        """The first occurrence strictly later, if any. The anchor is an interval's first occurrence."""
+        """Return the first occurrence strictly later, if any. The anchor is an interval's first occurrence."""
 
     def last_until(self, first_us: int, until_us: int) -> tuple[int, int]:
         """Find the latest occurrence up to `until_us`, and the count from the occurrence `first_us` to it.
@@ -62,25 +62,25 @@ class Calendar(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """The rule in plain words, without its zone."""
+        """Put the rule in plain words, without its zone."""
 
     @abstractmethod
     def to_spec(self) -> dict[str, Any]:
-        """Plain JSON that `to_calendar` reads back. Equal calendars give equal specs."""
+        """Return plain JSON that `to_calendar` reads back. Equal calendars give equal specs."""
 
     def with_default_zone(self, zone: str) -> "Calendar":
-        """This calendar in `zone`, if it needs a zone and has none."""
+        """Return this calendar in `zone`, if it needs a zone and has none."""
         return self
 
     def to_celery(self, app: Any) -> Any:
-        """A schedule object for Celery's `ScheduleEntry`: a built-in one where there is an equivalent."""
+        """Make a schedule for Celery's `ScheduleEntry`, which is a built-in one if there is an equivalent."""
         from celery_wheel.calendars.adapter import CalendarSchedule
 
         return CalendarSchedule(self, app)
 
 
 def upcoming(calendar: Calendar, after_us: int, count: int, anchor_us: int | None = None) -> list[int]:
-    """Up to `count` occurrences, strictly later. An interval with no anchor starts one period on."""
+    """List up to `count` occurrences, strictly later. An interval with no anchor starts one period on."""
     return list(
         islice(occurrences_after(calendar, after_us, after_us if anchor_us is None else anchor_us), count)
     )

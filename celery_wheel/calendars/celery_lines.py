@@ -16,12 +16,13 @@ _days = lru_cache(maxsize=CACHED_FIELDS)(Days)
 
 @lru_cache(maxsize=CACHED_LINES)
 def tidy(line: str) -> str:
-    """The one spelling of all the lines that match the same values."""
+    """Return the one spelling of all the lines that match the same values."""
     return line_of(*_read(line))
 
 
 @lru_cache(maxsize=CACHED_LINES)
 def rule(line: str) -> Rule[Pattern]:
+    """Compile a line, or raise `InvalidError`."""
     minutes, hours, of_month, months, of_week = _read(line)
     days = _days(of_month, of_week, True)
     pattern = Pattern(bytes([0]), bytes(sorted(minutes)), bytes(sorted(hours)), bytes(sorted(months)), days)
@@ -35,6 +36,7 @@ def line_of(*fields: Iterable[int]) -> str:
 
 
 def line_of_crontab(crontab: Any) -> str:
+    """Write one of Celery's `crontab` objects as a line."""
     return line_of(
         crontab.minute, crontab.hour, crontab.day_of_month, crontab.month_of_year, crontab.day_of_week
     )

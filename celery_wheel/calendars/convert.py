@@ -1,4 +1,4 @@
-"""From whatever a user gives as a schedule, or the store holds as a spec, to a calendar."""
+"""Makes a calendar of whatever a user gives as a schedule, or the store holds as a spec."""
 
 from collections.abc import Mapping
 from contextlib import suppress

@@ -18,7 +18,7 @@ LONGEST_LINE = 1000
 
 @dataclass(frozen=True)
 class LineCalendar(Calendar):
-    """Without a zone it counts in UTC, until `to_calendar` gives it the app's."""
+    """A calendar given by a line. Without a zone it counts in UTC, until `to_calendar` gives it the app's."""
 
     kind: ClassVar[str]
 
@@ -119,5 +119,5 @@ class Cron(LineCalendar):
 
 
 def cron(line: str, tz: str | tzinfo | None = None) -> Cron:
-    """A Unix cron line, such as "0 9 * * mon-fri" or "@daily", in the zone `tz` or else the app's."""
+    """Make a calendar of a Unix cron line, such as "0 9 * * mon-fri" or "@daily", in `tz` or the app's zone."""
     return Cron(line, None if tz is None else checked_zone(tz))

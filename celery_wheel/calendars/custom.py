@@ -1,4 +1,4 @@
-"""The stored trace of a schedule that only its own code can evaluate."""
+"""What is stored for a schedule that only its own code can evaluate."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from celery_wheel.calendars.celery_lines import line_of_crontab
 
 @dataclass(frozen=True)
 class Custom(Calendar):
-    """It predicts no occurrences: the scheduler asks the live object whether it is due."""
+    """Stands for a custom schedule. It predicts nothing: the scheduler asks the live object whether it is due."""
 
     description: str
 

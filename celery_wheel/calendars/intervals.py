@@ -22,7 +22,7 @@ _UNITS_US = {
 
 @dataclass(frozen=True)
 class Every(Calendar):
-    """`relative` rounds each occurrence down as Celery does, on the clock of `zone`.
+    """A fixed interval. `relative` rounds each occurrence down as Celery does, on the clock of `zone`.
 
     `after_finish` only tells the scheduler to move the anchor to the end of each run.
     """
@@ -129,7 +129,7 @@ def every(
     milliseconds: float = 0,
     after_finish: bool = False,
 ) -> Every:
-    """An interval, such as `every("1h30m")` or `every(hours=6)`. The parts add up.
+    """Make a calendar of an interval, such as `every("1h30m")` or `every(hours=6)`. The parts add up.
 
     With `after_finish`, the period is counted from the end of the previous run.
     """
@@ -152,6 +152,7 @@ def every(
 
 
 def in_words(length_us: int) -> str:
+    """Spell a length of time out, as in "1 hour 30 minutes"."""
     parts = []
     for unit in ("day", "hour", "minute"):
         count, length_us = divmod(length_us, _UNITS_US[unit])

@@ -11,6 +11,8 @@ from celery_wheel.calendars.base import END_US, Calendar
 
 @dataclass(frozen=True)
 class Once(Calendar):
+    """A calendar that is due at one instant."""
+
     at_us: int
 
     def __post_init__(self) -> None:
@@ -28,5 +30,5 @@ class Once(Calendar):
 
 
 def once(at: datetime) -> Once:
-    """A single occurrence, at an aware datetime."""
+    """Make a calendar with a single occurrence, at an aware datetime."""
     return Once(to_us(at, "once"))

@@ -29,7 +29,7 @@ class Days:
     need_both: bool
 
     def within(self, first_weekday: int, length: int) -> tuple[int, ...]:
-        """The days that match in a month of this shape, counted from 0."""
+        """List the days that match in a month of this shape, counted from 0."""
         weekdays = [(first_weekday + index) % 7 for index in range(length)]
         dates = set(self.of_month)
         if CronSim.LAST in dates:
@@ -52,6 +52,8 @@ _days_within = lru_cache(maxsize=16_384)(Days.within)
 
 @dataclass(frozen=True, slots=True)
 class Pattern:
+    """The values that each field of a line matches, in order."""
+
     seconds: bytes
     minutes: bytes
     hours: bytes
@@ -71,7 +73,7 @@ class Pattern:
         return False
 
     def first_from(self, wall_s: int) -> int:
-        """The first match at or after a reading."""
+        """Find the first match at or after a reading."""
         today, second = divmod(wall_s, DAY_S)
         rank = self._rank(second)
         if rank == self.per_day:
@@ -80,7 +82,7 @@ class Pattern:
         return day * DAY_S + self._time(rank if day == today else 0)
 
     def last_between(self, start_s: int, end_s: int) -> tuple[int, int]:
-        """The last match from `start_s` up to but without `end_s`, if there are any, and their number."""
+        """Find the last match from `start_s` up to but without `end_s`, if there are any, and their number."""
         last_day = last_rank = count = 0
         per_day = self.per_day
         for day in self._days_from(start_s // DAY_S):
@@ -105,7 +107,7 @@ class Pattern:
             months = self.months
 
     def _rank(self, second: int) -> int:
-        """How many of a day's matches come before this second of it."""
+        """Count a day's matches that come before this second of it."""
         hour, minute = second // 3600, second // 60 % 60
         rank = bisect_left(self.hours, hour) * len(self.minutes)
         if hour not in self.hours:
@@ -114,7 +116,7 @@ class Pattern:
         return rank + bisect_left(self.seconds, second % 60) if minute in self.minutes else rank
 
     def _time(self, rank: int) -> int:
-        """The inverse of `_rank`."""
+        """Return the second of the day that has this `_rank`."""
         rank, second = divmod(rank, len(self.seconds))
         hour, minute = divmod(rank, len(self.minutes))
         return self.hours[hour] * 3600 + self.minutes[minute] * 60 + self.seconds[second]
@@ -122,6 +124,6 @@ class Pattern:
 
 @lru_cache(maxsize=2048)
 def _month(year: int, month: int) -> tuple[int, int, int]:
-    """A month's first day since 1970, the weekday of that, and its length."""
+    """Return a month's first day since 1970, the weekday of that, and its length."""
     from_monday, length = monthrange(year, month)
     return day_of_date(date(year, month, 1)), (from_monday + 1) % 7, length

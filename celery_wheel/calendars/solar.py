@@ -1,4 +1,4 @@
-"""Sunrise, sunset and their kin, computed by Celery's `solar` through ephem."""
+"""Sunrise, sunset and other solar events, computed by Celery's `solar` through ephem."""
 
 from dataclasses import dataclass
 from datetime import timezone
@@ -26,6 +26,8 @@ _MARGIN_S = 60
 
 @dataclass(frozen=True)
 class Solar(Calendar):
+    """A calendar that is due at one solar event, at one place."""
+
     event: str
     lat: float
     lon: float
@@ -76,7 +78,7 @@ class Solar(Calendar):
 
 @lru_cache(maxsize=8192)
 def _events_on(calendar: Solar, day: int) -> tuple[tuple[int, ...], int]:
-    """The events of a UTC day, to the second, and the next day that has one.
+    """Return the events of a UTC day, to the second, and the next day that has one.
 
     ephem's answer varies a little with where its search starts. Always starting from the same point makes
     an event the same instant on every node, so that it cannot fire twice.

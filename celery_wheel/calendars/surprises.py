@@ -10,7 +10,7 @@ from celery_wheel.calendars.union import AnyOf
 
 
 def surprises(calendar: Calendar) -> list[str]:
-    """One or two sentences for each surprise: what will happen, and what to write if that is not wanted."""
+    """List a calendar's surprises. Each says what will happen, and what to write if that is not wanted."""
     calendar = calendar.base
     if isinstance(calendar, AnyOf):
         return [surprise for one in calendar.members for surprise in surprises(one)]

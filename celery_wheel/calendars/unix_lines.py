@@ -37,7 +37,7 @@ _LAST = re.compile(r"(?<![a-z])lw?\b")
 
 
 def tidy(line: str) -> str:
-    """With single spaces, in lower case but for L and LW, and with nicknames spelled out."""
+    """Return a line with single spaces, in lower case but for L and LW, and with a nickname spelled out."""
     line = " ".join(line.lower().split())
     if not line.startswith("@"):
         return _LAST.sub(lambda last: last[0].upper(), line) if "l" in line else line
@@ -50,6 +50,7 @@ def tidy(line: str) -> str:
 
 
 def explain(line: str) -> str:
+    """Put a line in plain words."""
     text = CronSim(line, datetime(2000, 1, 1, tzinfo=timezone.utc)).explain()
     # cronsim ends every ordinal above ten in "th".
     for right in ("21st", "22nd", "23rd", "31st"):
@@ -59,6 +60,7 @@ def explain(line: str) -> str:
 
 @lru_cache(maxsize=CACHED_LINES)
 def rule(line: str) -> Rule[Pattern]:
+    """Compile a line, or raise `InvalidError`."""
     fields = line.upper().split()
     try:
         pattern = _pattern(["0", *fields] if len(fields) == 5 else fields)

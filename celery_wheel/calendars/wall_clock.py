@@ -70,7 +70,7 @@ def last_until(rule: Rule[Readings], zone: str, first_us: int, until_us: int) ->
 
 @lru_cache(maxsize=4096)
 def _last_between(rule: Rule[Readings], zone: str, start_s: int, end_s: int) -> tuple[int | None, int]:
-    """The last firing from `start_s` up to but without `end_s`, and the number of firings."""
+    """Find the last firing from `start_s` up to but without `end_s`, and the number of firings."""
     last_s, total = None, 0
     while start_s < end_s:
         span = span_at(zone, start_s)
@@ -86,7 +86,7 @@ def _last_between(rule: Rule[Readings], zone: str, start_s: int, end_s: int) -> 
 
 
 def _opening(rule: Rule[Readings], span: Span, start_s: int) -> tuple[int | None, int]:
-    """From `start_s` on: the firing that stands in for skipped matches, and when plain matching resumes."""
+    """Find the firing from `start_s` on that stands in for skipped matches, and when matching resumes."""
     settled_s = span.start_s + abs(span.jump_s)
     if start_s >= settled_s:
         return None, start_s

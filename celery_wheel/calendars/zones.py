@@ -21,7 +21,7 @@ _HOST_ZONES = ("local", "localtime")
 
 
 class Span(NamedTuple):
-    """From `start_s`, when the clocks moved by `jump_s`, the offset holds at least until `end_s`."""
+    """A time in which a zone's offset holds. The clocks moved by `jump_s` at `start_s`, and may at `end_s`."""
 
     start_s: int
     end_s: int
@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
 
 def checked_zone(name: object) -> str:
-    """The name under which a zone is stored. An unknown zone is refused."""
+    """Return the name under which a zone is stored. An unknown zone is refused."""
     if isinstance(name, tzinfo):
         return zone_name(name)
     if not isinstance(name, str):
@@ -40,6 +40,7 @@ def checked_zone(name: object) -> str:
 
 @lru_cache(maxsize=1024)
 def load_zone(name: str) -> tzinfo:
+    """Return the zone of an IANA name or a fixed offset, or raise `InvalidError`."""
     if fixed := _FIXED.fullmatch(name):
         sign, hours, minutes = fixed.groups()
         return timezone(timedelta(hours=int(sign + hours), minutes=int(sign + minutes)))
@@ -52,7 +53,7 @@ def load_zone(name: str) -> tzinfo:
 
 
 def zone_name(zone: tzinfo) -> str:
-    """A name that means the same rules on every host."""
+    """Return a name for a zone that means the same rules on every host."""
     name = getattr(zone, "key", None) or getattr(zone, "zone", None)
     if isinstance(name, str) and name not in _HOST_ZONES:
         return name
@@ -62,6 +63,7 @@ def zone_name(zone: tzinfo) -> str:
 
 
 def span_at(zone: str, instant_s: int) -> Span:
+    """Return the span of a zone in which an instant lies."""
     for span in _spans(zone, instant_s // _CHUNK_S):
         if instant_s < span.end_s:
             break
@@ -74,6 +76,7 @@ def day_of_date(day: date) -> int:
 
 
 def date_of_day(day: int) -> date:
+    """Return the date that is so many days after the start of 1970."""
     return date.fromordinal(day + _EPOCH_ORDINAL)
 
 
@@ -98,7 +101,7 @@ def change_near_us(zone: str, day: int) -> int:
 
 @lru_cache(maxsize=4096)
 def _spans(zone: str, chunk: int) -> tuple[Span, ...]:
-    """`zoneinfo` does not list its transitions, so look at each day and bisect those that hold one."""
+    """List a zone's spans. `zoneinfo` hides its transitions, so this bisects each day that holds one."""
     rules = load_zone(zone)
 
     def offset_at(instant_s: int) -> int:

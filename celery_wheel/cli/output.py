@@ -26,7 +26,7 @@ _STYLES = {
 
 
 def show_time(at: datetime | None) -> str:
-    """As "2030-01-31 09:00:00 CET (in 5m)", in the app's zone."""
+    """Write a time in the app's zone, as in "2030-01-31 09:00:00 CET (in 5m)"."""
     if at is None:
         return "-"
     return (
@@ -35,7 +35,7 @@ def show_time(at: datetime | None) -> str:
 
 
 def as_text(value: object) -> str:
-    """Any value on one line, with nothing in it that a terminal would obey."""
+    """Write any value on one line, with nothing in it that a terminal would obey."""
     if value is None or isinstance(value, datetime):
         return show_time(value)
     text = f"{value:,}" if type(value) is int else str(value)
@@ -43,16 +43,18 @@ def as_text(value: object) -> str:
 
 
 def print_line(text: str, color: str | None = None, err: bool = False) -> None:
+    """Print text by way of `as_text`."""
     click.secho(as_text(text), fg=color, err=err)
 
 
 def print_json(value: object) -> None:
-    """Datetimes become ISO 8601 text."""
+    """Print a value as JSON, with datetimes as ISO 8601 text."""
     # Only without an indent does json use its C encoder, which a long list in a pipe needs.
     click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None, default=datetime.isoformat))
 
 
 def print_answer(as_json: bool, value: object, text: str) -> None:
+    """Print `value` under --json, and otherwise `text`."""
     if as_json:
         print_json(value)
     else:
@@ -60,13 +62,14 @@ def print_answer(as_json: bool, value: object, text: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Cells go through `as_text`. Nothing is cut off: a terminal folds long cells, and a pipe gets whole lines."""
+    """Print rows by way of `as_text`. A terminal folds long cells and a pipe gets whole lines, so none is cut."""
     _print_columns([heading.upper() for heading in headings], [list(map(as_text, row)) for row in rows])
 
 
 def print_runs(
     page: "Page[Any]", as_json: bool, headings: Sequence[str], cells: Callable[[Any], Sequence[object]]
 ) -> None:
+    """Print a page of runs or workflow runs, and say how to get the next."""
     if as_json:
         print_json({"runs": [run.to_json() for run in page], "next": page.next})
     elif not page:
@@ -78,7 +81,7 @@ def print_runs(
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
-    """One record, a field a line. A list takes a line for each item, and None or empty text takes none."""
+    """Print a record, one field on each line. A list takes a line for each item, and an empty field none."""
     rows = [
         ["" if index else as_text(label), as_text(item)]
         for label, value in fields.items()
@@ -90,7 +93,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 @contextmanager
 def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], object]]:
-    """A bar on stderr, if that is a terminal. Call what it yields with each further number done."""
+    """Show a bar on stderr, if that is a terminal. Call what this yields with each further number done."""
     if not sys.stderr.isatty():
         yield lambda done: None
         return

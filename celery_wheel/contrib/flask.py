@@ -31,7 +31,10 @@ class FlaskWheel(_Face):
             self.init_app(app)
 
     def init_app(self, app: Flask, celery: Celery | None = None) -> Celery:
-        """Returns the Celery app: the one given, the one in `app.extensions["celery"]`, or else a new one."""
+        """Set a Flask app up, and return its Celery app.
+
+        That is the one given, or the one in `app.extensions["celery"]`, or else a new one.
+        """
         celery = app.extensions["celery"] = celery or app.extensions.get("celery") or _celery_for(app)
         if "celery_wheel" not in app.extensions:
             wheel = Wheel(celery)
@@ -42,7 +45,7 @@ class FlaskWheel(_Face):
         return celery
 
     def periodic(self, schedule: Any, **keywords: Any) -> Callable[[Any], Any]:
-        """As `Wheel.periodic`, and it can be used before there is an app."""
+        """Define an entry in code, as `Wheel.periodic` does. This can be used before there is an app."""
         check_periodic(schedule, keywords)
 
         def decorate(target: Any) -> Any:
@@ -77,6 +80,8 @@ def _celery_for(app: Flask) -> Celery:
         )
 
     class FlaskTask(Task):  # type: ignore[misc]
+        """A task that runs inside the Flask app's context."""
+
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             with app.app_context():
                 # Under a worker or `apply`, the base class would hide the request behind an empty one.

@@ -255,7 +255,10 @@ class Schedules:
         self._holding(name, delete)
 
     def trigger(self, name: str) -> Run:
-        """Run it now, paused or not, without moving its next occurrence. With shards, returns the first."""
+        """Run a schedule now, paused or not, without moving its next occurrence.
+
+        Returns the run, or with shards the first of them.
+        """
 
         def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> Run:
             new = runs_by_hand(_readable(stored), now_us, origin=str(uuid4()), send_us=now_us)

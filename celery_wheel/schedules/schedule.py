@@ -95,6 +95,7 @@ class Schedule:
 
     @property
     def state(self) -> ScheduleState:
+        """One of `active`, `paused`, `finished` (no occurrence is left), `retired` and `flagged`."""
         return self.stored.standing(self.read_us)[0]
 
     @property
@@ -113,6 +114,7 @@ class Schedule:
 
     @property
     def next_run_at(self) -> datetime | None:
+        """When it will fire next, jitter included, or None if it will not."""
         return next(iter(self.upcoming(1)), None)
 
     @property
@@ -121,14 +123,17 @@ class Schedule:
 
     @property
     def fired(self) -> int:
+        """The number of occurrences that were sent."""
         return self.stored.progress.fired
 
     @property
     def missed(self) -> int:
+        """The number of occurrences that were left out for being late."""
         return self.stored.progress.missed
 
     @property
     def skipped(self) -> int:
+        """The number of occurrences that were left out by a pause or by `overlap`."""
         return self.stored.progress.skipped
 
     @property
@@ -224,8 +229,8 @@ class Changes:
     """What `put_many` or `sync` did, or in a dry run would do."""
 
     created: list[Schedule] = field(default_factory=list)
-    # Each as it was, and as it is.
     updated: list[tuple[Schedule, Schedule]] = field(default_factory=list)
+    """Each schedule that changed, as it was and as it is."""
     unchanged: list[Schedule] = field(default_factory=list)
     deleted: list[Schedule] = field(default_factory=list)
 
@@ -235,6 +240,7 @@ class Changes:
         return [*self.created, *(new for _, new in self.updated), *self.unchanged]
 
     def names(self) -> dict[str, list[str]]:
+        """Return the names of the schedules in each of the lists."""
         kinds = vars(self) | {"updated": [new for _, new in self.updated]}
         return {kind: [one.name for one in some] for kind, some in kinds.items()}
 

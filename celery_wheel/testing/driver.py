@@ -82,12 +82,12 @@ class Driver:
                 self._clock.at_us = until_us
                 return
 
-    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
+    def send(self, encoded_runs: Sequence[EncodedMessages]) -> dict[int, str]:
         """Stand in for the broker, which here refuses nothing."""
-        for parcel in parcels:
-            if parcel.fault:
-                raise InvalidError(parcel.fault)
-            for message in parcel.messages:
+        for encoded in encoded_runs:
+            if encoded.fault:
+                raise InvalidError(encoded.fault)
+            for message in encoded.messages:
                 self._published(message)
         return {}
 
@@ -148,7 +148,7 @@ class Driver:
 
 
 def _horizon_us(stored: StoredSchedule, now_us: int, until_us: int) -> int:
-    """Nothing can edit a schedule while the clock moves, so one transaction may take many occurrences."""
+    """Return how far one transaction may reach. Nothing edits a schedule while the clock moves."""
     name, timetable = stored.definition.name, stored.timetable
     if timetable.watches_previous or (timetable.next_check_us(name, stored.progress) or 0) < now_us:
         return now_us

@@ -39,7 +39,7 @@ class StoppedClock(Clock):
         return math.inf
 
     def observe(self, database_us: int, asked_us: int) -> None:
-        """SQLite takes its time from this clock, so there is nothing to learn."""
+        """Learn nothing, since SQLite takes its time from this clock."""
 
 
 @contextmanager
@@ -100,6 +100,8 @@ def spare_the_disk(store: Store) -> None:
 
 def _catching_pool(app: Any, published: Callable[[Message], object]) -> Any:
     class Catcher(Producer):  # type: ignore[misc]
+        """A producer that hands each message to the test in place of a broker."""
+
         def publish(self, *args: Any, **options: Any) -> None:
             recorder = Recorder(app, follow_results=False)
             with recorder.record() as messages:

@@ -13,6 +13,8 @@ from celery_wheel.runs.rules.states import SCHEDULE_HEADER
 
 @dataclass(frozen=True)
 class SentTask:
+    """A task that a timeline has sent, with what a worker would receive."""
+
     task: str
     at: datetime
     """When a worker could first start it, in the app's time zone."""
@@ -27,6 +29,7 @@ class SentTask:
 
     @classmethod
     def of(cls, message: Message, at_us: int, app: Any) -> "SentTask":
+        """Read a message that a worker could first start at `at_us`."""
         headers, body, kind = message.headers, message.body, message.content_type
         if "compression" in headers:
             body = compression.decompress(body, headers["compression"])

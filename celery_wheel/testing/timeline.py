@@ -22,9 +22,10 @@ MOST_SENT = 200_000
 
 
 class Timeline:
-    """Inside `with`, the app has an empty store of its own, no broker, and a clock that stands still.
+    """A clock for an app's tests, which stands still until the test moves it.
 
-    A time is an aware datetime or ISO 8601 text, which without an offset is in the app's zone.
+    Inside `with`, the app has an empty store of its own and no broker. A time is an aware datetime or
+    ISO 8601 text, which without an offset is in the app's zone.
     """
 
     def __init__(self, app: Any, start: datetime | str | None = None) -> None:
@@ -69,6 +70,7 @@ class Timeline:
 
     @property
     def now(self) -> datetime:
+        """The time by this clock, in the app's zone."""
         return to_datetime(self._clock.at_us).astimezone(self.app.timezone)
 
     def advance(self, duration: Duration = 0, *, run: bool = False, **parts: float) -> list[SentTask]:

@@ -22,7 +22,7 @@ _ASK_AGAIN_US = SECOND_US
 
 
 class InlineWorker:
-    """It has a slot for every task, and takes from every queue."""
+    """A worker that has a slot for every task, and takes from every queue."""
 
     def __init__(self, context: Context, on_requeued: Callable[[Message], object]) -> None:
         # How long each task takes, by its name. Others take no time.
@@ -37,7 +37,7 @@ class InlineWorker:
 
     @property
     def next_us(self) -> int | None:
-        """When it next has something to do."""
+        """Return when it next has something to do."""
         return self._planned[0][0] if self._planned else None
 
     def receive(self, message: Message, is_redelivered: bool = False) -> None:

@@ -66,15 +66,17 @@ class MessageReturner(Service):
 
     def _publish(self, batch: list[Delivery]) -> set[Delivery]:
         publisher = self._publisher = self._publisher or Publisher(self._app)
-        parcels = {}
+        encoded_runs = {}
         for delivery in batch:
             # A claim whose answer never came may have been committed, and the next worker must know that.
             mark = delivery.mark or ("redelivered" if delivery.is_asking or delivery.answered_s else None)
             with suppress(InvalidError):
                 copy = Message.from_delivery(delivery.message, self._app)
-                parcels[delivery] = publisher.prepare([copy.with_headers(**{RETURNED_HEADER: mark or ""})])
+                encoded_runs[delivery] = publisher.prepare(
+                    [copy.with_headers(**{RETURNED_HEADER: mark or ""})]
+                )
         try:
-            refusals = publisher.send(list(parcels.values()))
+            refusals = publisher.send(list(encoded_runs.values()))
         except BrokerError:
             return set()
-        return {delivery for index, delivery in enumerate(parcels) if index not in refusals}
+        return {delivery for index, delivery in enumerate(encoded_runs) if index not in refusals}

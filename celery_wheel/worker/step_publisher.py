@@ -18,7 +18,7 @@ from celery_wheel.workflows.steps import StepBuilder
 
 # By then an idle worker has claimed the step, and has not had to wait for the row.
 _RECORD_AFTER_S = 0.2
-_NO_PARCEL = EncodedMessages((), ())
+_NO_MESSAGES = EncodedMessages((), ())
 
 
 class StepPublisher(Service):
@@ -62,5 +62,5 @@ class StepPublisher(Service):
         return StepBuilder(self._context), Publisher(self._context.app)
 
     def _publish(self, steps: list[RunRecord]) -> None:
-        self._unrecorded += (one._replace(parcel=_NO_PARCEL) for one in publish_steps(*self._tools, steps))
+        self._unrecorded += (one._replace(encoded=_NO_MESSAGES) for one in publish_steps(*self._tools, steps))
         self._sent_us = self._database.clock.now_us()

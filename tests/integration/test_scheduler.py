@@ -318,8 +318,9 @@ def test_a_burst_leaves_in_order_of_priority(start, wheel, watcher, monkeypatch)
     send = beat.Publisher.send
     monkeypatch.setattr(
         "celery_wheel.broker.publisher.Publisher.send",
-        lambda self, parcels: (
-            published.extend(parcel.messages[0].task_name for parcel in parcels) or send(self, parcels)
+        lambda self, encoded_runs: (
+            published.extend(encoded.messages[0].task_name for encoded in encoded_runs)
+            or send(self, encoded_runs)
         ),
     )
 

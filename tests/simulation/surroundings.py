@@ -118,17 +118,17 @@ class BrokerLink:
         if frozen or self._host.suffers("broker down"):
             raise BrokerError("The simulated broker is down.")
 
-    def warm(self, _parcels):
+    def warm(self, _encoded_runs):
         self.ping()
 
-    def send(self, parcels):
+    def send(self, encoded_runs):
         self.ping()
         world, refusals = self._world, {}
-        for index, parcel in enumerate(parcels):
+        for index, encoded in enumerate(encoded_runs):
             if self._host.suffers("broker refuses") and world.rng.random() < 0.3:
                 refusals[index] = "The simulated queue is full."
                 continue
-            world.arrivals += map(self._arrival, parcel.messages)
+            world.arrivals += map(self._arrival, encoded.messages)
             if self._host.suffers("broker confirms lost") and world.rng.random() < 0.2:
                 raise BrokerError("Some messages arrived, but were not confirmed.")
         world.kernel.sleep(0.001)

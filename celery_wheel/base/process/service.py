@@ -57,18 +57,18 @@ class Service:
 
     @property
     def error(self) -> str | None:
-        """Why the last step failed."""
+        """The reason why the last step failed."""
         failure = self.failure
         return None if failure is None else str(failure)
 
     @property
     def failing_s(self) -> float:
-        """How long it is since the first of an unbroken run of failures."""
+        """The seconds since the first of an unbroken run of failures."""
         return 0.0 if self.failure is None else self.runtime.monotonic() - self._failed_s
 
     @property
     def busy_s(self) -> float:
-        """How long the step under way has taken so far."""
+        """The seconds that the step under way has taken so far."""
         began_s = self._step_began_s
         return 0.0 if began_s is None else self.runtime.monotonic() - began_s
 

@@ -153,6 +153,8 @@ class ThreadPool(Service, Generic[T]):
 
 
 class _PoolThread(Service):
+    """One of a `ThreadPool`'s threads."""
+
     def __init__(self, pool: ThreadPool[Any]) -> None:
         super().__init__(f"{pool.name}'s thread")
         self.is_in_job = False

@@ -13,6 +13,8 @@ from celery_wheel.base.resources import Resources
 
 @dataclass(frozen=True)
 class _Counters:
+    """The seconds of CPU used and waited for, as they stood at one moment."""
+
     at_s: float
     process_s: float
     host_busy_s: float
@@ -22,7 +24,10 @@ class _Counters:
 
 
 class ResourceMonitor:
-    """Each sample covers the time since the one before. Make it after a fork, and use it from one thread."""
+    """Samples this process's use of CPU and memory. Each sample covers the time since the one before.
+
+    Make it after a fork, and use it from one thread.
+    """
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
@@ -66,7 +71,7 @@ class ResourceMonitor:
         )
 
     def _quota(self) -> tuple[float, Path | None]:
-        """The cores that may be used, and the group whose quota says so if one does."""
+        """Return the cores that may be used, and the group whose quota says so if one does."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         tightest: tuple[float, Path | None] = (cores, None)
         for group in self._cpu_groups:
@@ -93,7 +98,7 @@ class ResourceMonitor:
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, any of which may hold the limit."""
+    """List this process's cgroup and those above it, any of which may hold the limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -112,18 +112,18 @@ class AmqpLink(Link):
     def since_blocked_s(self) -> float:
         return 0.0 if self._socket.is_blocked else time.monotonic() - self._socket.unblocked_at_s
 
-    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
+    def send(self, encoded_runs: Sequence[EncodedMessages]) -> dict[int, str]:
         if not self._socket.is_blocked:
             try:
-                return self._send(parcels)
+                return self._send(encoded_runs)
             except BlockedError:
                 # The connection is kept to hear when the alarm ends. A new one would leave more copies behind.
                 self._gave_up_in_alarm = True
-        return dict.fromkeys(range(len(parcels)), Postponed(BLOCKED))
+        return dict.fromkeys(range(len(encoded_runs)), Postponed(BLOCKED))
 
-    def _send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
-        admitted, refused = self._admit(parcels)
-        outgoing = [(index, each) for index, parcel in admitted for each in parcel.encoded]
+    def _send(self, encoded_runs: Sequence[EncodedMessages]) -> dict[int, str]:
+        admitted, refused = self._admit(encoded_runs)
+        outgoing = [(index, each) for index, encoded in admitted for each in encoded.payloads]
         stream = [each for _, each in outgoing]
         causes = self._publish(stream)
         if returned := sorted(position for position, cause in causes.items() if cause == _UNROUTABLE):
@@ -140,10 +140,10 @@ class AmqpLink(Link):
                 refused[index] = refusal(each.message.address, cause)
         return refused
 
-    def warm(self, parcels: Sequence[EncodedMessages]) -> None:
+    def warm(self, encoded_runs: Sequence[EncodedMessages]) -> None:
         # RabbitMQ reads no request from a connection that it blocks.
         if not self._socket.is_blocked:
-            super().warm(parcels)
+            super().warm(encoded_runs)
 
     def ping(self) -> None:
         if not self._socket.is_blocked:

@@ -42,15 +42,15 @@ class KombuLink(Link):
     def encode(message: Message) -> Message:
         return message
 
-    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
-        admitted, unsent = self._admit(parcels)
+    def send(self, encoded_runs: Sequence[EncodedMessages]) -> dict[int, str]:
+        admitted, unsent = self._admit(encoded_runs)
         until_s = time.monotonic() + _LONGEST_SEND_S
-        for place, (index, parcel) in enumerate(admitted):
+        for place, (index, encoded) in enumerate(admitted):
             if self._has_failed or (place and time.monotonic() > until_s):
                 unsent[index] = _FAILED if self._has_failed else _SLOW
                 continue
             try:
-                if reason := self._send_parcel(parcel):
+                if reason := self._send_run(encoded):
                     unsent[index] = reason
             except self._connection.connection_errors:
                 if not place:
@@ -69,9 +69,9 @@ class KombuLink(Link):
     def is_stale(self) -> bool:
         return self._has_failed
 
-    def _send_parcel(self, parcel: EncodedMessages) -> str | None:
-        """Return why a task was refused, if one was. What follows it in the parcel is then not sent."""
-        for message in parcel.messages:
+    def _send_run(self, encoded: EncodedMessages) -> str | None:
+        """Return why a task was refused, if one was. The run's later messages are then not sent."""
+        for message in encoded.messages:
             try:
                 self._publish(message)
             except Exception as error:

@@ -22,7 +22,7 @@ class EncodedMessages(NamedTuple):
     """One run's messages, encoded for the broker. It belongs to no connection, and can be sent again."""
 
     messages: Sequence[Message]
-    encoded: Sequence[Any]
+    payloads: Sequence[Any]
     fault: str | None = None
     """Why it could not be encoded, which `send` reports as a refusal."""
     size_bytes: int = 0
@@ -30,9 +30,9 @@ class EncodedMessages(NamedTuple):
 
 
 class Postponed(str):
-    """The reason for a parcel that the broker cannot take just now. Offer it again in a moment.
+    """The reason for a run's messages that the broker cannot take just now. Offer them again in a moment.
 
-    Nothing is wrong with the parcel. A caller that treats this as any other refusal is only slower.
+    Nothing is wrong with them. A caller that treats this as any other refusal is only slower.
     """
 
 
@@ -65,8 +65,8 @@ class Link(ABC):
         """Do the work that needs no connection, or raise `InvalidError`."""
 
     @abstractmethod
-    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
-        """Publish the parcels, and return the reason for each, by index, that the broker did not take."""
+    def send(self, encoded_runs: Sequence[EncodedMessages]) -> dict[int, str]:
+        """Publish the messages, and return the reason for each run, by index, that the broker did not take."""
 
     @abstractmethod
     def ping(self) -> None:
@@ -94,9 +94,9 @@ class Link(ABC):
         """Close the connection."""
         self._connection.release()
 
-    def warm(self, parcels: Sequence[EncodedMessages]) -> None:
-        """Declare what the parcels will need."""
-        self._open_addresses(_addresses_of(parcels))
+    def warm(self, encoded_runs: Sequence[EncodedMessages]) -> None:
+        """Declare what these messages will need."""
+        self._open_addresses(_addresses_of(encoded_runs))
 
     def _connect(self) -> Any:
         return connect(self._app, self._patience.timeout_s, self.transport_options)
@@ -127,26 +127,27 @@ class Link(ABC):
         return copy(own) if own is not None and _bindings(own) >= _bindings(entity) else entity
 
     def _admit(
-        self, parcels: Sequence[EncodedMessages]
+        self, encoded_runs: Sequence[EncodedMessages]
     ) -> tuple[list[tuple[int, EncodedMessages]], dict[int, str]]:
-        """Split the parcels into those to send, each with its index, and those refused outright.
+        """Split the runs into those to send, each with its index, and those refused outright.
 
-        A parcel with a task that cannot go is refused whole. An event that cannot go is only left out.
+        A run with a task that cannot go is refused whole. An event that cannot go is only left out.
         """
-        closed = self._open_addresses(_addresses_of(parcels))
+        closed = self._open_addresses(_addresses_of(encoded_runs))
         if closed:
-            parcels = [_without(closed, parcel) for parcel in parcels]
-        refused = {index: parcel.fault for index, parcel in enumerate(parcels) if parcel.fault}
-        return [numbered for numbered in enumerate(parcels) if numbered[0] not in refused], refused
+            encoded_runs = [_without(closed, encoded) for encoded in encoded_runs]
+        refused = {index: encoded.fault for index, encoded in enumerate(encoded_runs) if encoded.fault}
+        return [numbered for numbered in enumerate(encoded_runs) if numbered[0] not in refused], refused
 
 
-def _without(closed: dict[Address, str], parcel: EncodedMessages) -> EncodedMessages:
-    for message in parcel.messages:
+def _without(closed: dict[Address, str], encoded: EncodedMessages) -> EncodedMessages:
+    for message in encoded.messages:
         if message.is_task and message.address in closed:
-            return parcel._replace(fault=closed[message.address])
-    kept = [place for place, message in enumerate(parcel.messages) if message.address not in closed]
-    return parcel._replace(
-        messages=[parcel.messages[place] for place in kept], encoded=[parcel.encoded[place] for place in kept]
+            return encoded._replace(fault=closed[message.address])
+    kept = [place for place, message in enumerate(encoded.messages) if message.address not in closed]
+    return encoded._replace(
+        messages=[encoded.messages[place] for place in kept],
+        payloads=[encoded.payloads[place] for place in kept],
     )
 
 
@@ -154,8 +155,8 @@ def _bindings(queue: Any) -> set[tuple[str, str]]:
     return {(each.exchange.name, each.routing_key) for each in (queue, *queue.bindings) if each.exchange}
 
 
-def _addresses_of(parcels: Sequence[EncodedMessages]) -> Iterable[Address]:
-    return {message.address: None for parcel in parcels for message in parcel.messages}
+def _addresses_of(encoded_runs: Sequence[EncodedMessages]) -> Iterable[Address]:
+    return {message.address: None for encoded in encoded_runs for message in encoded.messages}
 
 
 def refusal(address: Address, cause: object) -> str:

@@ -55,8 +55,8 @@ class RedisLink(Link):
         self._memory, self._allowance_bytes = Memory(), 0.0
         self._measure_at_s = self._ask_sentinel_at_s = self._warn_at_s = 0.0
 
-    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]:
-        admitted, unsent = self._admit(parcels)
+    def send(self, encoded_runs: Sequence[EncodedMessages]) -> dict[int, str]:
+        admitted, unsent = self._admit(encoded_runs)
         targets_of = cache(self._targets)
         while admitted and (fitting := self._reserve_memory(admitted)):
             unsent |= self._push(admitted[:fitting], targets_of)
@@ -87,12 +87,12 @@ class RedisLink(Link):
         self._ask_sentinel_at_s = time.monotonic() + _ASK_SENTINEL_EVERY_S
         return has_moved
 
-    def _reserve_memory(self, parcels: _Numbered) -> int:
-        """Return how many of the first parcels may be pushed before Redis's memory is measured again."""
+    def _reserve_memory(self, encoded_runs: _Numbered) -> int:
+        """Return how many of the first runs may be pushed before Redis's memory is measured again."""
         is_current = time.monotonic() < self._measure_at_s
         if is_current and not self._memory.limit_bytes:
-            return len(parcels)
-        totals = list(accumulate(stored_bytes(parcel.size_bytes) for _, parcel in parcels))
+            return len(encoded_runs)
+        totals = list(accumulate(stored_bytes(encoded.size_bytes) for _, encoded in encoded_runs))
         if not is_current or totals[0] > self._allowance_bytes:
             self._measure(totals[0])
         if fitting := bisect_right(totals, self._allowance_bytes):
@@ -109,25 +109,25 @@ class RedisLink(Link):
         self._allowance_bytes = self._memory.allowance_bytes(first_bytes)
         self._measure_at_s = time.monotonic() + _MEASUREMENT_LASTS_S
 
-    def _top_up(self, parcels: _Numbered, targets_of: TargetsOf) -> dict[int, str]:
+    def _top_up(self, encoded_runs: _Numbered, targets_of: TargetsOf) -> dict[int, str]:
         """Push only to lists that are short, so that a queue whose workers are slow holds up no other."""
         lengths: dict[bytes, int] = {}
         full: set[bytes] = set()
         chosen, unsent, added_bytes = [], dict[int, str](), 0
-        for index, parcel in parcels:
-            cost_bytes = stored_bytes(parcel.size_bytes)
-            targets = [one for each in parcel.messages for one in targets_of(each.address, each.priority)]
+        for index, encoded in encoded_runs:
+            cost_bytes = stored_bytes(encoded.size_bytes)
+            targets = [one for each in encoded.messages for one in targets_of(each.address, each.priority)]
             keys = [target.key for target in targets if not target.is_topic]
             lengths |= {key: self._length(key) for key in keys if key not in lengths}
             if keys and not self._memory.can_ever_hold(cost_bytes):
                 cause = (
                     f"it would take more than half of Redis's maxmemory ({self._memory.limit_bytes:,} bytes)."
                 )
-                unsent[index] = refusal(parcel.messages[0].address, cause)
+                unsent[index] = refusal(encoded.messages[0].address, cause)
             elif full.isdisjoint(keys) and all(
                 self._memory.may_top_up(lengths[key], cost_bytes, added_bytes) for key in keys
             ):
-                chosen.append((index, parcel))
+                chosen.append((index, encoded))
                 added_bytes += cost_bytes
                 for key in keys:
                     lengths[key] += 1
@@ -145,13 +145,13 @@ class RedisLink(Link):
             except RefusedError:
                 return 0  # The push will be refused in the same way.
 
-    def _push(self, parcels: _Numbered, targets_of: TargetsOf) -> dict[int, str]:
-        """Write all batches, then read all replies, and return the reason for each parcel that failed."""
+    def _push(self, encoded_runs: _Numbered, targets_of: TargetsOf) -> dict[int, str]:
+        """Write all batches, then read all replies, and return the reason for each run that failed."""
         awaited: list[tuple[Target | None, _Numbered]] = []
         unsent: dict[int, str] = {}
         with redis_channel.borrowed_connection(self._channel) as wire:
-            for batch in _batches(parcels):
-                envelopes = [envelope for _, parcel in batch for envelope in parcel.encoded]
+            for batch in _batches(encoded_runs):
+                envelopes = [envelope for _, encoded in batch for envelope in encoded.payloads]
                 awaited += [(one, batch) for one in self._writer.write(wire, envelopes, targets_of, now_us())]
             for target, batch in awaited:
                 try:
@@ -159,8 +159,8 @@ class RedisLink(Link):
                 except (RefusedError, OutOfMemoryError) as error:
                     unsent |= {
                         index: refusal(message.address, error) if isinstance(error, RefusedError) else _FULL
-                        for index, parcel in batch
-                        for message in parcel.messages
+                        for index, encoded in batch
+                        for message in encoded.messages
                         if message.is_task and target in targets_of(message.address, message.priority)
                     }
         return unsent
@@ -221,12 +221,12 @@ class RedisLink(Link):
         _refusing(entity.declare, channel=self._channel)
 
 
-def _batches(parcels: _Numbered) -> Iterator[_Numbered]:
+def _batches(encoded_runs: _Numbered) -> Iterator[_Numbered]:
     start = size_bytes = 0
-    for end, (_, parcel) in enumerate(parcels, 1):
-        size_bytes += parcel.size_bytes
-        if size_bytes >= _BATCH_BYTES or end == len(parcels):
-            yield parcels[start:end]
+    for end, (_, encoded) in enumerate(encoded_runs, 1):
+        size_bytes += encoded.size_bytes
+        if size_bytes >= _BATCH_BYTES or end == len(encoded_runs):
+            yield encoded_runs[start:end]
             start, size_bytes = end, 0
 
 

@@ -40,7 +40,7 @@ _STEPS = {"skip": 0, "next": 1, "previous": -1}
 
 @dataclass(frozen=True)
 class Excluding(Calendar):
-    """`inner` without the times that `names` exclude, with days judged in `zone`."""
+    """The calendar `inner` without the times that `names` exclude. Days are those of `zone`."""
 
     inner: Calendar
     names: tuple[str, ...]

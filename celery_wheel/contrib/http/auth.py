@@ -25,6 +25,8 @@ _RENEW_EARLY_S = 30
 
 @dataclass(repr=False)
 class _Grant:
+    """An OAuth2 token, with the secret that it was fetched by and the time to renew it."""
+
     lock: threading.Lock = field(default_factory=threading.Lock)
     client_secret: str = ""
     token: str = ""

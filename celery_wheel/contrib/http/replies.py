@@ -18,7 +18,10 @@ _EXCERPT_CHARS = 300
 
 @dataclass(frozen=True, repr=False)
 class Reply:
-    """Not yet redacted. Header names are in lower case. `fault` says why the body could not be read."""
+    """What a service answered, not yet redacted.
+
+    Header names are in lower case. `fault` says why the body could not be read.
+    """
 
     status: int
     headers: dict[str, str]
@@ -28,6 +31,7 @@ class Reply:
 
 
 def result_of(reply: Reply, secrets: Secrets) -> dict[str, Any]:
+    """Turn a reply into the task's result, with no secret in it."""
     if reply.fault:
         raise HttpError(f"the service answered {reply.status}, but its body {reply.fault}.")
     headers = {name: secrets.redact(reply.headers[name]) for name in _KEPT_HEADERS if name in reply.headers}
@@ -47,7 +51,7 @@ def refusal(who: str, reply: Reply, said: object) -> HttpError:
 
 
 def body_of(reply: Reply, secrets: Secrets) -> Any:
-    """Parsed JSON, or else text, or None for a body that is empty or binary."""
+    """Return a body as parsed JSON, or else as text, or None if it is empty or binary."""
     kind = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
     errors = "replace" if kind.startswith("text/") or kind.endswith("json") else "strict"
     try:

@@ -9,6 +9,7 @@ from celery_wheel.settings.connections import Connection
 
 
 def is_transient(status: int) -> bool:
+    """Whether a later attempt may get another status than this one."""
     return status == 429 or status >= 500
 
 

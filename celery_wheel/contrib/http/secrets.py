@@ -20,7 +20,7 @@ class Secrets:
         self._pattern: re.Pattern[str] | None = None
 
     def read(self, secret: Secret) -> str:
-        """Read it afresh, so that a rotated file takes effect at the next call."""
+        """Read a secret afresh, so that a rotated file takes effect at the next call."""
         if secret.file:
             place = f"the secret file {secret.file}"
             try:

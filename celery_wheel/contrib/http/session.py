@@ -50,7 +50,7 @@ class Deadline:
         return left_s
 
     def watch(self, event: str, details: dict[str, Any]) -> None:
-        """httpcore's `trace` extension."""
+        """Take note of each socket that is opened. This is httpcore's `trace` extension."""
         if event.endswith(".connect_tcp.complete"):
             # A duplicate, because starting TLS takes the descriptor away from the original.
             self._sockets.append(details["return_value"].get_extra_info("socket").dup())
@@ -109,7 +109,7 @@ class Session:
 
 @contextmanager
 def open_session(connection: Connection) -> Iterator[Session]:
-    """Sockets and cookies end with the attempt, so threads and forked children share none."""
+    """Open the session of one attempt. Its sockets and cookies end with it, so threads and forks share none."""
     with ExitStack() as stack:
         stack.callback(_calling.reset, _calling.set(True))
         client = httpx.Client(verify=_trust(connection), headers={"accept-encoding": "gzip"})

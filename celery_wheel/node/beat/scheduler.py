@@ -39,7 +39,10 @@ class StartupError(SystemExit, ConfigError):
 
 
 class WheelScheduler(Scheduler):  # type: ignore[misc]
-    """The beat class. A node's threads do its work from the first `tick` on, and a `lazy` instance opens nothing."""
+    """The class that `celery beat` runs.
+
+    A node's threads do its work from the first `tick` on, and a `lazy` instance opens nothing.
+    """
 
     # Whether the first `tick` may set the process's collector, allocator and switch interval.
     tunes_process = True

@@ -155,9 +155,9 @@ class MessageBuilder:
         return True
 
     def _retime(self, firing: Firing) -> None:
-        if firing.packed is not None and firing.timing is not None and firing.parcel.messages:
-            message = self._timed(firing, firing.parcel.messages[0], firing.timing)
-            firing.packed = firing.packed._replace(parcel=self._publisher.prepare([message]))
+        if firing.packed is not None and firing.timing is not None and firing.encoded.messages:
+            message = self._timed(firing, firing.encoded.messages[0], firing.timing)
+            firing.packed = firing.packed._replace(encoded=self._publisher.prepare([message]))
         else:
             firing.timing = None
 

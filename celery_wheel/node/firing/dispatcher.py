@@ -167,4 +167,4 @@ class Dispatcher(Service):
             self._answered_us = local_us
         if local_us - self._warmed_us >= _WARM_EVERY_US and (built := [one for one in coming if one.packed]):
             self._warmed_us = local_us
-            self._publisher.warm([firing.parcel for firing in built[:_MOST_AT_ONCE]])
+            self._publisher.warm([firing.encoded for firing in built[:_MOST_AT_ONCE]])

@@ -55,9 +55,9 @@ class Firing:
     timing: Timing | None = None
 
     @property
-    def parcel(self) -> EncodedMessages:
+    def encoded(self) -> EncodedMessages:
         assert self.packed is not None
-        return self.packed.parcel
+        return self.packed.encoded
 
 
 def entry_of(firing: Firing) -> str:

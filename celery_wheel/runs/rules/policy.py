@@ -64,7 +64,7 @@ class RunPolicy(Model):
 
 
 class RunKeywords(TypedDict, total=False):
-    """The fields of `RunPolicy` as a caller gives them, for type checkers. None stands for the default."""
+    """The policy keywords that any run takes: the fields of `RunPolicy`. None stands for the default."""
 
     priority: Priority | None
     retries: int | None

@@ -17,7 +17,7 @@ class PackedRun(NamedTuple):
     """A run and its encoded messages. `task_id` and `queue` are those of its first task, if it has one."""
 
     run: RunRecord
-    parcel: EncodedMessages
+    encoded: EncodedMessages
     task_id: str | None
     queue: str | None
     # It is one task message with the run's ticket, so a worker will claim the run and report its end.

@@ -7,20 +7,20 @@ from typing import Generic, Protocol, TypeVar
 from celery_wheel.broker.links.link import EncodedMessages, Postponed
 
 
-class HasParcel(Protocol):
+class HasMessages(Protocol):
     """A `PackedRun`, or a caller's own record around one."""
 
     @property
-    def parcel(self) -> EncodedMessages: ...
+    def encoded(self) -> EncodedMessages: ...
 
 
-class ParcelSender(Protocol):
+class MessageSender(Protocol):
     """A `Publisher`, or the timeline's stand-in for one."""
 
-    def send(self, parcels: Sequence[EncodedMessages]) -> dict[int, str]: ...
+    def send(self, encoded_runs: Sequence[EncodedMessages]) -> dict[int, str]: ...
 
 
-T = TypeVar("T", bound=HasParcel)
+T = TypeVar("T", bound=HasMessages)
 
 
 @dataclass
@@ -34,9 +34,9 @@ class Published(Generic[T]):
     postponed: list[T]
 
 
-def publish(publisher: ParcelSender, some: Sequence[T]) -> Published[T]:
+def publish(publisher: MessageSender, some: Sequence[T]) -> Published[T]:
     """Publish in order, and wait until the broker has them. After `BrokerError` any of them may have arrived."""
-    refusals = publisher.send([one.parcel for one in some])
+    refusals = publisher.send([one.encoded for one in some])
     reasons = [(some[index], reason) for index, reason in sorted(refusals.items())]
     return Published(
         [one for index, one in enumerate(some) if index not in refusals] if refusals else list(some),

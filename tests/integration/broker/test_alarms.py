@@ -45,11 +45,11 @@ def test_a_burst_waits_out_an_alarm_on_one_connection_and_nothing_repeats(
         app = make_app(url)
     publisher = publisher_for(app, timeout_s=2)
     # More than the sockets' buffers hold, so that a write is left half done.
-    parcels = [publisher.prepare(record(app, number, "x" * 50_000)) for number in range(400)]
-    assert publisher.send(parcels[:1]) == {}
+    encoded_runs = [publisher.prepare(record(app, number, "x" * 50_000)) for number in range(400)]
+    assert publisher.send(encoded_runs[:1]) == {}
     with ThreadPoolExecutor() as threads:
         with server.memory_alarm():
-            sending = threads.submit(publisher.send, parcels[1:])
+            sending = threads.submit(publisher.send, encoded_runs[1:])
             assert "alarm" in wait_for(lambda: publisher.blocked_reason)
             assert not wait([sending], timeout=7).done
             assert publisher.since_blocked_s == 0
@@ -63,8 +63,8 @@ def test_a_thread_with_other_work_gives_up_once_and_writes_no_more(server, app, 
     publisher = publisher_for(app, timeout_s=2, waits_out_alarms=False)
     first, second = ([publisher.prepare(record(app, number))] for number in (1, 2))
     with server.memory_alarm():
-        for parcels in (first, second, second):
-            assert isinstance(publisher.send(parcels)[0], Postponed)
+        for encoded_runs in (first, second, second):
+            assert isinstance(publisher.send(encoded_runs)[0], Postponed)
             publisher.ping()
     wait_for(lambda: publisher.send(second) == {})
     assert sorted(message.args[0] for message in drain(app.conf.broker_url)) == [1, 2]

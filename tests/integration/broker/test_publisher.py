@@ -17,7 +17,7 @@ from tests.support.recording import make_app, record
 TOPIC = Exchange("media", "topic")
 
 
-def parcels(publisher, app, numbers, **options):
+def encode(publisher, app, numbers, **options):
     return [publisher.prepare(record(app, number, **options)) for number in numbers]
 
 
@@ -39,14 +39,14 @@ def test_a_burst_arrives_whole_and_in_order(broker_url, publisher_for):
 def test_a_large_body_arrives(broker_url, publisher_for):
     app = make_app(broker_url)
     publisher = publisher_for(app)
-    assert publisher.send(parcels(publisher, app, [1, "é" * 500_000, 2])) == {}
+    assert publisher.send(encode(publisher, app, [1, "é" * 500_000, 2])) == {}
     assert numbers_in(broker_url) == [1, "é" * 500_000, 2]
 
 
 def test_the_time_to_live_counts_from_sending(broker_url, publisher_for, monkeypatch):
     app = make_app(broker_url)
     publisher = publisher_for(app)
-    prepared = parcels(publisher, app, [1], expires=7200)
+    prepared = encode(publisher, app, [1], expires=7200)
     later_ns = time.time_ns() + 3600 * 10**9
     with monkeypatch.context() as patch:
         patch.setattr(time, "time_ns", lambda: later_ns)
@@ -55,7 +55,7 @@ def test_the_time_to_live_counts_from_sending(broker_url, publisher_for, monkeyp
     assert 3_500_000 < int(message.properties["expiration"]) <= 3_600_001
 
 
-def test_an_unroutable_parcel_is_refused_alone(broker_url, publisher_for):
+def test_an_unroutable_message_is_refused_alone(broker_url, publisher_for):
     app = make_app(broker_url, task_queues=[Queue("celery", TOPIC, "video.*")], task_send_sent_event=True)
     publisher = publisher_for(app)
     keys = ["video.a", "audio.a", "video.b", "audio.a"]
@@ -71,7 +71,7 @@ def test_a_broadcast_reaches_every_listener(broker_url, publisher_for, watch):
     publisher = publisher_for(app)
 
     def heard_by_all():
-        assert publisher.send(parcels(publisher, app, [7])) == {}
+        assert publisher.send(encode(publisher, app, [7])) == {}
         return all(watcher.messages for watcher in watchers)
 
     # On Redis a watcher subscribes a moment after it has started.
@@ -103,7 +103,7 @@ def test_a_delivery_is_relayed_unchanged(broker_url, publisher_for, options, pro
 def test_a_delivery_returns_only_to_the_queue_that_it_came_from(broker_url, publisher_for):
     app = make_app(broker_url, task_queues=[Queue("celery", TOPIC, "video.*"), Queue("audit", TOPIC, "#")])
     publisher = publisher_for(app)
-    publisher.warm(parcels(publisher, app, [0], queue="audit"))
+    publisher.warm(encode(publisher, app, [0], queue="audit"))
     app.send_task("echo", [1], routing_key="video.a")
     (delivery,) = wait_for(lambda: drain(broker_url))
     with pytest.raises(InvalidError, match="exactly one"):
@@ -114,11 +114,11 @@ def test_a_delivery_returns_only_to_the_queue_that_it_came_from(broker_url, publ
 
 
 @pytest.mark.parametrize("fault", ["cut", "freeze"])
-def test_a_failed_broker_raises_and_the_same_parcels_go_later(broker_url, publisher_for, proxy, fault):
+def test_a_failed_broker_raises_and_the_same_messages_go_later(broker_url, publisher_for, proxy, fault):
     link = proxy(broker_url)
     app = make_app(link.url, broker_connection_timeout=0.4)
     publisher = publisher_for(app, timeout_s=0.4)
-    prepared = parcels(publisher, app, [1, 2])
+    prepared = encode(publisher, app, [1, 2])
     # A healthy broker on a busy machine can take longer than that.
     wait_for(lambda: publisher.warm(prepared) is None, ignore=BrokerError)
     getattr(link, fault)()
@@ -139,14 +139,14 @@ def test_a_connection_dropped_while_idle_costs_no_error(broker_url, publisher_fo
     publisher.ping()
     link.cut()
     link.heal()
-    assert publisher.send(parcels(publisher, app, [1])) == {}
+    assert publisher.send(encode(publisher, app, [1])) == {}
     assert numbers_in(broker_url) == [1]
 
 
 def test_the_next_failover_url_is_tried(broker_url, publisher_for):
     app = make_app(f"{broker_url.partition(':')[0]}://127.0.0.1:{free_port()};{broker_url}")
     publisher = publisher_for(app)
-    assert publisher.send(parcels(publisher, app, [1])) == {}
+    assert publisher.send(encode(publisher, app, [1])) == {}
     assert numbers_in(broker_url) == [1]
 
 
@@ -172,7 +172,7 @@ def test_other_transports_get_what_celery_would_send(url, publisher_for, tmp_pat
     publisher = publisher_for(app)
     publisher.ping()
     app.tasks["echo"].apply_async((1,), task_id="a", priority=3)
-    assert publisher.send(parcels(publisher, app, [1], task_id="a", priority=3)) == {}
+    assert publisher.send(encode(publisher, app, [1], task_id="a", priority=3)) == {}
     theirs, ours = drain(url, queue, **options)
     assert ours.args == theirs.args
     assert ours.headers == theirs.headers
@@ -192,7 +192,7 @@ def test_another_transport_that_fails_midway_is_not_sent_the_first_messages_agai
     # With this option Redis is served as any other transport is.
     app = make_app(server.url, broker_transport_options={"body_encoding": None})
     publisher = publisher_for(app)
-    first, second, third = parcels(publisher, app, [1, 2, 3])
+    first, second, third = encode(publisher, app, [1, 2, 3])
 
     class Fatal(list):
         def __iter__(self):

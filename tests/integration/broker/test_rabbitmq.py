@@ -149,11 +149,11 @@ def test_a_plain_producer_with_priorities_can_declare_a_pools_queue(
 def test_a_deleted_queue_or_exchange_is_declared_again(rabbitmq_url, publisher_for, channel):
     app = make_app(rabbitmq_url, task_queues=[Queue("celery", Exchange("media", "topic"), "a")])
     publisher = publisher_for(app)
-    parcels = [publisher.prepare(record(app, n)) for n in range(3)]
-    publisher.warm(parcels)
+    encoded_runs = [publisher.prepare(record(app, n)) for n in range(3)]
+    publisher.warm(encoded_runs)
     for delete in (lambda: channel.queue_delete("celery"), lambda: channel.exchange_delete("media")):
         delete()
-        assert publisher.send(parcels) == {}
+        assert publisher.send(encoded_runs) == {}
         assert [message.args[0] for message in drain(rabbitmq_url)] == [0, 1, 2]
 
 
@@ -195,8 +195,8 @@ def test_queues_are_declared_again_after_an_empty_restart(publisher_for, closing
     server = closing(RabbitMQ({"max_message_size": 200_000}))
     app = make_app(server.url)
     publisher = publisher_for(app)
-    parcels = [publisher.prepare(record(app, argument)) for argument in (1, "x" * 300_000, 2)]
-    publisher.warm(parcels)
+    encoded_runs = [publisher.prepare(record(app, argument)) for argument in (1, "x" * 300_000, 2)]
+    publisher.warm(encoded_runs)
     server.restart(wipe=True)
-    assert list(publisher.send(parcels)) == [1]
+    assert list(publisher.send(encoded_runs)) == [1]
     assert [message.args[0] for message in drain(server.url)] == [1, 2]

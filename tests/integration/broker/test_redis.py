@@ -78,25 +78,25 @@ def test_events_are_published_where_kombu_publishes_them(redis_server, publisher
     assert json.loads(ours["data"])["headers"] == json.loads(theirs["data"])["headers"]
 
 
-def test_a_parcel_sent_twice_has_two_delivery_tags(redis_url, publisher_for):
+def test_a_message_sent_twice_has_two_delivery_tags(redis_url, publisher_for):
     app = make_app(redis_url)
     publisher = publisher_for(app)
-    parcel = publisher.prepare(record(app))
-    publisher.send([parcel, parcel])
+    encoded = publisher.prepare(record(app))
+    publisher.send([encoded, encoded])
     publisher.close()
-    publisher.send([parcel])
+    publisher.send([encoded])
     assert len({UUID(message.raw.delivery_tag) for message in drain(redis_url)}) == 3
 
 
 @pytest.mark.parametrize("declared", [False, True])
-def test_a_key_of_the_wrong_type_refuses_only_its_own_parcels(redis_server, publisher_for, declared):
+def test_a_key_of_the_wrong_type_refuses_only_its_own_messages(redis_server, publisher_for, declared):
     app = make_app(redis_server.url)
     publisher = publisher_for(app)
-    parcels = [publisher.prepare(record(app, queue=queue)) for queue in ("celery", "taken", "celery")]
+    encoded_runs = [publisher.prepare(record(app, queue=queue)) for queue in ("celery", "taken", "celery")]
     if declared:
-        publisher.warm(parcels)
+        publisher.warm(encoded_runs)
     redis_server.client().set("taken", "text")
-    refused = publisher.send(parcels)
+    refused = publisher.send(encoded_runs)
     assert list(refused) == [1]
     assert "WRONGTYPE" in refused[1]
     assert len(drain(redis_server.url)) == 2
@@ -105,10 +105,10 @@ def test_a_key_of_the_wrong_type_refuses_only_its_own_parcels(redis_server, publ
 def test_bindings_are_made_again_after_an_empty_restart(redis_server, publisher_for):
     app = make_app(redis_server.url, task_queues=[Queue("celery", TOPIC, "a")])
     publisher = publisher_for(app)
-    parcels = [publisher.prepare(record(app))]
-    publisher.send(parcels)
+    encoded_runs = [publisher.prepare(record(app))]
+    publisher.send(encoded_runs)
     redis_server.restart(wipe=True)
-    assert publisher.send(parcels) == {}
+    assert publisher.send(encoded_runs) == {}
     assert len(drain(redis_server.url)) == 1
 
 

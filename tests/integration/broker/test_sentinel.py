@@ -26,11 +26,11 @@ def test_a_silent_sentinel_is_passed_over_and_none_is_needed_once_connected(
     first.freeze()
     app = app_of(first, second)
     publisher = publisher_for(app, timeout_s=2)
-    parcels = [publisher.prepare(record(app))]
-    assert wait_for(lambda: publisher.send(parcels) == {}, ignore=BrokerError)
+    encoded_runs = [publisher.prepare(record(app))]
+    assert wait_for(lambda: publisher.send(encoded_runs) == {}, ignore=BrokerError)
     for sentinel in (first, second):
         sentinel.kill()
-    assert publisher.send(parcels) == {}
+    assert publisher.send(encoded_runs) == {}
     assert len(drain(redis_server.url)) == 2
 
 

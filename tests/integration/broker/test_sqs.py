@@ -34,12 +34,12 @@ def app_of(url, queue, settings=(), **options):
     return make_app(url, task_default_queue=queue, broker_transport_options=options, **dict(settings))
 
 
-def send_all(publisher, parcels):
+def send_all(publisher, encoded_runs):
     """Offers what was postponed again, as a node does, and returns the refusals."""
-    waiting, refused = dict(enumerate(parcels)), {}
+    waiting, refused = dict(enumerate(encoded_runs)), {}
     while waiting:
         unsent = {list(waiting)[place]: why for place, why in publisher.send(list(waiting.values())).items()}
-        waiting = {index: parcels[index] for index, why in unsent.items() if isinstance(why, Postponed)}
+        waiting = {index: encoded_runs[index] for index, why in unsent.items() if isinstance(why, Postponed)}
         refused |= {index: why for index, why in unsent.items() if index not in waiting}
     return refused
 
@@ -75,17 +75,17 @@ def test_a_refused_message_affects_only_itself(sqs, queue, publisher_for, paddin
     assert [envelope["headers"]["id"] for envelope in sqs.take(queue)] == ["a", "b"]
 
 
-def test_an_outage_is_the_brokers_fault_and_the_same_parcels_go_later(sqs, queue, publisher_for, proxy):
+def test_an_outage_is_the_brokers_fault_and_the_same_messages_go_later(sqs, queue, publisher_for, proxy):
     link = proxy(sqs.url)
     app = app_of(link.url, queue)
     publisher = publisher_for(app)
-    parcels = [publisher.prepare(record(app))] * 2
-    publisher.warm(parcels)
+    encoded_runs = [publisher.prepare(record(app))] * 2
+    publisher.warm(encoded_runs)
     link.cut()
     with pytest.raises(BrokerError, match=str(link.port)):
-        publisher.send(parcels)
+        publisher.send(encoded_runs)
     link.heal()
-    assert send_all(publisher, parcels) == {}
+    assert send_all(publisher, encoded_runs) == {}
     assert len(sqs.take(queue)) == 2
 
 
