@@ -169,7 +169,8 @@ class Workflows:
 
         def resume(advance: Advancer, flow: Flow) -> None:
             is_stopped = flow.state in ("failed", "cancelled")
-            if not is_stopped and not any(one.failed or one.cancelled for one in flow.tallies.values()):
+            counted = (one for one in flow.tallies.values() if not one.is_withdrawn)
+            if not is_stopped and not any(one.failed or one.cancelled for one in counted):
                 raise ConflictError(
                     f"No step of workflow run {id} has failed, so there is nothing to resume."
                 )

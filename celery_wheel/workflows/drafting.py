@@ -30,9 +30,10 @@ from celery_wheel.workflows.rules.nesting import check_nesting
 
 _KEYWORDS = frozenset(StepKeywords.__annotations__)
 _OF_EVERY_STEP = frozenset(("needs", "when", "description"))
+_OF_RUNS = frozenset(("wait", "priority", "retries", "backoff", "start_within", "finish_within"))
 _KEYWORDS_OF = {
     "task": _KEYWORDS - {"workflow", "wait_for", "at_most"},
-    "workflow": _OF_EVERY_STEP | {"workflow", "kwargs", "map", "wait", "priority", "retries", "backoff"},
+    "workflow": _OF_EVERY_STEP | _OF_RUNS | {"workflow", "kwargs", "map"},
     "wait_for": _OF_EVERY_STEP | {"wait_for", "at_most"},
 }
 _OWN_OPTIONS = {"countdown": "Use wait.", "eta": "Use wait.", "task_id": "Each run has an id of its own."}

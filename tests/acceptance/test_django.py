@@ -53,6 +53,16 @@ def test_the_wheel_commits_and_rolls_back_with_atomic(project, database_url):
                 wheel.context.store.databases[0].execute(lambda sql: sql.exec_driver_sql("SELECT no_such"))
         assert committed() == 1
 
+        wheel.workflows.put("review", {"approval": {"wait_for": "approved"}})
+        id = wheel.workflows.start("review").id
+        for rolls_back in (True, False):
+            with suppress(KeyError), transaction.atomic():
+                assert wheel.workflows.signal(id, "approved", "100%")
+                assert not wheel.workflows.signal(id, "approved")
+                if rolls_back:
+                    raise KeyError
+            assert wheel.workflows.get_run(id).state == ("running" if rolls_back else "succeeded")
+
         # A retry raises, which rolls back the block around it. So it goes by way of the broker.
         @app.task(name="again", bind=True)
         def again(self):

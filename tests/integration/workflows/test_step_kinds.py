@@ -188,6 +188,8 @@ def test_a_handler_that_failed_waits_for_how_its_needs_end_after_a_resume(shop):
     assert shop.wheel.runs.replay_all() == 1
     assert shop.advance() == "succeeded: succeeded succeeded skipped succeeded"
     assert shop.wheel.runs.replay_all() == 0
+    with pytest.raises(ConflictError, match="nothing to resume"):
+        shop.flows.resume(shop.id)
     assert (shop.started, shop.got["tidy"]) == (["second", "tidy"], ({}, {"first": 1, "second": 2}))
 
 
@@ -323,6 +325,31 @@ def test_five_levels_run_and_a_sixth_is_refused_wherever_it_is_added(shop):
     for name, child in (("top", "flow"), ("0", "leaf")):
         with pytest.raises(InvalidError, match="more than 5 levels"):
             shop.flows.put(name, {"a": {"workflow": child}})
+
+
+def test_workflows_in_code_can_nest_and_one_that_contains_itself_is_refused(shop):
+    shop.wheel.workflow("outer", {"a": {"workflow": "inner"}})
+    shop.wheel.workflow("inner", {"a": work(value=7)})
+    shop.id = shop.flows.start("outer").id
+    assert shop.advance() == "succeeded: succeeded"
+    shop.wheel.workflow("egg", {"a": {"workflow": "hen"}})
+    shop.wheel.workflow("hen", {"a": {"workflow": "egg"}})
+    with pytest.raises(InvalidError, match="contains itself: 'hen' runs 'egg' runs 'hen'"):
+        shop.flows.start("egg")
+
+
+def test_inner_runs_elements_and_signals_are_in_the_group_and_are_erased_with_it(shop):
+    tidy = {"task": "tidy", "needs": "each", "when": "always"}
+    each = {"task": "shout", "map": "approval", "wait": "1h"}
+    shop.flows.put("inner", {"approval": {"wait_for": "approved"}, "each": each, "tidy": tidy})
+    shop.flows.put("flow", {"inner": {"workflow": "inner"}})
+    shop.id = shop.flows.start("flow", group="tenant:7").id
+    shop.advance()
+    shop.flows.signal(shop.run.steps["inner"].run_id, "approved", ["a", "b"])
+    assert [run.group for run in (*shop.flows.list_runs(), *shop.wheel.runs.list())] == ["tenant:7"] * 7
+    shop.wheel.groups.delete("tenant:7")
+    shop.timeline.advance("2h", run=True)
+    assert (shop.flows.list_runs(), shop.wheel.runs.list(), shop.started) == ([], [], [])
 
 
 def test_a_definition_reads_back_as_put_takes_it(shop):
