@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from celery_wheel.base.errors import BrokerError, ConflictError, InvalidError, StoreError, suggest
+from celery_wheel.base.errors import ConflictError, InvalidError, StoreError, suggest
 from celery_wheel.base.text import check_name
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.context import Context
@@ -48,7 +48,7 @@ class Signaller:
         self._rests_until_s = 0.0
 
     def signal(self, database: Database, id: str, event: str, data: Any, given: Any) -> bool:
-        """Returns whether it is the first signal for this event. `given` is the caller's connection, or None."""
+        """Give a signal, and return whether it is the event's first. `given` is the caller's connection, or None."""
         store = partial(
             _store, id, check_name(event, "event"), to_json([data], "data")[1:-1], database.now_us()
         )
@@ -65,7 +65,7 @@ class Signaller:
         self, database: Database, id: str, store: Callable[[Transaction], bool] | None = None
     ) -> bool:
         """Deliver a signal in a transaction of our own, which first calls `store`. Returns whether it was new."""
-        outbox = Outbox(self._can_send if self._context.has_broker and not database.joins_caller else _never)
+        outbox = Outbox(partial(self._can_send, database))
 
         def deliver(connection: Connection) -> list[Ended]:
             outbox.runs.clear()
@@ -86,8 +86,11 @@ class Signaller:
         except StoreError as error:
             logger.warning("A node will deliver this signal. %s", error)
 
-    def _can_send(self, task: str) -> bool:
-        return task in self._context.app.tasks and time.monotonic() >= self._rests_until_s
+    def _can_send(self, database: Database, task: str) -> bool:
+        app = self._context.app
+        # A test may have no broker, never commit, or run a task in place of building its message.
+        is_test = not self._context.has_broker or database.joins_caller or app.conf.task_always_eager
+        return not is_test and task in app.tasks and time.monotonic() >= self._rests_until_s
 
     def _try_to_send(self, database: Database, steps: Sequence[RunRecord]) -> None:
         try:
@@ -96,7 +99,7 @@ class Signaller:
                 database.execute(
                     partial(record_sent, database=database, sent=sent, sent_us=database.clock.now_us())
                 )
-        except (BrokerError, StoreError) as error:
+        except Exception as error:  # The signal is committed, so its caller must not see it fail.
             self._rests_until_s = time.monotonic() + _BROKER_REST_S
             logger.warning("A node will send the steps that follow this signal. %s", error)
 
@@ -106,10 +109,6 @@ class Signaller:
                 self._context.app, timeout_s=_BROKER_TIMEOUT_S, waits_out_alarms=False
             )
         return self._publishers[pid]
-
-
-def _never(_task: str) -> bool:
-    return False
 
 
 def _store(id: str, event: str, data: str, now_us: int, tx: Transaction) -> bool:

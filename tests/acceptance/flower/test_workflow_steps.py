@@ -20,7 +20,9 @@ def test_a_run_is_found_signalled_and_cancelled_through_rest(api, name, await_ru
     id, other = (api("POST", f"/workflows/{name}/start", {"key": key})["id"] for key in "ab")
     assert api("GET", f"/workflows/{name}/find", key="a")["id"] == id
     api("POST", f"/workflow-runs/{id}/signal", {"event": "other"}, status=400)
-    assert api("POST", f"/workflow-runs/{id}/signal", {"event": "approved", "data": [1, 2]}) == {"signalled": True}
+    assert api("POST", f"/workflow-runs/{id}/signal", {"event": "approved", "data": [1, 2]}) == {
+        "signalled": True
+    }
     assert await_run(id, "succeeded", "/workflow-runs")["steps"]["each"]["shards"] == 2
     assert api("GET", f"/workflow-runs/{id}/steps/inner/result") == {"result": {"note": []}}
     assert api("POST", f"/workflows/{name}/cancel", {"key": "b"})["state"] == "cancelled"

@@ -19,7 +19,7 @@ from celery_wheel.store import schema
 from celery_wheel.workflows.rules.calls import signal_id
 from celery_wheel.workflows.sql import lifecycle, workflow_runs
 from celery_wheel.workflows.sql.advancing import Outbox
-from tests.support import fleet
+from tests.support import fleet, free_port
 
 TASK = {"task": "shop.report"}
 DIAMOND = {
@@ -286,6 +286,19 @@ def test_an_uncommitted_signal_holds_up_no_worker_and_no_node(make_wheel, reques
     stage.fall_due(signal_id(stage.id, "approved"), 0)
     stage.flows.resume(stage.id)
     assert stage.states == "running: succeeded succeeded waiting"
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_signal_leaves_to_a_node_what_it_cannot_publish(wheel, is_eager):
+    wheel.app.conf.update(broker_url=f"redis://127.0.0.1:{free_port()}", task_always_eager=is_eager)
+    stage, states = Stage(wheel), []
+    for _ in range(2):
+        start_approval(stage)
+        stage.end("first")
+        assert stage.flows.signal(stage.id, "approved", [1])
+        states.append(stage.run_of("each").state)
+    # After one failure the broker is left alone for a while.
+    assert states == ["waiting" if is_eager else "sending", "waiting"]
 
 
 def test_commands_find_signal_and_cancel_by_key(wheel, command):
