@@ -8,6 +8,7 @@ from celery import Celery
 
 from celery_wheel import ConflictError, NotFoundError, Wheel, every
 from tests.support import wait_for
+from tests.support.variants import usually_on_database
 
 PULSE = """
     app.conf.beat_schedule = {"pulse": {"task": "proj.tick", "schedule": 0.1, "args": ["pulse"]}}
@@ -45,6 +46,7 @@ def let_pass(watcher, seconds, *others):
         wait_for(lambda args=args: any(message.due_at > until_s for message in sent(watcher, *args)))
 
 
+@usually_on_database("postgresql")
 def test_an_edit_a_pause_or_a_deletion_holds_while_the_schedule_fires(
     project, database_url, redis_url, watch, connect
 ):
@@ -90,7 +92,8 @@ def test_schedules_made_at_run_time_fire_by_their_policies(
     monkeypatch.setattr("celery_wheel.base.clock.Clock.now_us", lambda _: round(now.timestamp() * 1e6))
 
     def put(name, period, **keywords):
-        return schedules.put(name, "proj.tick", period, args=[name], start_at=start, missed="all", **keywords)
+        keywords = {"start_at": start, "missed": "all", **keywords}
+        return schedules.put(name, "proj.tick", period, args=[name], **keywords)
 
     def offsets(name):
         return sorted(round(message.due_at - start.timestamp(), 3) for message in sent(watcher, name))
@@ -102,7 +105,7 @@ def test_schedules_made_at_run_time_fire_by_their_policies(
     jittered = put("jittered", "1m", jitter=0.5)
     put("by hand", "1h", paused=True)
     run = schedules.trigger("by hand")
-    put("backfilled", "1h")
+    put("backfilled", "1h", start_at=start - timedelta(hours=3))
     assert schedules.backfill("backfilled", start - timedelta(hours=3), start - timedelta(minutes=1)) == 3
     # By now the node has loaded the other nine.
     wait_for(lambda: time.time() > start.timestamp() - 0.5)

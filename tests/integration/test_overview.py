@@ -7,9 +7,9 @@ from celery import Celery
 from celery_wheel import Wheel
 from celery_wheel.cluster.rules.nodes import Sample
 from celery_wheel.cluster.sql import nodes
-from celery_wheel.flower import pages, rest
-from celery_wheel.monitor import overview
+from celery_wheel.flower.schedules import pages, rest
 from celery_wheel.monitor.metrics import Metrics
+from celery_wheel.monitor.rules.concerns import Backlog
 
 
 @pytest.fixture
@@ -37,10 +37,10 @@ def test_the_samples_of_all_nodes_are_summed_by_step(wheel):
 def test_only_what_is_overdue_is_backlog(wheel):
     now = datetime.now(timezone.utc)
     wheel.schedules.put("soon", "x", "30m", external=True)
-    assert wheel.overview.backlog() == overview.Backlog(0, 0, 0)
+    assert wheel.overview.backlog() == Backlog(0, 0, 0)
     for hours in (-1, 2):
         wheel.delay(wheel.app.signature("x"), at=now + timedelta(hours=hours))
-    assert wheel.overview.backlog() == overview.Backlog(0, 1, pytest.approx(3600, abs=120))
+    assert wheel.overview.backlog() == Backlog(0, 1, pytest.approx(3600, abs=120))
     assert (wheel.overview.count_due("1h"), wheel.overview.run_counts(["waiting"], "1m")["waiting"]) == (2, 1)
 
 

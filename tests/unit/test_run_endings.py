@@ -99,9 +99,9 @@ def test_a_retry_header_is_a_ticket_only_on_that_tasks_next_retry():
     ticket = ticket_of(headers, "a:b", 1)
     assert ticket == Ticket(ID, 5, "retry")
     assert ticket_of(headers, "a:b", 0) is ticket_of(headers, "other", 1) is None
-    assert ticket.admits("running", 4)
-    assert not ticket.admits("running", 5)
-    assert not ticket.admits("cancelled", 4)
+    assert ticket.overtakes(RUNNING._replace(attempt=4))
+    assert not ticket.overtakes(RUNNING._replace(attempt=5))
+    assert not ticket.overtakes(RUNNING._replace(attempt=4, state="cancelled"))
 
 
 @pytest.mark.parametrize("header", [None, 7, "", ID, f"{ID}:-1", f"{ID}:{'9' * 20}", "x:0"])

@@ -53,7 +53,9 @@ def refused(change):
 """
 BEFORE = """
 call_command("migrate", run_syncdb=True, verbosity=0)
-task("ran", interval=every(7200), last_run_at=timezone.now() - HOUR, total_run_count=5)
+# Where django-celery-beat is not aware of zones, it stamps a run in UTC and not in Django's local time.
+now = timezone.now().astimezone(datetime.timezone.utc).replace(tzinfo=timezone.now().tzinfo)
+task("ran", interval=every(7200), last_run_at=now - HOUR, total_run_count=5)
 task("in code", interval=every(7200), enabled=False)
 task("often", interval=every(1))
 task("bad", interval=every(7200), args="['single quotes']")
