@@ -10,6 +10,7 @@ from celery_wheel.broker.queues import asking, queue_depth
 from celery_wheel.runs.rules.tickets import Ticket
 from tests.support import RabbitMQ, drain, wait_for
 from tests.support.fleet import Fleet, claim
+from tests.support.variants import soaking, usually_on_broker
 
 SOURCE = """
     import ctypes
@@ -36,10 +37,6 @@ SOURCE = """
             pass
 """
 QUORUM = {"task_default_queue_type": "quorum", "broker_transport_options": {"confirm_publish": True}}
-
-
-def soaking(*cases):
-    return [pytest.param(case, marks=pytest.mark.soak) for case in cases]
 
 
 def depth(fleet):
@@ -168,6 +165,7 @@ def test_what_the_store_vetoes_and_what_it_lets_run_again(project, closing, post
     assert sorted(entry["number"] for entry in project.journal("batched")) == [0, 1, 2]
 
 
+@usually_on_broker("rabbitmq")
 def test_runs_that_were_claimed_ahead_are_released_behind_a_long_task_and_outlive_a_kill(
     project, closing, mariadb_url, broker_url
 ):

@@ -7,6 +7,7 @@ from itertools import pairwise
 import redis
 
 from tests.support import wait_for
+from tests.support.variants import usually_on_database
 
 ENTRIES = """
     app.conf.wheel_session_timeout = 60  # Every stop here is a clean one.
@@ -35,6 +36,7 @@ def more(watcher, count=24):
     return watcher.wait(len(watcher.messages) + count)
 
 
+@usually_on_database("mariadb")
 def test_nodes_that_start_together_share_the_work_and_hand_it_over(
     project, database_url, redis_url, zookeeper_hosts, watch
 ):
@@ -73,6 +75,7 @@ def test_without_zookeeper_a_second_node_stands_by_and_takes_over(project, maria
     assert_unbroken(more(watcher))
 
 
+@usually_on_database("postgresql")
 def test_a_burst_of_several_transactions_is_sent_whole_and_once(project, database_url, redis_url):
     project.write(broker_url=redis_url, wheel_url=database_url)
     project.python("""

@@ -14,6 +14,7 @@ from celery.utils.nodenames import worker_direct
 from tests.support import Redis, wait_for
 from tests.support.pool_site import SLOW, Site
 from tests.support.reaper import is_alive
+from tests.support.variants import usually_on_broker
 
 # Memory use that the test sets through a file, for each worker by its name.
 MEMORY_FROM_A_FILE = """
@@ -213,6 +214,7 @@ def test_a_worker_goes_on_after_the_broker_restarts(site, closing, project):
     assert site.started(2) == ["before", "after"]
 
 
+@usually_on_broker("redis")
 def test_an_overloaded_worker_leaves_work_to_others_but_not_undone(site, broker_url, project):
     pools = {"slow": {"tasks": ["slow.*"], "memory_threshold": 80}}
     # Neither setting may take the worker out of its pool, or hide the queue from it.

@@ -11,7 +11,7 @@ from tests.simulation.kernel import SECOND_US
 from tests.simulation.story import Story
 from tests.simulation.world import World
 
-QUICK_SEEDS = 8
+QUICK_SEEDS = 4
 SOAK_SEEDS = int(os.environ.get("WHEEL_TEST_SEEDS", 400))
 
 
@@ -53,7 +53,7 @@ def test_the_checks_catch_a_spoiled_build(tmp_path, monkeypatch, where, name, sp
     if where is committer:
         monkeypatch.setattr(committer, "MOST_LEAD_US", spoiled)
         monkeypatch.setattr(committer, "SECOND_US", spoiled)
-    assert any(one.startswith(finding) for seed in range(QUICK_SEEDS) for one in tell(tmp_path, seed)[1])
+    assert any(one.startswith(finding) for seed in range(8) for one in tell(tmp_path, seed)[1])
 
 
 @pytest.fixture(params=[True, False], ids=["zookeeper", "lease"])
