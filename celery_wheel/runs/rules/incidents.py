@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.ids import partition_of, run_id
-from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.instants import SECOND_US, is_held
 from celery_wheel.runs.rules.policy import read_run_policy
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import UNSTARTED
@@ -96,7 +96,7 @@ def expectations_of(run: RunRecord, now_us: int) -> list[Expectation]:
     with suppress(*CORRUPT_ROW_ERRORS):
         policy = read_run_policy(run.policy)
         from_us = run.due_us + round(policy.jitter * SECOND_US)
-        if run.state == "waiting" and run.next_check_us is not None:
+        if run.state == "waiting" and run.next_check_us is not None and not is_held(run.next_check_us):
             from_us = max(run.next_check_us, now_us)
         return [
             Expectation(run.id, keyword, run.partition, from_us + round(within_s * SECOND_US))
@@ -108,8 +108,11 @@ def expectations_of(run: RunRecord, now_us: int) -> list[Expectation]:
 
 def is_overdue(run: RunRecord, expected: Expectation) -> bool:
     """Whether a run has broken an expectation whose time has passed, even if it has caught up since."""
-    # A replaced delay may have dropped the keyword. Whoever replays a run knows that it is late.
-    if f'"{expected.keyword}"' not in run.policy or run.replayed_attempt is not None:
+    # A delay that was replaced may have dropped the keyword.
+    if f'"{expected.keyword}"' not in run.policy:
+        return False
+    # Whoever replays or holds a run knows that it is late.
+    if run.replayed_attempt is not None or is_held(run.next_check_us):
         return False
     # The first two will never run, and of the third nobody knows.
     if run.state in ("cancelled", "missed", "untracked"):

@@ -5,6 +5,10 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from celery_wheel import InvalidError, cron
+from celery_wheel.base.instants import HELD_US
+from celery_wheel.runs.rules.incidents import expectations_of
+from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.sql import firing
 from tests.support.checking import app_with, problems
 
 
@@ -41,6 +45,19 @@ def test_a_retry_has_started_but_has_not_finished(local):
     local.work(run, "failed")
     local.wait("5m")
     assert local.survey() == [(run.id, "finish_within")]
+
+
+def test_a_run_that_is_held_or_was_replayed_is_not_reported(local):
+    held, replayed = (local.delay(local.echo, finish_within=60) for _ in range(2))
+    local.in_store(firing.put_off, [held.id], HELD_US)
+    local.runs.replay(local.work(replayed, "failed").id)
+    local.wait("5m")
+    assert local.survey() == []
+
+
+def test_an_occurrence_counts_from_its_due_time_and_jitter_however_late_it_is_fired():
+    run = RunRecord("id", 0, 0, 0, due_us=10**6, policy='{"start_within":60.0,"jitter":5.0}')
+    assert [one.by_us for one in expectations_of(run, now_us=10**9)] == [66 * 10**6]
 
 
 def test_a_replaced_delay_goes_by_its_new_time_and_keywords(wheel):

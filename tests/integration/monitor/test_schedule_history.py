@@ -10,6 +10,7 @@ from celery_wheel import NotFoundError
 from celery_wheel.base.instants import to_datetime
 from celery_wheel.cli import wheel as command
 from celery_wheel.workflows.sql import lifecycle
+from tests.support.flower import PATIENT, Visitor
 
 
 def test_the_last_success_the_durations_and_a_few_runs_outlive_the_history(wheel):
@@ -64,3 +65,16 @@ def test_the_command_shows_it(local):
     assert "about 1m35s, and at most 1m35s" in show()
     assert run.id in show()
     assert json.loads(show("--json"))["history"] == local.schedules.history("weekly").to_json()
+
+
+def test_the_page_shows_a_run_that_was_pruned(local, sqlite_url, project, closing):
+    local.schedules.put("weekly", "echo", "1w")
+    run = local.work(local.schedules.trigger("weekly"), takes=95)
+    local.wait("2d")
+    local.prune()
+    project.write(PATIENT, broker_url="memory://", wheel_url=sqlite_url)
+    page = closing(Visitor(project.flower().url)).get("/wheel/schedules/weekly").text
+    assert "about 1m35s" in page
+    assert "<td>1m35s</td>" in page.partition("Earlier runs")[2]
+    # It has no page of its own to link to.
+    assert run.id not in page
