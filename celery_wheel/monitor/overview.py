@@ -69,7 +69,7 @@ class Outcome:
 
 
 class Overview:
-    """Reads counts, nodes and trends for dashboards. Each count stops at `MOST_COUNTED`."""
+    """Reads counts, nodes and trends for dashboards. Each count stops at 10,000."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

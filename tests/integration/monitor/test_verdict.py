@@ -138,3 +138,15 @@ def test_the_firings_that_an_outage_cost_are_counted_and_named():
         assert text == "60 firings missed in the last day: s00, s01, s02 and others."
         timeline.advance("25h")
         assert "missed_firings" not in [one.kind for one in wheel.overview.concerns()]
+
+
+@pytest.mark.parametrize(("can_stop", "shown"), [(True, "cancelled"), (False, "running")])
+def test_a_step_that_cannot_be_stopped_is_shown_running_until_it_ends(local, can_stop, shown):
+    local.show_a_worker(can_stop=can_stop)
+    local.workflows.put("w", {"a": "echo"})
+    flow = local.workflows.start("w")
+    local.start(run := local.workflows.step_runs(flow.id, "a")[0])
+    step = local.workflows.cancel(flow.id).steps["a"]
+    assert (step.state, step.finished_at is None) == (shown, not can_stop)
+    local.end(run)
+    assert local.workflows.get_run(flow.id).steps["a"].state == "cancelled"
