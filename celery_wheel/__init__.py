@@ -20,6 +20,8 @@ from celery_wheel.base.errors import (
 if TYPE_CHECKING:
     from celery_wheel.api import Wheel
     from celery_wheel.calendars import any_of, cron, every, once, rrule
+    from celery_wheel.groups.api import Group, GroupDeletion
+    from celery_wheel.holds.api import Hold
     from celery_wheel.node.beat.scheduler import WheelScheduler
     from celery_wheel.runs.rules.policy import RunKeywords
     from celery_wheel.runs.run import Run
@@ -38,6 +40,9 @@ __all__ = [
     "ConfigError",
     "ConflictError",
     "CurrentRun",
+    "Group",
+    "GroupDeletion",
+    "Hold",
     "InvalidError",
     "NotFoundError",
     "Run",
@@ -68,6 +73,8 @@ _HOMES = {
     "workflows.rules.keywords": ("StepKeywords",),
     "workflows.rules.results": ("SkipRest",),
     "workflows.current": ("CurrentRun", "current_run"),
+    "groups.api": ("Group", "GroupDeletion"),
+    "holds.api": ("Hold",),
     "runs.run": ("Run",),
     "schedules.schedule": ("Changes", "Schedule"),
     "api": ("Wheel",),

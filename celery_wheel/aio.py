@@ -131,4 +131,7 @@ if TYPE_CHECKING:
         delay = Twin(Wheel.delay)
         delay_many = Twin(Wheel.delay_many)
         cancel = Twin(Wheel.cancel)
+        hold = Twin(Wheel.hold)
+        release = Twin(Wheel.release)
+        holds = Twin(Wheel.holds)
         upcoming = Twin(Wheel.upcoming)

@@ -15,6 +15,7 @@ from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import to_datetime, to_us
 from celery_wheel.calendars import Custom, Excluding, upcoming
 from celery_wheel.context import Context
+from celery_wheel.holds.rules import target_of
 from celery_wheel.interception import canceller, switch_on_at_first_send
 from celery_wheel.runs.rules.keywords import check_workflow_name
 from celery_wheel.runs.rules.policy import RunKeywords
@@ -25,6 +26,7 @@ from celery_wheel.workflows.rules.keywords import Steps
 if TYPE_CHECKING:
     from celery_wheel.aio import AsyncWheel
     from celery_wheel.groups.api import Groups
+    from celery_wheel.holds.api import Hold, Holds
     from celery_wheel.monitor.overview import Overview
     from celery_wheel.runs.api import Runs
     from celery_wheel.runs.delays.api import Delays
@@ -122,6 +124,12 @@ class Wheel:
 
         return Delays(self.context)
 
+    @cached_property
+    def _holds(self) -> "Holds":
+        from celery_wheel.holds.api import Holds
+
+        return Holds(self.context)
+
     def delay(
         self,
         signature: Any,
@@ -170,6 +178,48 @@ class Wheel:
         `force` also takes a run that is being sent or is running. Its task is stopped where the pool allows.
         """
         return canceller(self.context).cancel(id, key, force, connection)
+
+    def hold(
+        self,
+        *,
+        group: str | None = None,
+        task: Any = None,
+        queue: str | None = None,
+        everything: bool = False,
+        until: datetime | Duration | None = None,
+        note: str = "",
+    ) -> "Hold":
+        """Stop sending the work of one group, task or queue, or everything, until a release or `until`.
+
+        Nothing is dropped: afterwards delays and steps are sent, and schedules follow their `missed` policy. Once
+        it has returned, nothing that it covers is sent, bar a run due within the next second.
+        """
+        return self._holds.place(target_of(group, task, queue, everything), until, note)
+
+    def release(
+        self,
+        id: str | None = None,
+        *,
+        group: str | None = None,
+        task: Any = None,
+        queue: str | None = None,
+        everything: bool = False,
+    ) -> list["Hold"]:
+        """End one hold by its id, or all those that were placed with this keyword. Returns the holds that it ended.
+
+        What another hold covers too stays held.
+        """
+        if id is None:
+            return self._holds.release(target_of(group, task, queue, everything))
+        if (group, task, queue, everything) != (None, None, None, False):
+            raise InvalidError("release takes either a hold's id or what is held, not both.", "id")
+        if not (isinstance(id, str) and id.isdecimal()):
+            raise InvalidError(f"{id!r} is not the id of a hold. For a group, write group={id!r}.", "id")
+        return self._holds.release(id)
+
+    def holds(self) -> list["Hold"]:
+        """List the holds that are in force, oldest first."""
+        return self._holds.list()
 
     def periodic(
         self, schedule: Any, **keywords: Unpack[PeriodicKeywords]

@@ -33,6 +33,7 @@ def features(site, turn):
         **run_lists(site),
         **_runs(site),
         **_workflows(site, turn),
+        **_tenants(site, turn),
         "status": Ways(lambda: read_status(site.wheel.context), "status", "GET /status", page=""),
     }
 
@@ -167,6 +168,31 @@ def _workflows(site, turn):
             {"event": "approved"},
         ),
         "workflows: cancel": Ways(lambda: api.cancel(id), f"workflows cancel {id}", f"POST {path}/cancel"),
+    }
+
+
+def _tenants(site, turn):
+    wheel, group = site.wheel, f"tenant-{turn}"
+    wheel.delay_many([site.app.signature(TASK, site.args)] * BATCH, after="1d", group=group)
+    named, listing = {"group": group}, wheel.runs.list
+    return {
+        "runs: by group": _list("runs", listing, page=f"/runs?q={group}", group=group),
+        "runs: by task": _list("runs", listing, page=f"/runs?q={TASK}", task=TASK),
+        "runs: count a group's": Ways(
+            lambda: wheel.runs.count(group=group),
+            f"runs count --group {group}",
+            f"GET /runs/count?group={group}",
+        ),
+        "holds: add": Ways(
+            lambda: wheel.hold(group=group), f"holds add --group {group}", "POST /holds", named
+        ),
+        "holds: list": Ways(wheel.holds, "holds list", "GET /holds", page="/holds"),
+        "holds: release": Ways(
+            lambda: wheel.release(group=group), f"holds release --group {group}", "POST /holds/release", named
+        ),
+        f"groups: delete {BATCH} runs": Ways(
+            lambda: wheel.groups.delete(group), f"groups delete {group} --yes", f"DELETE /groups/{group}"
+        ),
     }
 
 

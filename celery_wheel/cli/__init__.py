@@ -19,6 +19,7 @@ COMMANDS = (
     "runs",
     "workflows",
     "groups",
+    "holds",
     "apply",
     "export",
     "import",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Table, bindparam, literal_column, select
 
+from celery_wheel.base.instants import HELD_US
 from celery_wheel.base.priority import RANKS
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, together, using
@@ -38,7 +39,7 @@ def candidates(
 
 
 def soonest(connection: Connection, database: Database, table: Table, limit: int) -> list[tuple[int, str]]:
-    """Return the instants and keys of the next rows to fall due."""
+    """Return the instants and keys of the next rows to fall due. Held ones are not among them."""
     rows = connection.execute(_soonest(table), {"namespace": database.namespace, "limit": limit})
     return sorted((at_us, key) for at_us, key in rows)[:limit]
 
@@ -66,7 +67,7 @@ def range_stop(table: Table) -> list[Any]:
 def _soonest(table: Table) -> Query:
     next_check_us = table.c.next_check_us
     query = select(next_check_us, KEYS[table]).where(
-        table.c.namespace == bindparam("namespace"), next_check_us >= 0
+        table.c.namespace == bindparam("namespace"), next_check_us.between(0, HELD_US - 1)
     )
     query = using(query, table, "look").order_by(next_check_us).limit(bindparam("limit"))
     return together(query.where(table.c.rank == rank) for rank in RANKS)

@@ -5,6 +5,8 @@ from celery_wheel.flower.blackouts import pages as blackout_pages
 from celery_wheel.flower.blackouts import rest as blackout_rest
 from celery_wheel.flower.cluster import pages as cluster_pages
 from celery_wheel.flower.cluster import rest as cluster_rest
+from celery_wheel.flower.holds import pages as hold_pages
+from celery_wheel.flower.holds import rest as hold_rest
 from celery_wheel.flower.overview import pages as overview_pages
 from celery_wheel.flower.overview import rest as overview_rest
 from celery_wheel.flower.runs import actions as run_actions
@@ -21,7 +23,7 @@ from celery_wheel.flower.workflows import pages as workflow_pages
 from celery_wheel.flower.workflows import rest as workflow_rest
 
 # Each is the name of a feature's folder, and the path of its first page.
-TABS = ("overview", "schedules", "runs", "workflows", "blackouts", "cluster")
+TABS = ("overview", "schedules", "runs", "workflows", "blackouts", "holds", "cluster")
 
 _MODULES = (
     *(overview_pages, overview_rest),
@@ -29,6 +31,7 @@ _MODULES = (
     *(run_pages, run_actions, run_rest),
     *(workflow_pages, workflow_actions, workflow_rest),
     *(blackout_pages, blackout_rest),
+    *(hold_pages, hold_rest),
     *(cluster_pages, cluster_rest),
 )
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

@@ -81,7 +81,7 @@ class Groups:
         """Delete a group's schedules and workflows, cancel its unfinished work, and erase its runs.
 
         It works in short transactions. If it is interrupted, call it again. It changes nothing, and raises
-        `ConflictError`, while a schedule outside the group starts one of its workflows.
+        `ConflictError`, while a schedule or workflow outside the group starts one of its workflows.
         """
         store, done = self._store, GroupDeletion()
         check_group(name)
@@ -94,6 +94,11 @@ class Groups:
                     f"The group's workflow {workflow!r} is started by the schedule {other!r}, which is not in "
                     "the group. Delete that first."
                 )
+        if workflows:
+            # This raises if another workflow has one of them as a step.
+            store.transact(
+                store.databases[:1], WorkflowChanges(self._context, prune=name, dry_run=True).apply
+            )
         # First all that could send something, since erasing a long history takes a while.
         done.schedules = sum(self._delete_schedules(database, name) for database in store.databases)
         if workflows:
@@ -114,6 +119,7 @@ class Groups:
         def delete(connection: Connection, names: list[str]) -> int:
             locked = [one for one in schedules.lock(connection, database, names) if one.group == group]
             Application(connection, database).delete(locked)
+            sql.erase_incidents(connection, database, [one.name for one in locked])
             return len(locked)
 
         count = 0

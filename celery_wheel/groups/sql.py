@@ -12,7 +12,7 @@ from celery_wheel.runs.rules.record import RunRecord, task_of_workflow
 from celery_wheel.runs.rules.states import FINISHED
 from celery_wheel.runs.sql import rows, sweeping
 from celery_wheel.runs.sql.endings import Ended
-from celery_wheel.store.schema import groups, runs, schedules, workflow_runs
+from celery_wheel.store.schema import groups, incidents, runs, schedules, workflow_runs
 from celery_wheel.workflows.sql import lifecycle
 from celery_wheel.workflows.sql.advancing import Advancer
 
@@ -85,6 +85,13 @@ def erase_runs(connection: Connection, database: Database, ids: Sequence[str], g
     stopping = [_bare(run) for run in finished if run.stopping_until_us is not None and run.worker]
     insert_rows(connection, runs, stopping, namespace=database.namespace)
     return len(finished)
+
+
+def erase_incidents(connection: Connection, database: Database, names: Sequence[str]) -> None:
+    """Delete the record of what has gone wrong with these schedules in the last day."""
+    query = select(incidents.c.id).where(database.holds(incidents), incidents.c.schedule.in_(names))
+    for some in chunks(connection.scalars(query).all(), 500):
+        connection.execute(delete(incidents).where(incidents.c.id.in_(some)))
 
 
 def forget_name(connection: Connection, database: Database, group: str) -> None:

@@ -7,6 +7,7 @@ from celery.utils.imports import symbol_by_name
 from celery_wheel.base.process.service import Service
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
+from celery_wheel.holds.checking import HoldReader
 from celery_wheel.monitor.alerts.poster import AlertPoster
 from celery_wheel.node.beat.entry_sync import EntrySync
 from celery_wheel.node.firing.bursts.preparer import BurstPreparer
@@ -17,6 +18,7 @@ from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.node.maintenance.loop import Maintenance
 from celery_wheel.node.membership.heartbeat import Heartbeat
 from celery_wheel.node.membership.ownership import Ownership
+from celery_wheel.runs.rules.call import Call
 from celery_wheel.settings import has_django_celery_beat
 
 if TYPE_CHECKING:
@@ -36,7 +38,12 @@ class DatabaseServices:
                 database, self.recorder, entries, store.id, app.conf.beat_cron_starting_deadline
             )
 
+        def call_in_code(name: str) -> Call | None:
+            local = entries.local(name)
+            return local and Call.of(local.entry.args, local.entry.kwargs, local.entry.options)
+
         self.database = database
+        self.holds = HoldReader(app, database, call_in_code)
         self.heartbeat = Heartbeat(
             database,
             node.state,
@@ -51,8 +58,10 @@ class DatabaseServices:
         )
         self.entry_sync = EntrySync(store, database, entries, self.heartbeat, self.ownership, node.last_runs)
         self.recorder = SendRecorder(database, node.meter)
-        self.preparer = BurstPreparer(context, self.ownership, node.dispatcher)
-        self.committer = Committer(context, self.ownership, node.dispatcher, node.meter, self.preparer)
+        self.preparer = BurstPreparer(context, self.ownership, node.dispatcher, self.holds)
+        self.committer = Committer(
+            context, self.ownership, node.dispatcher, node.meter, self.preparer, self.holds
+        )
         self.custom_schedules = CustomSchedulePoller(
             node.scheduler, database, entries, self.ownership, self.committer.wake
         )

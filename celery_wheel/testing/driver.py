@@ -1,6 +1,7 @@
 """Works a real node's parts by hand, going straight from one due time to the next."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 
@@ -13,6 +14,8 @@ from celery_wheel.broker.message import Message
 from celery_wheel.calendars import Custom
 from celery_wheel.db import due
 from celery_wheel.db.queries import CHUNK
+from celery_wheel.holds.checking import NO_HOLDS
+from celery_wheel.holds.sql import wake
 from celery_wheel.node.firing.commit import Commit
 from celery_wheel.node.firing.firing import Firing
 from celery_wheel.node.firing.planning import CommitContext
@@ -44,6 +47,7 @@ class Driver:
         self._context = CommitContext(self._database, recorder, node.entries, node.store.id, deadline_s)
         self._committed: list[tuple[int, int, int, Firing]] = []
         self._order = count()
+        self._holds = NO_HOLDS
         self._announced_us = 0
         # How many times it has sent something.
         self.sendings = 0
@@ -93,7 +97,9 @@ class Driver:
 
     def _next_checks_us(self, connection: Connection) -> list[int]:
         stored = (due.soonest(connection, self._database, table, 1) for table in due.KEYS)
-        return [at_us for first in stored for at_us, _ in first] + list(self._ask_at_us.values())
+        self._holds = self._services.holds.read(connection)
+        ends_us = [hold.until_us for hold in self._holds.holds if hold.until_us is not None]
+        return [at_us for first in stored for at_us, _ in first] + ends_us + list(self._ask_at_us.values())
 
     def _ask_custom_schedules(self) -> None:
         now_us = self._clock.at_us
@@ -110,15 +116,16 @@ class Driver:
             return [key for key, _ in found]
 
         def commit(connection: Connection) -> list[Commit]:
+            if self._holds:
+                wake(connection, database, now_us)
+            new_commit = partial(Commit, connection, self._context, now_us, holds=self._holds)
             names, ids = due_keys(connection, schema.schedules), due_keys(connection, schema.runs)
             commits = []
             for stored in schedules.load(connection, database, names):
-                commits.append(
-                    Commit(connection, self._context, now_us, _horizon_us(stored, now_us, until_us))
-                )
+                commits.append(new_commit(_horizon_us(stored, now_us, until_us)))
                 commits[-1].take_schedules([stored.definition.name])
             if ids:
-                commits.append(Commit(connection, self._context, now_us, now_us))
+                commits.append(new_commit(now_us))
                 commits[-1].take_runs(ids)
             return commits
 

@@ -13,7 +13,7 @@ from kombu.utils import json
 from sqlalchemy import Connection
 
 from celery_wheel.base.errors import InvalidError, WheelError
-from celery_wheel.base.instants import to_datetime
+from celery_wheel.base.instants import is_held, to_datetime
 from celery_wheel.base.text import fit_name
 from celery_wheel.broker.message import Message
 from celery_wheel.cluster.sql import workers
@@ -54,7 +54,9 @@ def _revoke(command: Callable[[], Any], worker: Any, task_id: object = None, **_
 def _scheduled(command: Callable[[], Any], worker: Any, **_: Any) -> Any:
     return command() + [
         {
-            "eta": to_datetime(run.next_check_us or 0).isoformat(),
+            "eta": to_datetime(
+                run.due_us if is_held(run.next_check_us) else run.next_check_us or 0
+            ).isoformat(),
             "priority": _TIMER_PRIORITY,
             "request": _describe(run, worker.hostname),
         }

@@ -9,6 +9,7 @@ from celery_wheel.base.process.service import Service
 from celery_wheel.compat.worker.consumer import is_idle
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
+from celery_wheel.holds.checking import HoldReader
 from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.sql import claims, endings
@@ -33,6 +34,7 @@ class EndingWriter(Service):
         super().__init__("reporting of runs")
         self.step_publisher = StepPublisher(context, database)
         self._database, self._on_recorded = database, on_recorded
+        self._holds = HoldReader(context.app, database)
         self._waiting: deque[Ending] = deque()
         self._is_resting = False
 
@@ -68,7 +70,7 @@ class EndingWriter(Service):
 
     def _write(self, batch: list[Ending]) -> tuple[list[endings.Ended], set[str]]:
         """Also returns the ids of the runs that are left for later, since a user's transaction may hold them."""
-        database, outbox = self._database, Outbox(self.step_publisher.has_task)
+        database, outbox = self._database, Outbox(self.step_publisher.has_task, is_held=self._holds.is_held)
         # A step has a result, and something always follows from its end.
         rest = batch
         if any(one.result is None for one in batch):

@@ -12,6 +12,9 @@ from celery_wheel import Wheel, WheelScheduler, every
 from celery_wheel.base.instants import SECOND_US, to_datetime
 from celery_wheel.cluster.sql import partitions
 from celery_wheel.context import Context
+from celery_wheel.db.due import Scope
+from celery_wheel.holds.api import Holds
+from celery_wheel.node.firing.probe import probe
 from celery_wheel.testing.driver import Driver
 from celery_wheel.testing.sandbox import StoppedClock
 from tests.support import wait_for
@@ -238,3 +241,57 @@ def test_a_message_built_ahead_expires_from_its_sending(stage_on, sqlite_url):
     # Celery dates it by the real clock, from which it must have moved as far as the test's has since.
     lifetimes_s = [datetime.fromisoformat(one.headers["expires"]).timestamp() - began_s for one in messages]
     assert 30 + 2.5 < min(lifetimes_s) <= max(lifetimes_s) <= 30 + 6 + time.time() - began_s
+
+
+@pytest.mark.parametrize("is_seen_by_probe", [True, False])
+def test_a_hold_on_a_prepared_burst_keeps_its_part_back_until_the_release(stage, is_seen_by_probe):
+    held, free = NAMES[:10], NAMES[10:]
+    stage.put(*held, group="tenant")
+    stage.put(*free)
+    stage.prepare()
+    stage.wheel.hold(group="tenant")
+    if is_seen_by_probe:
+        stage.services.committer.step()
+    # One that only the fence shows is too late to be sorted out, so the committer takes the rest.
+    assert stage.commit() == (free if is_seen_by_probe else [])
+    stage.send(len(free))
+    assert sorted(run.schedule for run in stage.wheel.runs.list(limit=1000)) == free
+
+    stage.wheel.release(group="tenant")
+    wait_for(lambda: (stage.services.committer.step(), len(stage.watcher.messages) == len(NAMES))[1])
+    assert sorted(run.schedule for run in stage.wheel.runs.list(limit=1000)) == NAMES
+
+
+def test_held_work_costs_a_node_nothing_and_is_not_overdue(stage):
+    def step():
+        statements = []
+
+        def note(_connection, _cursor, statement, *_):
+            if threading.current_thread() is threading.main_thread():
+                statements.append(statement)
+
+        sa.event.listen(stage.database.engine, "before_cursor_execute", note)
+        wait_s = stage.services.committer.step()
+        sa.event.remove(stage.database.engine, "before_cursor_execute", note)
+        return len(statements), wait_s
+
+    step()
+    idle = step()
+    stage.wheel.hold(everything=True, until=to_datetime(stage.due_us + 20 * SECOND_US))
+    stage.put(*NAMES[:5])
+    stage.wheel.delay_many([stage.app.signature("t")] * 2500, at=to_datetime(stage.due_us))
+    stage.move_to(10)
+    wait_for(lambda: step() == idle)
+    assert Holds(stage.wheel.context).count_held(10_000) == {"schedules": 5, "runs": 2500}
+    assert not stage.database.execute(lambda sql: probe(sql, stage.database, Scope(), 0)).is_overdue
+    assert (stage.wheel.overview.backlog().runs, stage.wheel.overview.upcoming()) == (0, [])
+    assert not stage.watcher.messages
+
+    stage.move_to(20)
+    wait_for(lambda: (step(), len(stage.watcher.messages) == 2505)[1])
+    # The hold's last traces go, and with them the statements that read it.
+    wait_for(lambda: step() == idle)
+    assert (
+        stage.database.transact(lambda sql: partitions.fence(sql, stage.database, {0: 1})).holds_version
+        is None
+    )

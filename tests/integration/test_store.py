@@ -156,7 +156,10 @@ def test_taking_a_partition_fences_its_former_owner(database):
     )
     database.transact(lambda connection: partitions.take(connection, database, [3, 200], "second"))
 
-    assert database.transact(lambda connection: partitions.fence(connection, database, first)) == {3, 200}
+    assert database.transact(lambda connection: partitions.fence(connection, database, first)).lost == {
+        3,
+        200,
+    }
 
 
 def test_a_takeover_waits_for_the_transaction_that_passed_the_fence(open_store):
@@ -170,7 +173,7 @@ def test_a_takeover_waits_for_the_transaction_that_passed_the_fence(open_store):
         order.append("taken")
 
     def commit(connection):
-        assert not partitions.fence(connection, old, epochs)
+        assert not partitions.fence(connection, old, epochs).lost
         rival.start()
         rival.join(0.3)
         order.append("committed")

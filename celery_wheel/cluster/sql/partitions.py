@@ -1,16 +1,16 @@
 """Who owns each partition, and the fence that keeps a former owner out."""
 
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, select, update
+from sqlalchemy import Connection, Row, bindparam, select, update
 
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query
 from celery_wheel.store.schema import partitions
 
 _LOCK: Query = (
-    select(partitions.c.partition, partitions.c.epoch)
+    select(partitions.c.partition, partitions.c.epoch, partitions.c.holds_version)
     .where(partitions.c.namespace == bindparam("namespace"), partitions.c.partition.in_(bindparam("some")))
     .order_by(partitions.c.partition)
     .with_for_update()
@@ -24,15 +24,26 @@ class Owner(NamedTuple):
     epoch: int
 
 
+class Fenced(NamedTuple):
+    """What a commit learns as it passes the fence."""
+
+    # The partitions that another node has taken.
+    lost: set[int]
+    # None while there is no hold. It cannot change until the transaction ends.
+    holds_version: int | None = None
+
+
 def lock(connection: Connection, database: Database, some: Collection[int]) -> dict[int, int]:
     """Lock partitions and return their epochs, which cannot change until the transaction ends."""
-    return dict(connection.execute(_LOCK, {"namespace": database.namespace, "some": sorted(some)}).all())
+    return {row.partition: row.epoch for row in _locked(connection, database, some)}
 
 
-def fence(connection: Connection, database: Database, epochs: Mapping[int, int]) -> set[int]:
-    """Lock partitions, and return those that another node has taken since they were taken at these epochs."""
-    stored = lock(connection, database, epochs)
-    return {partition for partition, epoch in epochs.items() if stored.get(partition) != epoch}
+def fence(connection: Connection, database: Database, epochs: Mapping[int, int]) -> Fenced:
+    """Lock partitions, and find those that another node has taken since they were taken at these epochs."""
+    rows = _locked(connection, database, epochs)
+    stored = {row.partition: row.epoch for row in rows}
+    lost = {partition for partition, epoch in epochs.items() if stored.get(partition) != epoch}
+    return Fenced(lost, rows[0].holds_version if rows else None)
 
 
 def take(connection: Connection, database: Database, some: Collection[int], node_id: str) -> dict[int, int]:
@@ -52,3 +63,7 @@ def owners(connection: Connection, database: Database) -> dict[int, Owner]:
     """Return the owner of each partition that has one."""
     query = select(partitions).where(database.holds(partitions), partitions.c.owner.is_not(None))
     return {row.partition: Owner(row.owner, row.epoch) for row in connection.execute(query)}
+
+
+def _locked(connection: Connection, database: Database, some: Collection[int]) -> Sequence[Row[Any]]:
+    return connection.execute(_LOCK, {"namespace": database.namespace, "some": sorted(some)}).all()

@@ -52,11 +52,18 @@ class PageHandler(_Routed):
         function, template = route.function, f"{route.feature}/{route.function.__name__}"
         known = model_of(function).model_fields
         values = {name: value for name, value in self.query().items() if name in known} | _names(path)
+
+        def read() -> Json:
+            return {"holds_in_force": wheel.holds(), **call(function, wheel, values)}
+
         try:
-            shown = await self.caller.run(lambda: call(function, wheel, values), changes=False)
+            shown = await self.caller.run(read, changes=False)
         except WheelError as error:
             self.set_status(_status_of(error))
-            template, shown = "templates/error", {"message": str(error), "status": self.get_status()}
+            template, shown = (
+                "templates/error",
+                {"message": str(error), "status": self.get_status(), "holds_in_force": []},
+            )
         self.set_header("Cache-Control", "no-store")
         # Framed by another site, a button could be pressed unawares.
         self.set_header("Content-Security-Policy", "frame-ancestors 'self'")

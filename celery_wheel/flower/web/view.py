@@ -26,7 +26,7 @@ _MOST_REMEMBERED = 20
 _TONES = {
     "good": ("active", "succeeded", "leader", "idle"),
     "busy": ("sending", "sent", "running", "busy", "member"),
-    "warn": ("paused", "missed", "draining", "overloaded"),
+    "warn": ("paused", "held", "missed", "draining", "overloaded"),
     "bad": ("flagged", "failed", "lost"),
 }
 

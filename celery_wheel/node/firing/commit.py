@@ -1,5 +1,6 @@
 """The fenced transaction that decides what is sent. Only what it has won is ever published."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -10,6 +11,7 @@ from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.text import describe_error
 from celery_wheel.db.queries import CHUNK
+from celery_wheel.holds.checking import NO_HOLDS, HoldCheck
 from celery_wheel.node.beat.entries import LACKING
 from celery_wheel.node.firing.advancing import ScheduleUpdate, advance_schedules
 from celery_wheel.node.firing.firing import Firing
@@ -45,6 +47,7 @@ class Commit:
     horizon_us: int
     # For each entry whose code is slow, how many of its firings are waiting for that.
     held_up: Mapping[Hashable, int] = field(default_factory=dict)
+    holds: HoldCheck = NO_HOLDS
     firings: list[Firing] = field(default_factory=list)
     # Firings that this node has in hand already, and now has more time to send.
     extended: list[Firing] = field(default_factory=list)
@@ -97,6 +100,7 @@ class Commit:
         """Take delays and retries that have fallen due, and runs that were committed but never recorded as sent."""
         connection, database, recorder = self.connection, self.context.database, self.context.recorder
         expired, put_off, ready = [], [], []
+        held = defaultdict[int, list[str]](list)
         due = firing.lock_due_runs(connection, database, ids, self.horizon_us)
         for run in sorted(due, key=attrgetter("next_check_us")):
             if (in_hand := recorder.find(run)) and run.state == "sending":
@@ -106,6 +110,10 @@ class Commit:
                 continue
             elif self._is_past_deadline(run):
                 expired.append(run)
+            elif hold := self.holds.on_run(run, self.now_us):
+                # A release sends a run at once or at `due_us`, so a retry first waits out its own time.
+                if run.state == "sending" or (run.next_check_us or 0) <= max(self.now_us, run.due_us):
+                    held[hold.mark_us].append(run.id)
             elif run.state == "waiting" and self.held_up.get(run.schedule, 0) >= _MOST_HELD_UP:
                 put_off.append(run.id)
             else:
@@ -115,11 +123,13 @@ class Commit:
         taken = [one.run.id for one in (*self.firings, *self.extended)]
         firing.commit(connection, database, taken, self.stale_us)
         firing.put_off(connection, database, put_off, self.now_us + _SLOW_RUNS_RECHECK_US)
+        for mark_us, its in held.items():
+            firing.put_off(connection, database, its, mark_us)
         self._launch_workflows()
         why = "Its deadline passed before it could be sent."
         lifecycle.end_runs(connection, database, [run.id for run in expired], "missed", self.now_us, why)
         self.missed += [Missed(run.task, run.schedule or run.id, run.due_us, 1) for run in expired]
-        self.settled = len(taken) + len(expired) + len(put_off)
+        self.settled = len(taken) + len(expired) + len(put_off) + sum(map(len, held.values()))
 
     def _lock_schedules(
         self, names: Sequence[str]
@@ -132,7 +142,9 @@ class Commit:
             except CORRUPT_ROW_ERRORS:
                 waiting.append(self._left_waiting(stored, stored.spoilage()))
                 continue
-            if self.context.lacks_code_of(stored):
+            if hold := self.holds.on_schedule(stored, self.now_us):
+                waiting.append(self._left_waiting(stored, stored.error)._replace(next_check_us=hold.mark_us))
+            elif self.context.lacks_code_of(stored):
                 waiting.append(self._left_waiting(stored, LACKING))
             elif stored.definition.name in self.held_up:
                 waiting.append(self._left_waiting(stored, stored.error, _SLOW_RECHECK_US))

@@ -16,6 +16,8 @@ from celery_wheel.db import due
 from celery_wheel.db.database import Database
 from celery_wheel.db.due import Scope
 from celery_wheel.db.queries import CHUNK
+from celery_wheel.holds.checking import HoldReader
+from celery_wheel.holds.sql import wake
 from celery_wheel.node.firing.bursts.preparer import BurstPreparer
 from celery_wheel.node.firing.commit import Commit
 from celery_wheel.node.firing.dispatcher import Dispatcher
@@ -52,10 +54,11 @@ class Committer(Service):
         dispatcher: Dispatcher,
         meter: Meter,
         bursts: BurstPreparer,
+        holds: HoldReader,
     ) -> None:
         super().__init__()
         self._context, self._ownership, self._dispatcher = context, ownership, dispatcher
-        self._bursts, self._meter = bursts, meter
+        self._bursts, self._meter, self._holds = bursts, meter, holds
         self._pages = dict.fromkeys(due.KEYS, _Page())
         self._round_trip_us = 0
 
@@ -71,17 +74,19 @@ class Committer(Service):
 
         began_us = clock.local_us()
         until_us = clock.now_us() + SECOND_US + PROBE_EVERY_US
-        outlooks, is_overdue = database.execute(
+        outlooks, is_overdue, holds_end_us = database.execute(
             lambda connection: probe(connection, database, scope, until_us)
         )
         self._round_trip_us = max(clock.local_us() - began_us, self._round_trip_us * 3 // 4)
         self._ownership.note_probe(is_overdue)
+        self._holds.has_holds = holds_end_us is not None
 
         rows = sum(outlook.rows for outlook in outlooks.values())
         lead_us = min(
             LEAST_LEAD_US + _ROUND_TRIPS * self._round_trip_us + _LEAD_PER_ROW_US * rows, MOST_LEAD_US
         )
-        wait_us = PROBE_EVERY_US if ranks == Scope().ranks else BATCH_US
+        is_keeping_up = ranks == Scope().ranks
+        wait_us = PROBE_EVERY_US if is_keeping_up else BATCH_US
         for table, (counted, first_us) in outlooks.items():
             if first_us is None:
                 continue
@@ -91,9 +96,14 @@ class Committer(Service):
                 wait_us = min(wait_us, early_us + clock.local_us() - began_us)
             else:
                 has_more = self._commit(context, table, scope, held.epochs, lead_us + BATCH_US)
+                is_keeping_up &= not has_more
                 # The rows of a burst stay due while it commits, and looking at them often would only slow it.
                 is_reserved = table is schedules and self._bursts.reserved(first_us) is not None
                 wait_us = min(wait_us, 0 if has_more else PROBE_EVERY_US if is_reserved else BATCH_US)
+        # Released work is woken a batch at a time, and only when all else is committed, so that it delays none.
+        if holds_end_us is not None and holds_end_us <= clock.now_us() and is_keeping_up:
+            woken = database.transact(lambda connection: wake(connection, database, clock.now_us()))
+            wait_us = 0 if woken else wait_us
         return max(wait_us - (clock.local_us() - began_us), 0) / SECOND_US
 
     def _commit(
@@ -149,8 +159,9 @@ class Committer(Service):
         needed = {partition: epochs[partition] for _, partition in found if partition in epochs}
 
         def fenced(connection: Connection) -> tuple[Commit, set[int]]:
-            lost = partitions.fence(connection, database, needed)
-            commit = Commit(connection, context, database.clock.now_us(), horizon_us, held_up)
+            lost, holds_version = partitions.fence(connection, database, needed)
+            holds = self._holds.at_version(connection, holds_version)
+            commit = Commit(connection, context, database.clock.now_us(), horizon_us, held_up, holds)
             take = commit.take_schedules if table is schedules else commit.take_runs
             take([key for key, partition in found if partition not in lost])
             return commit, lost

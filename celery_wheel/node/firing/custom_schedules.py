@@ -123,7 +123,9 @@ class CustomSchedulePoller(Service):
         if local is None or stored.standing(now_us)[0] in ("paused", "retired", "finished"):
             return _PAUSED_RECHECK_S
         if stored.progress.due_us is not None:
-            return _UNCOMMITTED_RECHECK_S
+            # It is committed in a moment, unless it is held.
+            waited_s = (now_us - stored.progress.due_us) / SECOND_US
+            return min(max(waited_s, _UNCOMMITTED_RECHECK_S), _PAUSED_RECHECK_S)
         if (start_us := stored.timetable.start_us) is not None and start_us > now_us:
             return (start_us - now_us) / SECOND_US
         # The schedule tells the time by this host's clock.

@@ -9,6 +9,7 @@ from celery_wheel.cluster.sql.overdue import OVERDUE_AFTER_US, any_overdue
 from celery_wheel.db.database import Database
 from celery_wheel.db.due import KEYS, Scope, due_in
 from celery_wheel.db.functions import DatabaseNow
+from celery_wheel.holds import sql as holds
 from celery_wheel.store.schema import runs, schedules
 
 # The probe counts no further, so that a backlog does not slow it.
@@ -26,19 +27,21 @@ class Findings(NamedTuple):
     outlooks: dict[Table, Outlook]
     # Something in any node's partitions should have been sent by now.
     is_overdue: bool
+    # When the first hold ends or has ended, which may be never. None if there is no hold.
+    holds_end_us: int | None
 
 
 def probe(connection: Connection, database: Database, scope: Scope, until_us: int) -> Findings:
     asked_us, overdue_us = database.clock.local_us(), database.clock.now_us() - OVERDUE_AFTER_US
     text = _statement(connection.dialect, database.namespace, scope)
     found = connection.exec_driver_sql(text.format(until_us=until_us, overdue_us=overdue_us)).one()
-    now_us, is_overdue, schedules_count, first_schedule_us, runs_count, first_run_us = found
+    now_us, is_overdue, holds_end_us, schedules_count, first_schedule_us, runs_count, first_run_us = found
     database.observe_clock(now_us, asked_us)
     outlooks = {
         schedules: Outlook(schedules_count, first_schedule_us),
         runs: Outlook(runs_count, first_run_us),
     }
-    return Findings(outlooks, bool(is_overdue))
+    return Findings(outlooks, bool(is_overdue), holds_end_us)
 
 
 @lru_cache(maxsize=64)
@@ -51,7 +54,9 @@ def _statement(dialect: Dialect, namespace: str, scope: Scope) -> str:
         summaries.append(select(func.count(), func.min(some.c.next_check_us)).subquery())
     first, second = summaries
     is_overdue = any_overdue(bindparam("namespace"), literal_column("{overdue_us:d}"))
-    query = select(DatabaseNow(), is_overdue, first, second).select_from(first.join(second, true()))
+    query = select(
+        DatabaseNow(), is_overdue, holds.first_end(bindparam("namespace")), first, second
+    ).select_from(first.join(second, true()))
     return str(
         query.params(namespace=namespace).compile(dialect=dialect, compile_kwargs={"literal_binds": True})
     )

@@ -16,7 +16,7 @@ _LONGEST_READ_BYTES = 16_000
 
 _MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message)
 _WAITING = select(
-    *runs.c["id", "task", "task_id", "queue", "next_check_us"],
+    *runs.c["id", "task", "task_id", "queue", "due_us", "next_check_us"],
     case((func.length(_MESSAGE) <= _LONGEST_READ_BYTES, _MESSAGE)).label("message"),
 ).where(runs.c.state == "waiting", _MESSAGE.is_not(None), runs.c.next_check_us.is_not(None))
 

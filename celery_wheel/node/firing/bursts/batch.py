@@ -6,6 +6,7 @@ from contextlib import suppress
 from sqlalchemy import Connection
 
 from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
+from celery_wheel.holds.checking import HoldCheck
 from celery_wheel.node.firing.advancing import advance_schedules
 from celery_wheel.node.firing.bursts import sql
 from celery_wheel.node.firing.bursts.sql import Crowd
@@ -23,14 +24,21 @@ class Batch:
     """What a commit at the due time would make of some schedules, if nothing happens to them before then."""
 
     def __init__(
-        self, context: CommitContext, crowd: Crowd, page: Sequence[StoredSchedule], stale_us: int
+        self,
+        context: CommitContext,
+        crowd: Crowd,
+        page: Sequence[StoredSchedule],
+        stale_us: int,
+        holds: HoldCheck,
     ) -> None:
         self._context, self._crowd, self._stale_us = context, crowd, stale_us
         self._changed_us = {stored.definition.name: stored.changed_us for stored in page}
         self._planned: dict[str, PlannedSchedule] = {}
         # Those that fire only if their last run has ended.
         self._exclusive: list[str] = []
-        for stored in page:
+        # The holds that are known to cover none of what is planned. The committer puts held schedules aside.
+        self._cleared = holds.holds
+        for stored in (one for one in page if not holds.on_schedule(one, crowd.at_us)):
             # The committer reports a corrupt row, when it finds that still due.
             with suppress(*CORRUPT_ROW_ERRORS):
                 self._plan(stored)
@@ -41,10 +49,11 @@ class Batch:
         now_us = self._context.database.clock.now_us()
         insert_runs(connection, self._context, self.firings, now_us, self._stale_us, strict=True)
 
-    def confirm(self, connection: Connection) -> list[Firing]:
+    def confirm(self, connection: Connection, holds: HoldCheck) -> list[Firing]:
         """Move on the schedules whose plan still holds, take back the runs of the others, and return what is won."""
         database = self._context.database
         outdated = sql.lock_unchanged(connection, database, self._crowd, self._changed_us)
+        outdated |= self.newly_held(holds)
         if exclusive := [name for name in self._exclusive if name not in outdated]:
             own = {firing.run.id for firing in self.firings}
             previous, _ = turns.previous_runs(connection, database, exclusive, database.clock.now_us(), own)
@@ -54,6 +63,12 @@ class Batch:
             self.firings = self._firings()
         advance_schedules(connection, database, [planned.update for planned in self._planned.values()])
         return self.firings
+
+    def newly_held(self, holds: HoldCheck) -> set[str]:
+        """Name the planned schedules that are covered by a hold which this batch has not been shown before."""
+        new, self._cleared = holds.without(self._cleared), holds.holds
+        runs = (one.run for one in self.firings) if new else ()
+        return {run.schedule or "" for run in runs if new.on_run(run, self._crowd.at_us)}
 
     def _plan(self, stored: StoredSchedule) -> None:
         context, at_us, definition = self._context, self._crowd.at_us, stored.definition

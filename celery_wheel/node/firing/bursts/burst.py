@@ -14,6 +14,7 @@ from celery_wheel.base.process.runtime import Runtime
 from celery_wheel.base.process.threads import ThreadPool
 from celery_wheel.cluster.sql import partitions
 from celery_wheel.db.queries import CHUNK
+from celery_wheel.holds.checking import HoldReader
 from celery_wheel.node.firing.bursts import sql
 from celery_wheel.node.firing.bursts.batch import Batch
 from celery_wheel.node.firing.bursts.sql import Crowd
@@ -57,12 +58,13 @@ class Burst:
         ownership: Ownership,
         dispatcher: Dispatcher,
         runtime: Runtime,
+        holds: HoldReader,
     ) -> None:
         self.crowd = crowd
         self.memory_bytes = 0
         self._context, self._database, self._clock = context, context.database, context.database.clock
         self._ownership, self._dispatcher = ownership, dispatcher
-        self._runtime = runtime
+        self._runtime, self._holds = runtime, holds
         self._epochs = ownership.held.epochs
         self._commit_us = crowd.at_us - SECOND_US
         self._insert_us = self._commit_us - _INSERT_US
@@ -96,10 +98,10 @@ class Burst:
             return False
         with database.connect() as connection:
             names = sql.names_after(connection, database, self.crowd, self._last_name, limit)
-            page = schedules.load(connection, database, names)
+            page, holds = schedules.load(connection, database, names), self._holds.lately(connection)
         if not page:
             return False
-        batch = Batch(self._context, self.crowd, page, self._stale_us)
+        batch = Batch(self._context, self.crowd, page, self._stale_us, holds)
         size = sum(len(firing.run.call or "") for firing in batch.firings)
         self._batches.append(batch)
         self.memory_bytes += _BYTES_PER_FIRING * len(batch.firings) + _COPIES_OF_ARGUMENTS * size
@@ -156,13 +158,18 @@ class Burst:
                 self._wait_until(self._commit_us, connection)
                 self._builders.stop(0)
                 with self._turn(connection):
-                    won = [firing for batch in batches for firing in batch.confirm(connection)]
+                    holds = self._holds.lately(connection)
+                    won = [firing for batch in batches for firing in batch.confirm(connection, holds)]
                 # Before the commit, or the committer could see these runs first and take them for a dead node's.
                 recorder.open(won)
                 # Last, so that the committer can go on with more urgent work in these partitions meanwhile.
-                if lost := partitions.fence(connection, self._database, self._epochs):
+                lost, holds_version = partitions.fence(connection, self._database, self._epochs)
+                if lost:
                     self._ownership.lose({partition: self._epochs[partition] for partition in lost})
                     raise _GivenUpError("another node has taken some of its partitions")
+                holds = self._holds.at_version(connection, holds_version)
+                if any(batch.newly_held(holds) for batch in batches):
+                    raise _GivenUpError("some of it has just been held")
         except BaseException:
             recorder.close(won)
             raise

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.process.service import Service
 from celery_wheel.db.due import Scope
+from celery_wheel.holds.checking import HoldReader
 from celery_wheel.node.firing.bursts import sql
 from celery_wheel.node.firing.bursts.burst import HORIZON_US, Burst
 from celery_wheel.node.firing.dispatcher import Dispatcher
@@ -33,10 +34,15 @@ class BurstPreparer(Service):
     """Finds and loads the bursts of one database, and tells the committer which schedules to leave to them."""
 
     def __init__(
-        self, context: Callable[[], CommitContext], ownership: Ownership, dispatcher: Dispatcher
+        self,
+        context: Callable[[], CommitContext],
+        ownership: Ownership,
+        dispatcher: Dispatcher,
+        holds: HoldReader,
     ) -> None:
         super().__init__("preparing of bursts")
         self._context, self._ownership, self._dispatcher = context, ownership, dispatcher
+        self._holds = holds
         self._bursts: list[Burst] = []
         # Each is prepared only once, even if nothing in it turns out to be suitable.
         self._begun: set[sql.Crowd] = set()
@@ -81,7 +87,15 @@ class BurstPreparer(Service):
                 and len(self._bursts) < _MOST_BURSTS
                 and self._has_memory()
             ):
-                burst = Burst(context, crowd, crowds[crowd], self._ownership, self._dispatcher, self.runtime)
+                burst = Burst(
+                    context,
+                    crowd,
+                    crowds[crowd],
+                    self._ownership,
+                    self._dispatcher,
+                    self.runtime,
+                    self._holds,
+                )
                 self._bursts = [*self._bursts, burst]
                 self._begun.add(crowd)
 

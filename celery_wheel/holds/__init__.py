@@ -1,0 +1,1 @@
+"""Holds, which stop the sending of some work for a while and drop none of it."""
