@@ -4,16 +4,22 @@ import ast
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 import pytest
 import tomli
 import yaml
+from celery import Celery
+from celery.schedules import crontab
+from fastapi.testclient import TestClient
 
 import celery_wheel
 from celery_wheel.cli import wheel
 from celery_wheel.settings import Settings
+from tests.support.manual import example
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -46,6 +52,49 @@ def test_the_quickstart_runs_as_written(project, redis_url, mariadb_url):
     assert "order:2" in project.run("wheel", "runs", "list", "--key=order:2", module="shop").stdout
 
 
+@pytest.fixture
+def shop(wheel_timeline):
+    """An app on a timeline, as the names that the examples use."""
+    app = Celery("shop", set_as_current=False)
+    app.task(name="reports.hourly", shared=False)(lambda: None)
+    return SimpleNamespace(
+        app=app,
+        wheel=celery_wheel.Wheel(app),
+        cancel_order=app.task(name="shop.cancel_order", shared=False)(lambda order: None),
+        timeline=wheel_timeline(app, start="2031-01-10 08:30"),
+    )
+
+
+def test_the_glossarys_late_report_does_what_its_comments_say(shop):
+    exec(example("glossary.md", "deadline="), {"wheel": shop.wheel, "cron": celery_wheel.cron})
+
+    (sent,) = shop.timeline.outage("2h35m")
+    assert (sent.headers["wheel_due_at"][11:16], sent.headers["timelimit"][1]) == ("11:00", 300)
+    assert shop.wheel.schedules.get("report").missed == 2
+    assert shop.timeline.outage("1h6m") == []
+
+
+def test_the_glossarys_cron_and_crontab_disagree_as_it_says(shop):
+    lines = example("glossary.md", "crontab(").splitlines()
+    calendars = [eval(line, {"cron": celery_wheel.cron, "crontab": crontab}) for line in lines]
+    either, both = (
+        [f"{at:%a %d %b}" for at in shop.wheel.upcoming(one, shop.timeline.now, 4)] for one in calendars
+    )
+    assert either == ["Mon 13 Jan", "Mon 20 Jan", "Mon 27 Jan", "Sat 01 Feb"]
+    assert both[:2] == ["Mon 01 Sep", "Mon 01 Dec"]
+
+
+def test_the_fastapi_example_cancels_only_the_unpaid_order(shop, monkeypatch):
+    monkeypatch.setitem(sys.modules, "shop", shop)
+    exec(example("async.md", "FastAPI()"), names := {})
+
+    with TestClient(names["api"]) as client:
+        for number in (1, 2):
+            assert client.post(f"/orders/{number}").json()["pay_by"].startswith("2031-01-10T08:50")
+        assert client.post("/orders/1/pay").json() == {"in_time": True}
+    assert [sent.args for sent in shop.timeline.advance("20m")] == [[2]]
+
+
 def test_every_example_parses_and_imports_only_what_exists():
     for text in PAGES.values():
         for source in blocks(text, "yaml"):
@@ -75,6 +124,16 @@ def test_every_command_and_option_that_is_shown_exists():
             option for parameter in command.params for option in (*parameter.opts, *parameter.secondary_opts)
         }
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
+
+
+def test_the_architecture_page_names_what_exists_and_maps_every_folder():
+    text, package = page("architecture.md"), ROOT / "celery_wheel"
+    source = "".join(path.read_text() for path in package.rglob("*.py"))
+    classes = set(re.findall(r"`([A-Z][a-z]\w+)`", text))
+    assert "Committer" in classes
+    assert classes - set(re.findall(r"^class (\w+)", source, re.MULTILINE)) == set()
+    folders = [f"`{path.parent.name}/`" for path in package.glob("*/__init__.py")]
+    assert [folder for folder in folders if folder not in text] == []
 
 
 def test_the_readme_lists_every_page():
