@@ -1,10 +1,12 @@
 """The manual's examples run, and its references are whole. The build of the site checks its links."""
 
 import ast
+import inspect
 import re
 import runpy
 import shlex
 import sys
+from functools import reduce
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -103,6 +105,18 @@ def test_every_example_parses_and_imports_only_what_exists():
             for node in ast.walk(ast.parse(source)):
                 if isinstance(node, ast.ImportFrom) and node.module == "celery_wheel":
                     assert {alias.name for alias in node.names} <= set(celery_wheel.__all__)
+
+
+def test_every_call_that_is_shown_exists_and_takes_those_arguments(shop):
+    sources = [source for text in PAGES.values() for source in blocks(text, "python")]
+    calls = [node for source in sources for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+    ours = [call for call in calls if re.fullmatch(r"wheel(\.\w+)+", ast.unparse(call.func))]
+    assert ours
+    for call in ours:
+        path = [name for name in ast.unparse(call.func).split(".")[1:] if name != "aio"]
+        if path != ["init_app"]:
+            keywords = {keyword.arg: None for keyword in call.keywords if keyword.arg}
+            inspect.signature(reduce(getattr, path, shop.wheel)).bind(*call.args, **keywords)
 
 
 def commands_shown():
