@@ -3,7 +3,7 @@
 import click
 
 from celery_wheel.cli.given import current_wheel, json_option
-from celery_wheel.cli.output import print_json, print_line, print_table
+from celery_wheel.cli.output import print_answer, print_json, print_line, print_table
 
 
 @click.group()
@@ -28,19 +28,21 @@ def list_(as_json: bool) -> None:
 @blackouts.command()
 @click.argument("name")
 @click.argument("periods", nargs=-1)
-def put(name: str, periods: tuple[str, ...]) -> None:
+@json_option
+def put(name: str, periods: tuple[str, ...], as_json: bool) -> None:
     """Create a blackout, or replace all of its periods.
 
     A period is a date, or START/END with two dates, as 2030-12-24/2030-12-26, or with two times that have offsets.
     """
     pairs = [(start, end or start) for start, _, end in (period.partition("/") for period in periods)]
-    current_wheel().blackouts.put(name, pairs)
-    print_line(f"Stored the blackout {name!r}.")
+    blackout = current_wheel().blackouts.put(name, pairs)
+    print_answer(as_json, blackout.to_json(), f"Stored the blackout {name!r}.")
 
 
 @blackouts.command()
 @click.argument("name")
-def delete(name: str) -> None:
+@json_option
+def delete(name: str, as_json: bool) -> None:
     """Delete a blackout that no schedule excludes."""
     current_wheel().blackouts.delete(name)
-    print_line(f"Deleted the blackout {name!r}.")
+    print_answer(as_json, {"deleted": name}, f"Deleted the blackout {name!r}.")

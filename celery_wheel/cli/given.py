@@ -84,7 +84,7 @@ def _json(text: str) -> Any:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 page_options = options(
-    click.option("--limit", type=click.IntRange(1), default=50, show_default=True),
+    click.option("--limit", type=click.IntRange(1), default=50, show_default=True, help="The most to list."),
     click.option("--after", help="Go on from an earlier page."),
 )
 

@@ -36,7 +36,7 @@ def runs() -> None:
 @runs.command("list")
 @_filters
 @click.option("--key", help="Only the delays that were given this key.")
-@click.option("--oldest-first", is_flag=True)
+@click.option("--oldest-first", is_flag=True, help="Begin with the run that was due first.")
 @page_options
 @json_option
 def list_(as_json: bool, **filters: Any) -> None:

@@ -1,6 +1,7 @@
 """The manual's examples run, and its references are whole. The build of the site checks its links."""
 
 import ast
+import asyncio
 import inspect
 import re
 import runpy
@@ -16,7 +17,7 @@ import tomli
 import yaml
 from celery import Celery
 from celery.schedules import crontab
-from fastapi.testclient import TestClient
+from httpx import ASGITransport, AsyncClient
 
 import celery_wheel
 from celery_wheel.cli import wheel
@@ -58,11 +59,17 @@ def test_the_quickstart_runs_as_written(project, redis_url, mariadb_url):
 def shop(wheel_timeline):
     """An app on a timeline, as the names that the examples use."""
     app = Celery("shop", set_as_current=False)
-    app.task(name="reports.hourly", shared=False)(lambda: None)
+
+    @app.task(name="reports.hourly", shared=False)
+    def report(): ...
+
+    @app.task(shared=False)
+    def cancel_order(order): ...
+
     return SimpleNamespace(
         app=app,
         wheel=celery_wheel.Wheel(app),
-        cancel_order=app.task(name="shop.cancel_order", shared=False)(lambda order: None),
+        cancel_order=cancel_order,
         timeline=wheel_timeline(app, start="2031-01-10 08:30"),
     )
 
@@ -90,10 +97,13 @@ def test_the_fastapi_example_cancels_only_the_unpaid_order(shop, monkeypatch):
     monkeypatch.setitem(sys.modules, "shop", shop)
     exec(example("async.md", "FastAPI()"), names := {})
 
-    with TestClient(names["api"]) as client:
-        for number in (1, 2):
-            assert client.post(f"/orders/{number}").json()["pay_by"].startswith("2031-01-10T08:50")
-        assert client.post("/orders/1/pay").json() == {"in_time": True}
+    async def post(path):
+        async with AsyncClient(transport=ASGITransport(names["api"]), base_url="http://localhost") as client:
+            return (await client.post(path)).json()
+
+    for number in (1, 2):
+        assert asyncio.run(post(f"/orders/{number}"))["pay_by"].startswith("2031-01-10T08:50")
+    assert asyncio.run(post("/orders/1/pay")) == {"in_time": True}
     assert [sent.args for sent in shop.timeline.advance("20m")] == [[2]]
 
 
@@ -138,6 +148,22 @@ def test_every_command_and_option_that_is_shown_exists():
             option for parameter in command.params for option in (*parameter.opts, *parameter.secondary_opts)
         }
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
+
+
+def leaves_of(command):
+    if not isinstance(command, click.Group):
+        return [command]
+    context = click.Context(command)
+    children = [command.get_command(context, name) for name in command.list_commands(context)]
+    return [leaf for child in children for leaf in leaves_of(child)]
+
+
+def test_every_command_explains_its_options_and_can_answer_in_json():
+    for command in leaves_of(wheel):
+        options = {one.opts[0]: one.help for one in command.params if isinstance(one, click.Option)}
+        assert command.help, command.name
+        assert [option for option, text in options.items() if not text] == [], command.name
+        assert "--json" in options or command.name == "schema", command.name
 
 
 def test_the_architecture_page_names_what_exists_and_maps_every_folder():

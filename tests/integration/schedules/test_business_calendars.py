@@ -148,6 +148,12 @@ schedules:
 """
 
 
+def test_the_commands_that_change_a_blackout_answer_in_json(command):
+    stored = json.loads(command("blackouts", "put", "freeze", "2090-01-20", "--json").stdout)
+    assert (stored["name"], stored["periods"]) == ("freeze", [["2090-01-20", "2090-01-20"]])
+    assert json.loads(command("blackouts", "delete", "freeze", "--json").stdout) == {"deleted": "freeze"}
+
+
 @pytest.mark.parametrize("format", ["yaml", "toml", "json"])
 def test_a_file_defines_them_and_an_export_changes_nothing(wheel, command, tmp_path, format):
     command("blackouts", "put", "freeze", "2090-01-20/2090-01-31", "2090-03-01T00:00Z/2090-03-02T00:00Z")
