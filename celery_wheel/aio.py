@@ -56,6 +56,7 @@ class AsyncTwin:
 if TYPE_CHECKING:
     from celery_wheel.api import Wheel
     from celery_wheel.groups.api import Groups
+    from celery_wheel.limits.api import Limits
     from celery_wheel.runs.api import Runs
     from celery_wheel.schedules.api import Schedules
     from celery_wheel.schedules.blackouts.api import Blackouts
@@ -122,12 +123,19 @@ if TYPE_CHECKING:
         get = Twin(Groups.get)
         delete = Twin(Groups.delete)
 
+    class AsyncLimits:
+        list = Twin(Limits.list)
+        get = Twin(Limits.get)
+        keys = Twin(Limits.keys)
+        waiting = Twin(Limits.waiting)
+
     class AsyncWheel:
         groups: AsyncGroups
         schedules: AsyncSchedules
         blackouts: AsyncBlackouts
         runs: AsyncRuns
         workflows: AsyncWorkflows
+        limits: AsyncLimits
         delay = Twin(Wheel.delay)
         delay_many = Twin(Wheel.delay_many)
         cancel = Twin(Wheel.cancel)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from celery_wheel.aio import AsyncWheel
     from celery_wheel.groups.api import Groups
     from celery_wheel.holds.api import Hold, Holds
+    from celery_wheel.limits.api import Limits
     from celery_wheel.monitor.overview import Overview
     from celery_wheel.runs.api import Runs
     from celery_wheel.runs.delays.api import Delays
@@ -105,6 +106,13 @@ class Wheel:
         from celery_wheel.groups.api import Groups
 
         return Groups(self.context, self.runs)
+
+    @cached_property
+    def limits(self) -> "Limits":
+        """The calls that show how each of `wheel_limits` is used."""
+        from celery_wheel.limits.api import Limits
+
+        return Limits(self.context)
 
     @cached_property
     def overview(self) -> "Overview":

@@ -5,13 +5,14 @@ Until the first such call comes, nothing that needs SQLAlchemy is imported, so d
 
 import logging
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import TYPE_CHECKING, Any
 
 from celery.app.control import Control
 
 from celery_wheel.base.errors import WheelError
 from celery_wheel.context import Context
+from celery_wheel.limits.rules import needs
 
 if TYPE_CHECKING:
     from celery_wheel.db.database import Database
@@ -68,12 +69,18 @@ def _intercept_sending(context: Context) -> None:
     app = context.app
     own = vars(app).get("send_task")
 
+    @lru_cache(maxsize=1024)
+    def is_limited(task: str) -> bool:
+        return needs.is_limited(task, context.settings.limits)
+
     def send(*args: Any, **options: Any) -> Any:
         # Looked up each time, since a tracer may patch the class later.
         return own(*args, **options) if own else type(app).send_task(app, *args, **options)
 
     def send_task(*args: Any, **options: Any) -> Any:
         context.route_tasks()
+        if context.settings.limits and is_limited(str(args[0] if args else options.get("name"))):
+            options["headers"] = {**(options.get("headers") or {}), needs.SENT_HEADER: context.clock.now_us()}
         may_wait = options.get("countdown") or options.get("eta") or 3 < len(args) <= len(_POSITIONAL)
         if not may_wait or len(args) > len(_POSITIONAL) or not context.settings.url:
             return send(*args, **options)

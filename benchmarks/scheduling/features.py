@@ -34,6 +34,7 @@ def features(site, turn):
         **_runs(site),
         **_workflows(site, turn),
         **_tenants(site, turn),
+        "limits: list": Ways(site.wheel.limits.list, "limits list", "GET /limits", page="/limits"),
         "status": Ways(lambda: read_status(site.wheel.context), "status", "GET /status", page=""),
     }
 

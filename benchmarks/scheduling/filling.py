@@ -9,7 +9,7 @@ from functools import partial
 from sqlalchemy import BigInteger, String, case, column, func, literal, select, text
 
 from celery_wheel.base.ids import PARTITIONS
-from celery_wheel.store.schema import runs, schedules, workflow_runs
+from celery_wheel.store.schema import limit_keys, limit_places, runs, schedules, workflow_runs
 
 HOUR_US = 3600 * 10**6
 # The history reaches this far back, which is within what is kept by default.
@@ -73,6 +73,18 @@ class Filler:
         self.workflow_runs(model_id, count)
         row = self._moved(self._model(runs, id=step_id), "due_us", self._past_us(count))
         self._copy(runs, row | {"workflow_run": row["id"]}, count)
+
+    def limit_line(self, model_id, count):
+        """Tasks that wait for a fair limit behind the last of their tenant, each in a round of its own."""
+        run = self._model(runs, id=model_id)
+        row = self._moved(run, "due_us", (run["due_us"] // 1000 + 1) * 1000 + _N * 0)
+        self._copy(runs, row | {"task_id": None}, count)
+        place = self._model(limit_places, ticket=f"{model_id}:0")
+        self._copy(
+            limit_places, place | {"ticket": row["id"] + ":0", "round": _N + (place["round"] + 1)}, count
+        )
+        with self._engine.connect() as connection:
+            connection.execute(limit_keys.update().values(waiting=limit_keys.c.waiting + count))
 
     def _past_us(self, count):
         return self._now_us - SPAN_US - 60 * 10**6 + _N * (SPAN_US // count // 1000 * 1000)

@@ -14,6 +14,11 @@ def partition_of(name: str) -> int:
     return crc32(name.encode()) % PARTITIONS
 
 
+def digest_of(text: str) -> str:
+    """Return 32 hexadecimal digits that stand for any text."""
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
 def run_id(due_us: int, partition: int, seed: str | None = None) -> str:
     """Make a run's id, which is a version 8 UUID: random, or the same for the same seed.
 

@@ -24,6 +24,7 @@ COMMANDS = (
     "export",
     "import",
     "pools",
+    "limits",
     "migrate",
 )
 

@@ -7,6 +7,8 @@ from celery_wheel.flower.cluster import pages as cluster_pages
 from celery_wheel.flower.cluster import rest as cluster_rest
 from celery_wheel.flower.holds import pages as hold_pages
 from celery_wheel.flower.holds import rest as hold_rest
+from celery_wheel.flower.limits import pages as limit_pages
+from celery_wheel.flower.limits import rest as limit_rest
 from celery_wheel.flower.overview import pages as overview_pages
 from celery_wheel.flower.overview import rest as overview_rest
 from celery_wheel.flower.runs import actions as run_actions
@@ -23,7 +25,7 @@ from celery_wheel.flower.workflows import pages as workflow_pages
 from celery_wheel.flower.workflows import rest as workflow_rest
 
 # Each is the name of a feature's folder, and the path of its first page.
-TABS = ("overview", "schedules", "runs", "workflows", "blackouts", "holds", "cluster")
+TABS = ("overview", "schedules", "runs", "workflows", "blackouts", "holds", "limits", "cluster")
 
 _MODULES = (
     *(overview_pages, overview_rest),
@@ -32,6 +34,7 @@ _MODULES = (
     *(workflow_pages, workflow_actions, workflow_rest),
     *(blackout_pages, blackout_rest),
     *(hold_pages, hold_rest),
+    *(limit_pages, limit_rest),
     *(cluster_pages, cluster_rest),
 )
 ROUTES = Routes(route for module in _MODULES for route in module.routes)

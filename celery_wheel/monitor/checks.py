@@ -25,6 +25,7 @@ from celery_wheel.db.database import Database
 from celery_wheel.db.drivers import driver_of
 from celery_wheel.db.failures import read_only_error
 from celery_wheel.db.functions import IsReadOnly
+from celery_wheel.limits.rules.needs import limits_by_task
 from celery_wheel.monitor.alerts.poster import load_post
 from celery_wheel.monitor.overview import Overview
 from celery_wheel.monitor.rules.concerns import KINDS, concerns
@@ -103,6 +104,10 @@ class _Checker:
         settings = self._context.settings
         check_broker_settings(self._app)
         check_claims(self._app, settings)
+        limited = limits_by_task(self._app.tasks, settings.limits)
+        for name, limit in settings.limits.items():
+            if not any(map(limit.matches, limited)):
+                yield "warning", f"The limit {name!r} matches none of this app's tasks."
         if settings.alerts:
             load_post()
         if settings.node_address:

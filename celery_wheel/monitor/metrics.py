@@ -14,6 +14,7 @@ from celery_wheel.base.errors import WheelError
 from celery_wheel.base.ids import PARTITIONS
 from celery_wheel.cluster.rules.nodes import LATENESS_BOUNDS_S, StoredNode
 from celery_wheel.context import Context
+from celery_wheel.limits.api import Limits, LimitUse
 from celery_wheel.monitor.overview import Overview
 from celery_wheel.monitor.rules.concerns import KINDS, Concern, concerns
 from celery_wheel.monitor.status import WATCHED_STATES
@@ -44,6 +45,17 @@ _OF_POOL: list[tuple[str, str, Callable[[PoolState], float | None]]] = [
     ("pool_busy_slots", "Tasks that the pool is running.", lambda pool: pool.busy),
     ("pool_queued", "Messages in the pool's queue.", lambda pool: pool.depth),
     ("pool_wait_seconds", "How long tasks have lately waited in the queue.", lambda pool: pool.wait_s),
+]
+_OF_LIMIT: list[tuple[str, str, Callable[[LimitUse], float]]] = [
+    ("limit_running", "Tasks that count against the limit's concurrency.", lambda use: use.running),
+    (
+        "limit_reserved",
+        "Tasks that the limit has let through, and have yet to start.",
+        lambda use: use.reserved,
+    ),
+    ("limit_waiting", "Tasks that wait for the limit.", lambda use: use.waiting),
+    ("limit_keys", "Keys of the limit that are in use.", lambda use: use.keys),
+    ("limit_wait_seconds", "How long its oldest waiting task has waited.", lambda use: use.longest_wait_s),
 ]
 
 
@@ -125,6 +137,9 @@ class Metrics(Collector):
         yield _family("runs", "Stored runs, up to 10,000.", "state", overview.run_counts(WATCHED_STATES))
         for name, meaning, read in _OF_POOL:
             yield _family(name, meaning, "pool", {pool.name: read(pool) for pool in facts.pools})
+        uses = Limits(self._context).list()
+        for name, meaning, read_use in _OF_LIMIT:
+            yield _family(name, meaning, "limit", {use.name: read_use(use) for use in uses})
 
 
 def _of_concerns(found: Sequence[Concern]) -> Metric:

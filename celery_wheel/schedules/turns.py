@@ -122,7 +122,7 @@ def take_turn(connection: Connection, database: Database, run: RunRecord, now_us
 
 def wake_next(connection: Connection, database: Database, name: str, now_us: int, after_us: int = 0) -> None:
     """Have the oldest held occurrence of a locked schedule ask for its turn again, now or after a wait."""
-    is_held = (runs.c.state == "waiting", runs.c.schedule == name, runs.c.held_by.is_not(None))
+    is_held = (runs.c.state == "waiting", runs.c.schedule == name, runs.c.held_by == "overlap")
     # Held runs were due already, so this passes over the many delays that are not.
     oldest = using(select(runs.c.due_us), runs, "state").where(runs.c.due_us < now_us + GRACE_US)
     oldest = oldest.where(database.holds(runs), *is_held).order_by(runs.c.due_us).limit(1)

@@ -10,6 +10,7 @@ from celery_wheel.base.errors import ConfigError, InvalidError, suggest
 from celery_wheel.base.validation import Model, Seconds, validate
 from celery_wheel.settings.alerts import Alerts
 from celery_wheel.settings.connections import Connection
+from celery_wheel.settings.limits import Limits
 from celery_wheel.settings.pools import Pools
 from celery_wheel.settings.zookeeper import ZooKeeperOptions
 
@@ -90,6 +91,10 @@ class Settings(Model):
         "[its admin keeps working](switching.md#from-django-celery-beat-keeping-its-admin).",
     )
     pools: Pools = Field(default_factory=dict, description="The [pools](pools.md) of workers, by name.")
+    limits: Limits = Field(
+        default_factory=dict,
+        description="The [limits](limits.md) that all workers share, by name.",
+    )
     connections: dict[str, Connection] = Field(
         default_factory=dict, description="The services that the [HTTP task](http.md) may call, by name."
     )
@@ -118,7 +123,7 @@ class Settings(Model):
 
     @model_validator(mode="after")
     def _shared_parts_need_a_shared_store(self) -> "Settings":
-        for name in ("zookeeper", "pools"):
+        for name in ("zookeeper", "pools", "limits"):
             if getattr(self, name) and not self.url:
                 raise ValueError(
                     f"wheel_{name} is set but wheel_url is not. "

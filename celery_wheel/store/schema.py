@@ -270,7 +270,7 @@ runs = _table(
     Column("expires_after_us", BigInteger),
     # True if its schedule lets no other occurrence run beside it, by `overlap` or `after_finish`.
     Column("exclusive", Boolean),
-    # What keeps a waiting run back although its time has come: "overlap".
+    # What keeps a waiting run back although its time has come: "overlap", or "limit" until it is claimed.
     Column("held_by", word(10)),
     # The last attempt that the task began itself, by `Task.retry`. An earlier one's success does not end the run.
     Column("own_retry_attempt", Integer),
@@ -421,5 +421,57 @@ pruned_parts = _table(
     _required("partition", SmallInteger),
     _required("pruned_us", BigInteger),
     Index("celery_wheel_spent_pruned", "pruned_us"),
+    keyed_by_namespace=False,
+)
+
+# The three tables of limits are in the first database, where a move takes whatever is in partition 0.
+
+# When a worker last had each limit in its settings. The row with no name is locked for every change to a key or
+# a place, and says when they were last swept.
+limits = _table(
+    "limits",
+    Column("name", word(64), primary_key=True),
+    _required("partition", SmallInteger, "0"),
+    _required("seen_us", BigInteger),
+)
+
+# A `ledger.Usage` for each key of a limit that is in use.
+limit_keys = _table(
+    "limit_keys",
+    Column("digest", word(32), primary_key=True),
+    _required("partition", SmallInteger, "0"),
+    _required("limit_name", word(64)),
+    Column("key", NAME),
+    _required("running", Integer),
+    _required("reserved", Integer),
+    _required("waiting", BigInteger),
+    _required("next_start_us", BigInteger),
+    Column("look_us", BigInteger, key="next_check_us"),
+    _sparse("celery_wheel_limit_keys_look", "look_us", "next_check_us"),
+    keyed_by_namespace=False,
+)
+
+# A `ledger.Place` for each attempt of a run that has a share of a limit, or waits for one.
+limit_places = _table(
+    "limit_places",
+    Column("ticket", word(48), primary_key=True),
+    _required("partition", SmallInteger, "0"),
+    _required("needs", Text),
+    _required("rank", SmallInteger),
+    _required("since_us", BigInteger),
+    _required("state", word(10)),
+    _required("shares", SmallInteger),
+    _required("round", BigInteger),
+    Column("worker", NAME),
+    # The rest follow from those, and are stored to be indexed. This is the ticket, if it has any share.
+    Column("holder", word(48)),
+    # While it waits: the limit, the digest of its key, and under `fair_by` one of its key, tenant and rank.
+    Column("limit_name", word(64)),
+    Column("line", word(32)),
+    Column("lane", word(32)),
+    _sparse("celery_wheel_limit_places_holder", "holder", "holder"),
+    _sparse("celery_wheel_limit_places_oldest", "limit_name", "limit_name", "namespace", "since_us"),
+    _sparse("celery_wheel_limit_places_line", "line", "line", "rank", "round", "since_us", "ticket"),
+    _sparse("celery_wheel_limit_places_lane", "lane", "lane", "round"),
     keyed_by_namespace=False,
 )

@@ -183,7 +183,9 @@ class Admission:
                 self._tracker.received.discard(delivery.ticket.id)
                 self._tracked_starts += 1
                 delivery.prepare_to_start()
-            self._hand_to_pool(self._next.popleft())
+            request = self._next.popleft()
+            if not (delivery and delivery.fail_if_unfit()):
+                self._hand_to_pool(request)
         return bool(free)
 
     def _ask(self, deliveries: Sequence[Delivery]) -> None:
@@ -223,6 +225,10 @@ class Admission:
             if delivery.task is not None and not requests.has_own_strategy(delivery.task):
                 self._pass_to_handler(delivery)
                 return
+        if verdict.answer is Answer.WAIT_IN_STORE:
+            # It has made room as a short task does, so a backlog moves to the store in batches.
+            self._worker.wheel_intake.count_end()
+            self._tracked_starts += 1
         level = logging.INFO if verdict.answer is Answer.WAIT_IN_STORE else logging.WARNING
         logger.log(level, "%s is not run, because its run %s.", delivery, verdict.reason)
         self._drop(delivery, requeue=False)
@@ -270,7 +276,12 @@ class Admission:
             self._start_what_is_ready()
 
     def _settle_at_once(self, delivery: Delivery) -> None:
-        if delivery.verdict and delivery.verdict.answer is Answer.START:
+        is_claimed = delivery.verdict and delivery.verdict.answer is Answer.START
+        if is_claimed and (error := delivery.limited and delivery.limited.error):
+            logger.error("%s has failed. %s", delivery, error)
+            delivery.end("failed", str(error))
+            self._drop(delivery, requeue=False)
+        elif is_claimed:
             self._pass_to_handler(delivery)
         elif delivery.verdict:
             self._refuse(delivery)

@@ -3,8 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
 
 from sqlalchemy import Connection
 
@@ -68,15 +66,16 @@ class ClaimWriter(Service):
         return 0 if self.waiting else None
 
     def _write(self, batch: list[Delivery]) -> list[Verdict]:
-        database, asked = self._database, [self._claim_of(one) for one in batch]
-        rest = database.execute(lambda sql: claims.take_plain(sql, database, asked, self._worker_id))
-        if not rest:
+        asked = [self._claim_of(one) for one in batch]
+        if not (rest := self._take_plain(asked)):
             return [_START] * len(batch)
         # By identity, since two copies make equal claims.
         by_claim: dict[int, Verdict] = {}
+        deliveries = dict(zip(map(id, asked), batch, strict=True))
         for pause_s in _LOCKED_PAUSES_S:
-            time.sleep(pause_s)
-            judged, ended = database.transact(partial(self._settle, asked=rest))
+            if pause_s:
+                time.sleep(pause_s)
+            judged, ended = self._judge([deliveries[id(one)] for one in rest], rest)
             announce(ended)
             by_claim.update(zip(map(id, rest), judged, strict=True))
             if not (
@@ -89,12 +88,23 @@ class ClaimWriter(Service):
                 forget_past(delivery.task, delivery.task_id)
         return verdicts
 
-    def _settle(self, connection: Connection, asked: list[Claim]) -> tuple[list[Verdict], list[Ended]]:
-        database = self._database
-        verdicts, now_us = (
-            claims.settle(connection, database, asked, self._worker_id),
-            database.clock.now_us(),
+    def _take_plain(self, asked: list[Claim]) -> list[Claim]:
+        return self._database.execute(
+            lambda sql: claims.take_plain(sql, self._database, asked, self._worker_id)
         )
+
+    def _judge(self, batch: list[Delivery], asked: list[Claim]) -> tuple[list[Verdict], list[Ended]]:
+        return self._database.transact(lambda connection: self._settle(connection, self._database, asked))
+
+    def _settle(
+        self,
+        connection: Connection,
+        database: Database,
+        asked: list[Claim],
+        ask_limits: claims.AskLimits | None = None,
+    ) -> tuple[list[Verdict], list[Ended]]:
+        verdicts = claims.settle(connection, database, asked, self._worker_id, ask_limits)
+        now_us = database.clock.now_us()
 
         def moved(*moves: Move) -> list[str]:
             return [
@@ -119,14 +129,16 @@ class ClaimWriter(Service):
         )
 
     def _row_of(self, delivery: Delivery) -> RunRecord:
-        """Make a part's row, with its message if that can be kept, so that it can be sent again."""
+        """Make a part's row, with its message so that it can be sent again, or an error if that cannot be kept."""
         id, headers = delivery.ticket.id, delivery.message.headers
         task = fit_name(delivery.task.name if delivery.task else headers.get("task")) or ""
         row = RunRecord(id, delivery.ticket.partition, rank_of(None), 0, due_of_run(id), task=task)
         row = row._replace(task_id=fit_name(delivery.task_id))
-        with suppress(InvalidError):
+        try:
             message = Message.from_delivery(delivery.message, self._context.app)
             row = run_of(self._context, message, id, row.due_us)
+        except InvalidError as error:
+            row = row._replace(error=str(error))
         return row._replace(
             schedule=fit_name(headers.get(SCHEDULE_HEADER)), group=fit_name(headers.get(GROUP_HEADER))
         )

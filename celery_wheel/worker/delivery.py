@@ -10,6 +10,7 @@ from celery_wheel.compat.worker.consumer import Handler
 from celery_wheel.compat.worker.requests import End, Withdrawal
 from celery_wheel.runs.rules.states import PART_HEADER, RETRY_HEADER, RUN_HEADER
 from celery_wheel.runs.rules.tickets import RETURNED_HEADER, Mark, Ticket, Verdict
+from celery_wheel.worker.limits.arrivals import LimitedCall
 from celery_wheel.worker.results import StepResult, use_of_result
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Delivery:
     request: Any = None
     # Celery's handler, for a message that must be claimed before it goes there.
     handle: Handler | None = None
+    limited: LimitedCall | None = None
 
     # The store's answer, and when it came. It is None before the claim, and again if the claim is released.
     verdict: Verdict | None = None
@@ -69,6 +71,12 @@ class Delivery:
         if self.verdict and self.verdict.was_redelivered:
             request.delivery_info["redelivered"] = True
         self.send_received_event()
+
+    def fail_if_unfit(self) -> bool:
+        """Fail a claimed task whose limits cannot be kept, as Celery fails one that raises. Returns whether it did."""
+        if error := self.limited and self.limited.error:
+            requests.fail(self.request, error)
+        return bool(error)
 
     def send_received_event(self) -> None:
         if fields := self.received_event:

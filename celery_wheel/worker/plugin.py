@@ -15,6 +15,7 @@ from celery_wheel.worker import commands
 from celery_wheel.worker.cancel_watcher import CancelWatcher
 from celery_wheel.worker.countdowns import CountdownDiverter
 from celery_wheel.worker.heartbeat import BrokerPresence, Heartbeat
+from celery_wheel.worker.limits.arrivals import Arrivals
 from celery_wheel.worker.reception import Reception
 from celery_wheel.worker.tracker import Tracker
 
@@ -23,6 +24,7 @@ def install(worker: Any) -> None:
     """Set a worker up, at `worker_init`. It opens nothing, so a worker starts while SQL is down."""
     context = Context.of(worker.app)
     pools.install(worker, context.settings)
+    worker.wheel_arrivals = Arrivals(context)
     worker.wheel_tracker = Tracker(context, worker.hostname)
     worker.wheel_diverter = CountdownDiverter(context)
     worker.wheel_services = [worker.wheel_diverter]
@@ -51,6 +53,8 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
             tracker.returner,
             *(CancelWatcher(worker, tracker, database) for database in databases),
         )
+        if tracker.limit_writer:
+            self._services += (tracker.limit_writer, tracker.limit_writer.sweeper)
         self._is_settled = False
         # Steps stop before the pool does, and the threads must outlast its last task.
         after_stopping(worker, self._finish, self._leave)

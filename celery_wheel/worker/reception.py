@@ -18,6 +18,7 @@ from celery_wheel.runs.rules.tickets import TICKET_HEADERS, Ticket, mark_of, tic
 from celery_wheel.worker.admission import Admission
 from celery_wheel.worker.countdowns import CountdownDiverter, id_if_stored
 from celery_wheel.worker.delivery import Delivery
+from celery_wheel.worker.limits.arrivals import Arrivals, adopt
 from celery_wheel.worker.results import tracer_for
 from celery_wheel.worker.tracker import Tracker
 
@@ -36,11 +37,14 @@ class Reception(bootsteps.StartStopStep):  # type: ignore[misc]
         worker, self._consumer, self._tasks = consumer.controller, consumer, consumer.app.tasks
         self._tracker: Tracker = worker.wheel_tracker
         self._diverter: CountdownDiverter = worker.wheel_diverter
+        self._arrivals: Arrivals = worker.wheel_arrivals
+        self._limited = self._arrivals.by_task
         self._admission = Admission(consumer, self._tracker)
         self._arriving: Delivery | None = None
         self._reaches_many = lru_cache(maxsize=256)(partial(reaches_many, queues=consumer.app.amqp.queues))
         self._has_own_strategy = lru_cache(maxsize=None)(requests.has_own_strategy)
-        self._marks_redeliveries = consumer.conninfo.transport.driver_type in ("amqp", "redis")
+        self._driver = consumer.conninfo.transport.driver_type
+        self._marks_redeliveries = self._driver in ("amqp", "redis")
         choose_tracer(consumer.pool, tracer_for)
         seams.before_strategies(consumer, self._prepare_strategies)
         if not is_solo(consumer.pool):
@@ -63,10 +67,15 @@ class Reception(bootsteps.StartStopStep):  # type: ignore[misc]
     def _receive(self, handle: Handler, message: Any) -> None:
         self._tracker.count_message((message.delivery_info or {}).get("routing_key"))
         headers = message.headers or {}
-        if not headers.get("eta") and TICKET_HEADERS.isdisjoint(headers):
+        if not headers.get("eta") and self._needs_no_claim(message):
             handle(message)
         elif not self._diverter.divert(self._consumer, message, partial(self._track, handle)):
             self._track(handle, message)
+
+    def _needs_no_claim(self, message: Any) -> bool:
+        if not TICKET_HEADERS.isdisjoint(message.headers or ()):
+            return False
+        return not self._limited or str(_task_fields(message).get("task")) not in self._limited
 
     def _track(self, handle: Handler, message: Any) -> None:
         delivery: Delivery | None = requests.observer_of(message) or self._delivery_of(message)
@@ -100,18 +109,28 @@ class Reception(bootsteps.StartStopStep):  # type: ignore[misc]
         headers, source, fields = message.headers, message.delivery_info or {}, _task_fields(message)
         task_id, mark = str(fields.get("id")), mark_of(headers, bool(source.get("redelivered")))
         ticket = ticket_of(headers, task_id, fields.get("retries"))
-        if ticket is None and mark == "redelivered" and (id := id_if_stored(message)):
+        is_limited, limited = str(fields.get("task")) in self._limited, None
+        if ticket is None and (mark == "redelivered" or is_limited) and (id := id_if_stored(message)):
             # A worker may have stored this countdown, and died before it could acknowledge.
             ticket = Ticket(id, 0, "part")
-        if ticket is None:
+        if ticket is None and not is_limited:
             return None
         if self._reaches_many(source.get("exchange"), source.get("routing_key")):
-            self._tracker.report_unclaimed(ticket, "untracked", None)
+            if ticket:
+                self._tracker.report_unclaimed(ticket, "untracked", None)
             return None
         if mark is None and not self._marks_redeliveries:
             mark = "redelivered"
+        if is_limited:
+            has_expired = _has_expired(fields.get("expires"))
+            if ticket is None and (has_expired or requests.is_revoked(task_id)):
+                return None
+            limited = self._arrivals.read(message, fields["task"], has_expired)
+            tag = message.delivery_tag if self._driver == "redis" else None
+            ticket = ticket or adopt(message, fields, limited, tag, mark is not None)
+        assert ticket is not None
         task = self._tasks.get(fields.get("task"))
-        delivery = Delivery(ticket, message, task, task_id, mark, self._tracker.report)
+        delivery = Delivery(ticket, message, task, task_id, mark, self._tracker.report, limited=limited)
         requests.attach(message, delivery)
         self._tracker.received.add(ticket.id)
         return delivery
@@ -121,7 +140,7 @@ class Reception(bootsteps.StartStopStep):  # type: ignore[misc]
         buckets, deliveries = self._consumer.task_buckets, []
         for message in messages:
             headers = message.headers or {}
-            if TICKET_HEADERS.isdisjoint(headers) or buckets.get(headers.get("task")):
+            if self._needs_no_claim(message) or buckets.get(headers.get("task")):
                 continue
             if not _is_ahead(headers.get("eta")) and (delivery := self._delivery_of(message)):
                 deliveries.append(delivery)
@@ -141,11 +160,11 @@ class Reception(bootsteps.StartStopStep):  # type: ignore[misc]
 
 def _task_fields(message: Any) -> Mapping[str, Any]:
     """Return the task's name, id and retries, which protocol 1 keeps in the body."""
-    fields = message.headers
+    fields = message.headers or {}
     if "task" not in fields:
         with suppress(Exception):  # Celery says what is wrong with it.
             fields = dict(message.payload)
-    return fields  # type: ignore[no-any-return]
+    return fields
 
 
 def _seconds_until(instant: Any) -> float:

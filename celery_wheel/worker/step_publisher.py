@@ -1,17 +1,20 @@
-"""Publishes the next steps of workflows, which this worker committed as it ended the ones before."""
+"""Publishes what this worker has committed: the next steps of workflows, and tasks that a limit has let through."""
 
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
+from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.process.service import Service
 from celery_wheel.broker.links.link import EncodedMessages
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.sending.messages import PackedRun
+from celery_wheel.runs.sending.messages import PackedRun, pack_stored
+from celery_wheel.runs.sending.publishing import publish
 from celery_wheel.runs.sending.recording import record_sent
 from celery_wheel.workflows.sending import MOST_AT_ONCE, publish_steps
 from celery_wheel.workflows.steps import StepBuilder
@@ -61,6 +64,14 @@ class StepPublisher(Service):
         self._context.app.set_current()
         return StepBuilder(self._context), Publisher(self._context.app)
 
-    def _publish(self, steps: list[RunRecord]) -> None:
-        self._unrecorded += (one._replace(encoded=_NO_MESSAGES) for one in publish_steps(*self._tools, steps))
+    def _publish(self, runs: list[RunRecord]) -> None:
+        (builder, publisher), limited = self._tools, []
+        for run in runs:
+            with suppress(InvalidError):
+                if run.message is not None:
+                    packed = pack_stored(publisher, run, self._database.clock.now_us())
+                    limited.append(packed._replace(encoded=packed.encoded._replace(has_queued=True)))
+        sent = publish(publisher, limited).sent
+        sent += publish_steps(builder, publisher, [run for run in runs if run.message is None])
+        self._unrecorded += (one._replace(encoded=_NO_MESSAGES) for one in sent)
         self._sent_us = self._database.clock.now_us()

@@ -13,11 +13,14 @@ from celery_wheel.compat.worker import requests
 from celery_wheel.compat.worker.requests import End
 from celery_wheel.context import Context
 from celery_wheel.runs.rules.endings import Ending
+from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import RunState
 from celery_wheel.runs.rules.tickets import Answer, Ticket, Verdict
 from celery_wheel.worker.claim_writer import ClaimWriter
 from celery_wheel.worker.delivery import Delivery
 from celery_wheel.worker.ending_writer import EndingWriter
+from celery_wheel.worker.limits.arrivals import adopt_anew
+from celery_wheel.worker.limits.writer import REPEAT, LimitWriter
 from celery_wheel.worker.returner import MessageReturner
 
 _LAST_WRITES_S = 10.0
@@ -46,6 +49,10 @@ class Tracker:
         databases = context.store.databases
         self.claim_writers = [ClaimWriter(one, context, self.id, self._on_verdicts) for one in databases]
         self.ending_writers = [EndingWriter(one, context, self._on_recorded) for one in databases]
+        send = self._send if context.has_broker else None
+        self.limit_writer = (
+            LimitWriter(context, self.id, self._on_verdicts, send) if context.settings.limits else None
+        )
         self.returner = MessageReturner(context.app, lambda: self.on_answers())
 
     def count_message(self, routing_key: str | None) -> None:
@@ -55,11 +62,11 @@ class Tracker:
 
     def is_stalled(self, delivery: Delivery) -> bool:
         """Whether claims cannot be made for now in this run's database."""
-        return self.claim_writers[self._position(delivery.ticket)].is_stalled
+        return self._claim_writer_of(delivery).is_stalled
 
     @property
     def is_any_stalled(self) -> bool:
-        return any(writer.is_stalled for writer in self.claim_writers)
+        return any(writer and writer.is_stalled for writer in (*self.claim_writers, self.limit_writer))
 
     def ask(self, deliveries: Sequence[Delivery]) -> None:
         """Claim these runs, unless that is under way. Each delivery gets a verdict, at once or from a thread."""
@@ -69,17 +76,17 @@ class Tracker:
                 delivery.is_wanted = True
                 if delivery.is_asking or delivery.verdict or self.is_stalled(delivery):
                     continue
-                position = self._position(delivery.ticket)
                 if self._must_wait(delivery):
                     delivery.verdict = _ASK_AGAIN
-                    self.ending_writers[position].wake()
+                    self.ending_writers[self._position(delivery.ticket)].wake()
                     continue
                 delivery.is_copy = self._held.setdefault(delivery.attempt, delivery) is not delivery
                 delivery.is_asking = True
-                self.claim_writers[position].waiting.append(delivery)
-                asked.add(position)
-        for position in asked:
-            self.claim_writers[position].wake()
+                writer = self._claim_writer_of(delivery)
+                writer.waiting.append(delivery)
+                asked.add(writer)
+        for writer in asked:
+            writer.wake()
 
     def release(self, delivery: Delivery) -> None:
         """Undo the claim of a task that has not begun, or the asking for it. It may ask again later."""
@@ -149,7 +156,8 @@ class Tracker:
     def _is_written(self) -> bool:
         with self._lock:
             is_asking = any(one.is_asking for one in self._held.values())
-            return not is_asking and all(writer.is_done for writer in self.ending_writers)
+            writers = (self.limit_writer, *self.ending_writers)
+            return not is_asking and all(writer is None or writer.is_done for writer in writers)
 
     def _must_wait(self, delivery: Delivery) -> bool:
         """Whether the store cannot answer yet, because it has not heard all that this worker knows of the run."""
@@ -164,6 +172,8 @@ class Tracker:
         ticket, now_us = delivery.ticket, self.context.clock.now_us()
         del self._held[delivery.attempt]
         self._unrecorded.add(delivery.attempt)
+        if delivery.limited and self.limit_writer:
+            self.limit_writer.report(delivery, is_returned=outcome == "returned")
         retry_us = now_us + round(delivery.retry_in_s * SECOND_US)
         self.ending_writers[self._position(ticket)].add(
             Ending(
@@ -182,6 +192,9 @@ class Tracker:
                         del self._held[delivery.attempt]
                     elif verdict is None or not delivery.is_wanted:
                         self._record(delivery, "returned", None)
+                if verdict is REPEAT and delivery.limited:
+                    self.received.discard(delivery.ticket.id)
+                    delivery.ticket = adopt_anew(delivery.message, delivery.ticket, delivery.limited)
                 if delivery.is_wanted:
                     delivery.verdict = verdict or _ASK_AGAIN
         self.on_answers()
@@ -189,6 +202,13 @@ class Tracker:
     def _on_recorded(self, endings: Sequence[Ending]) -> None:
         with self._lock:
             self._unrecorded.difference_update((one.id, one.attempt) for one in endings if one.worker)
+
+    def _send(self, runs: Sequence[RunRecord]) -> None:
+        for database, some in self.context.store.spread(runs, lambda run: run.partition).items():
+            self.ending_writers[database.position].step_publisher.send(some)
+
+    def _claim_writer_of(self, delivery: Delivery) -> ClaimWriter:
+        return (delivery.limited and self.limit_writer) or self.claim_writers[self._position(delivery.ticket)]
 
     def _position(self, ticket: Ticket) -> int:
         return (

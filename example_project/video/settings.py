@@ -11,6 +11,7 @@ imports = [
     "video.catalogue",
     "video.marketing",
     "video.orders",
+    "video.partners",
     "video.releases",
     "video.reports",
 ]
@@ -44,6 +45,12 @@ wheel_pools = {
         "helps": ["default"],
     },
     "default": {"concurrency": 1},
+}
+
+# These hold across all workers. What must wait does so in the database, and takes no slot.
+wheel_limits = {
+    "subtitle-vendor": {"tasks": ["video.partners.order_subtitles"], "rate": "1/s", "fair_by": "customer"},
+    "one-sync-each": {"tasks": ["video.partners.sync"], "concurrency": 1, "per": "customer"},
 }
 
 # Entries work as they do in beat, and may also have a policy.

@@ -19,11 +19,11 @@ _APP = f"""
 app.conf.wheel_engine_options = {{"connect_args": {{"init_command": f"SET @pid = {{os.getpid()}}"}}}}
 """
 # The database itself notes each run that a process commits, beside the node that then owned its partition.
-# Any worker may commit a workflow's next step.
+# Any worker may commit a workflow's next step, or a task that has waited for a limit.
 _AUDIT = """
     CREATE TRIGGER audit_{0} AFTER {0} ON celery_wheel_runs FOR EACH ROW
     INSERT INTO audit (run, pid, owner) SELECT NEW.id, @pid, owner FROM celery_wheel_partitions
-    WHERE NEW.state = 'sending' AND NEW.workflow_run IS NULL
+    WHERE NEW.state = 'sending' AND NEW.workflow_run IS NULL AND NOT NEW.held_by <=> 'limit'
     AND namespace = NEW.namespace AND `partition` = NEW.`partition`
 """
 # The watcher claims nothing. Its runs would be taken for vanished and sent again, which could also hide a loss.

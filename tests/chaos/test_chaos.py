@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tests.chaos.limited import excesses
 from tests.chaos.rig import WATCHED, Rig
 from tests.chaos.trial import KILLABLE_BROKERS, SESSION_TIMEOUT_S, broken_promises, trial
 from tests.chaos.workloads import Fence, tally_of
@@ -69,3 +70,13 @@ def test_the_checker_counts_each_kind_of_fault():
     assert tally_of(expected, seen, "again") == {
         "expected": 4, "lost": 1, "invented": 1, "early": 1, "under two ids": 1, "again": 1,
     }  # fmt: skip
+
+
+def test_the_checker_counts_each_broken_limit():
+    def start(pid, customer, at_s):
+        return {"event": "limited started", "pid": pid, "worker": pid, "customer": customer, "at": at_s}
+
+    overlapping = [start(1, "a", 0), start(2, "a", 1), start(3, "b", 2)]
+    assert list(excesses(overlapping, {}).values()) == [1, 1, 0]
+    assert list(excesses(overlapping, {1: 0.5}).values()) == [0, 0, 0]
+    assert list(excesses([start(1, "a", number / 10) for number in range(9)], {}).values()) == [0, 0, 1]

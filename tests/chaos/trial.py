@@ -4,6 +4,7 @@ import math
 import time
 from functools import partial
 
+from tests.chaos.limited import Limited
 from tests.chaos.nemesis import Nemesis
 from tests.chaos.reviews import Reviews
 from tests.chaos.rig import Rig
@@ -20,7 +21,15 @@ KILLABLE_BROKERS = {
 
 def trial(project, databases, broker, ensemble, *, faults, seed, gap_s=1.5, workloads=None):
     """Returns the tally of each workload by its name."""
-    workloads = workloads or [Occurrences(), Starts(6), Restarts(6), Delays(), Workflows(), Reviews()]
+    workloads = workloads or [
+        Occurrences(),
+        Starts(6),
+        Restarts(6),
+        Delays(),
+        Workflows(),
+        Reviews(),
+        Limited(),
+    ]
     workloads = [Fence(), *workloads]
     source = "".join(workload.source for workload in workloads)
     settings = {"wheel_session_timeout": SESSION_TIMEOUT_S, "wheel_heartbeat_interval": 1}

@@ -27,6 +27,8 @@ class EncodedMessages(NamedTuple):
     """Why it could not be encoded, which `send` reports as a refusal."""
     size_bytes: int = 0
     """The size of the messages before encoding."""
+    has_queued: bool = False
+    """Whether they have been through their queue once, and so go to its head if the broker can put them there."""
 
 
 class Postponed(str):

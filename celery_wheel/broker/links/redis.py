@@ -152,7 +152,11 @@ class RedisLink(Link):
         with redis_channel.borrowed_connection(self._channel) as wire:
             for batch in _batches(encoded_runs):
                 envelopes = [envelope for _, encoded in batch for envelope in encoded.payloads]
-                awaited += [(one, batch) for one in self._writer.write(wire, envelopes, targets_of, now_us())]
+                # What is pushed last to the head is taken first.
+                if at_head := all(encoded.has_queued for _, encoded in batch):
+                    envelopes.reverse()
+                targets = self._writer.write(wire, envelopes, targets_of, now_us(), at_head)
+                awaited += [(one, batch) for one in targets]
             for target, batch in awaited:
                 try:
                     _refusing(wire.read_response)

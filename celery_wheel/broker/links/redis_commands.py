@@ -65,7 +65,12 @@ class CommandWriter:
         self._tag_numbers = count()
 
     def write(
-        self, wire: Any, envelopes: Iterable[Envelope], targets_of: TargetsOf, now_us: int
+        self,
+        wire: Any,
+        envelopes: Iterable[Envelope],
+        targets_of: TargetsOf,
+        now_us: int,
+        at_head: bool = False,
     ) -> list[Target | None]:
         """Send the commands, and return the target of each reply to come, or None where it does not matter."""
         pieces: list[bytes] = []
@@ -77,7 +82,12 @@ class CommandWriter:
                     pieces += (b"*3\r\n$7\r\nPUBLISH\r\n", key, *values[start : start + _PIECES_PER_VALUE])
                     awaited.append(target)
             else:
-                pieces += (b"*%d\r\n$5\r\nLPUSH\r\n" % (len(values) // _PIECES_PER_VALUE + 2), key, *values)
+                command = b"RPUSH" if at_head else b"LPUSH"
+                pieces += (
+                    b"*%d\r\n$5\r\n%b\r\n" % (len(values) // _PIECES_PER_VALUE + 2, command),
+                    key,
+                    *values,
+                )
                 pieces += wire.pack_commands(target.expiry_commands)
                 awaited += [target] + [None] * len(target.expiry_commands)
         data = memoryview(b"".join(pieces))

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any, Literal, Protocol
 
-from billiard.einfo import ExceptionWithTraceback
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery.exceptions import Ignore, Retry, WorkerLostError
 from celery.utils.imports import symbol_by_name
 from celery.utils.serialization import get_pickled_exception
@@ -225,6 +225,19 @@ def stop(request: Any, pool: Any) -> None:
     """Terminate a task. Threads and a solo pool cannot."""
     with suppress(NotImplementedError):
         request.terminate(pool)
+
+
+def fail(request: Any, error: Exception) -> None:
+    """Fail a task that has not begun, with its result, errbacks, signal and event."""
+    request.acknowledge()
+    try:
+        raise error
+    except Exception:
+        failure = ExceptionInfo()
+    try:
+        request.on_failure(failure)
+    except Exception as other:
+        logger.warning("The result backend was not told that %s has failed: %r", request.humaninfo(), other)
 
 
 def _announce(request: Any, withdrawal: Withdrawal) -> None:

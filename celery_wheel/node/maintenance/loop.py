@@ -6,11 +6,13 @@ from typing import Any
 
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.process.service import Service
+from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.node.maintenance.clock_steps import ClockStepCorrector
 from celery_wheel.node.maintenance.history import HistoryPruner
 from celery_wheel.node.maintenance.lost_messages import BrokerWatcher
 from celery_wheel.node.maintenance.overdue_runs import Announce
+from celery_wheel.node.maintenance.removed_limits import RemovedLimitReleaser
 from celery_wheel.node.maintenance.retired_entries import RetiredEntryPruner
 from celery_wheel.node.maintenance.survey import Surveyor
 from celery_wheel.settings import Settings
@@ -56,6 +58,8 @@ class Maintenance(Service):
                 _Job(self._watcher.run, is_caretakers=False),
                 _Job(Surveyor(app, database, interval_s, announce, is_broker_blocked).run),
             )
+            if database.position == 0:
+                self._jobs.append(_Job(RemovedLimitReleaser(Context.of(app)).run))
 
     def step(self) -> float:
         failure, waits_s = None, []

@@ -57,6 +57,10 @@ class Intake:
         """How many tasks the worker will soon begin as its running ones end. Safe on any thread."""
         return expected_starts(self._ends_s, time.monotonic())
 
+    def count_end(self) -> None:
+        """Note that a message has made room for the next."""
+        self._ends_s.append(time.monotonic())
+
     def wake(self) -> None:
         """Have the consumer's loop come round. Safe on any thread."""
         if self._waker:
@@ -160,7 +164,7 @@ class Intake:
             gate.give_back(messages)
 
     def _on_slot_freed(self, outcome: object) -> None:
-        self._ends_s.append(time.monotonic())
+        self.count_end()
         # The pool reports a lost or timed-out task from a timer, after which the loop would wait.
         if self._gate and (threading.get_ident() != self._thread or not isinstance(outcome, tuple)):
             self.wake()

@@ -15,6 +15,9 @@ FINISHED: tuple[RunState, ...] = tuple(state for state in RUN_STATES if state no
 # A run that is still in sending this long after its time is sent again, by whoever then owns it.
 GRACE_US = 3 * SECOND_US
 
+# A run's `held_by`, from when one of `wheel_limits` has made it wait until a worker claims it.
+HELD_BY_LIMIT = "limit"
+
 # The header by which a worker claims a run, and the one on each of a run's messages when it has several.
 RUN_HEADER = "wheel_run"
 PART_HEADER = "wheel_part"

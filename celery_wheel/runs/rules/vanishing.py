@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from celery_wheel.base.backoff import backoff_s
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.states import HELD_BY_LIMIT
 
 Fate = Literal["sent again", "missed", "untracked"]
 
@@ -41,8 +42,8 @@ def fate_of(run: RunRecord, evidence: Evidence, was_missing: bool, expires_us: i
         return "untracked" if is_gone else None
     if expires_us is not None and expires_us < evidence.now_us:
         return "missed"
-    # Giving up one of these would fail its workflow, or let its schedule overlap.
-    holds_back = run.is_step or bool(run.exclusive)
+    # Giving up one of these would fail its workflow, let its schedule overlap, or drop a task that has waited its turn.
+    holds_back = run.is_step or bool(run.exclusive) or run.held_by == HELD_BY_LIMIT
     if not (may_be_lost or holds_back):
         return "untracked" if is_gone else None
     if waited_us > _LONGEST_WAIT_US and not evidence.has_claiming_workers:

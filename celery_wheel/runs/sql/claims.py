@@ -1,17 +1,19 @@
 """A worker takes a run, so that no other copy of its message can."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, func, or_, select
 
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.cluster.sql import nodes, workers
+from celery_wheel.db.bulk import update_rows
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import using
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.rules.states import HELD_BY_LIMIT
 from celery_wheel.runs.rules.tickets import Answer, Circumstances, Claim, Ticket, Verdict, judge
 from celery_wheel.runs.sql import rows
 from celery_wheel.runs.sql.moves import MoveStatement, save
@@ -20,6 +22,9 @@ from celery_wheel.store.schema import CAN_BE_SENT, pruned_parts, runs, schedules
 # A node that has been seen this lately can be relied on to send a run again.
 _LATELY_US = 60 * SECOND_US
 _TURN_CHECK_US = SECOND_US
+
+# Says whether a run's limits let it start, and counts the start or gives it a place in line.
+AskLimits = Callable[[Claim, RunRecord], bool]
 
 LOCKED = Verdict(Answer.ASK_AGAIN, "is locked by another transaction")
 
@@ -62,7 +67,13 @@ def take_plain(
     return rest
 
 
-def settle(connection: Connection, database: Database, claims: Sequence[Claim], worker: str) -> list[Verdict]:
+def settle(
+    connection: Connection,
+    database: Database,
+    claims: Sequence[Claim],
+    worker: str,
+    ask_limits: AskLimits | None = None,
+) -> list[Verdict]:
     """Judge claims and make their moves, in a transaction. A run that another transaction has locked must wait.
 
     What follows from a move is left to the caller: ending the run for `MISS`, and reopening it for `RECLAIM`.
@@ -84,6 +95,14 @@ def settle(connection: Connection, database: Database, claims: Sequence[Claim], 
             can_be_resent = _can_be_resent(connection, database, run, now_us)
             around = around._replace(obstacle=obstacle, can_be_resent=can_be_resent)
         verdict = LOCKED if claim.ticket.id in locked else judge(claim, run, around)
+        if (
+            run
+            and ask_limits
+            and verdict.answer is Answer.START
+            and verdict.move
+            and not ask_limits(claim, run)
+        ):
+            verdict = Verdict(Answer.WAIT_IN_STORE, "must wait for a limit", verdict.move)
         if run:
             found[run.id] = _after(run, claim, verdict, around)
             turns.note(found[run.id])
@@ -100,7 +119,7 @@ def _after(run: RunRecord, claim: Claim, verdict: Verdict, around: Circumstances
     move, now_us, attempt = verdict.move, around.now_us, claim.ticket.attempt
     if move is Move.DEFER:
         return run._replace(state=move.target, next_check_us=now_us + _TURN_CHECK_US)
-    if move and verdict.answer is Answer.START:
+    if move and verdict.answer in (Answer.START, Answer.WAIT_IN_STORE):
         taken: dict[str, Any] = dict.fromkeys(_TAKEN) | {
             "worker": around.worker,
             "acks_late": claim.acks_late,
@@ -108,6 +127,14 @@ def _after(run: RunRecord, claim: Claim, verdict: Verdict, around: Circumstances
         taken |= {"started_us": now_us, "sent_us": run.sent_us or now_us, "queue": run.queue or claim.queue}
         if move is Move.CLAIM_RETRY:
             taken |= {"attempt": attempt, "own_retry_attempt": attempt, "start_by_us": None}
+        if verdict.answer is Answer.WAIT_IN_STORE:
+            taken |= {
+                "worker": None,
+                "started_us": None,
+                "acks_late": run.acks_late,
+                "held_by": HELD_BY_LIMIT,
+            }
+            return run._replace(state=Move.DEFER.target, **taken)
         return run._replace(state=move.target, **taken)
     if verdict.answer is Answer.DROP and claim.mark and (run.state, run.attempt) == ("running", attempt):
         return run._replace(redelivered=True)
@@ -115,7 +142,7 @@ def _after(run: RunRecord, claim: Claim, verdict: Verdict, around: Circumstances
 
 
 class _Turns:
-    """Tells which runs may not start yet. This is where any limit on starts belongs.
+    """Tells which runs may not start yet, because their schedule forbids an overlap.
 
     A node holds back the runs of a schedule that forbids overlap, but cannot know what the broker will bring back.
     """
@@ -163,8 +190,16 @@ def add_parts(
         query = select(pruned_parts.c.id).where(pruned_parts.c.id.in_([one.id for one in parts]))
         pruned = set(connection.scalars(query))
         new = [one for one in parts if one.id not in pruned]
-        shared = {"state": "waiting", "next_check_us": next_check_us, "is_part": True}
+        shared = {"state": "waiting", "next_check_us": next_check_us, "is_part": True, "error": None}
         rows.insert(connection, database, new, database.clock.now_us(), strict=False, **shared)
+
+
+def keep_messages(connection: Connection, messages: Sequence[tuple[Ticket, bytes]]) -> None:
+    """Store, for these attempts of some locked runs, the message that is to be sent again as it came."""
+    kept = [
+        {"id": one.id, "retry_attempt": one.attempt, "retry_message": message} for one, message in messages
+    ]
+    update_rows(connection, runs, kept)
 
 
 def hold_retry(connection: Connection, database: Database, ticket: Ticket, retry: RunRecord) -> None:

@@ -24,6 +24,11 @@ _DUE_RUNS = (
     .where(rows.IS_LISTED, runs.c.next_check_us <= bindparam("until_us"))
     .with_for_update(skip_locked=True)
 )
+_FREE_RUNS = (
+    using(select(*runs.c[_NEEDED], runs.c.held_by, runs.c.worker, _MESSAGE.label("message")), runs)
+    .where(rows.IS_LISTED)
+    .with_for_update(skip_locked=True)
+)
 _COMMIT = MoveStatement(Move.COMMIT, pending=None)
 _PUT_OFF = MoveStatement(Move.DEFER)
 
@@ -33,6 +38,11 @@ def lock_due_runs(
 ) -> list[RunRecord]:
     """Lock and read the runs that are due. Passes over those that another transaction is changing."""
     return rows.by_ids(connection, database, _DUE_RUNS, ids, until_us=until_us)
+
+
+def lock_free_runs(connection: Connection, database: Database, ids: Sequence[str]) -> list[RunRecord]:
+    """Like `lock_due_runs`, but whatever their state and time."""
+    return rows.by_ids(connection, database, _FREE_RUNS, ids)
 
 
 def commit(connection: Connection, database: Database, ids: Sequence[str], resend_us: int) -> None:

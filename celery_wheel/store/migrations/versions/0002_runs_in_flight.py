@@ -85,6 +85,8 @@ def upgrade() -> None:
         sa.Column("until_us", sa.BigInteger),
     )
 
+    _add_limits()
+
     # The first release reads this table as it starts, and would migrate if it were missing or empty.
     _add_table("version", sa.Column("version_num", sa.String(32), primary_key=True))
     version = sa.table("celery_wheel_version", sa.column("version_num"))
@@ -136,6 +138,54 @@ def _add_monitoring() -> None:
         sa.Column("partition", sa.SmallInteger, nullable=False),
         sa.Column("runs", sa.Text, nullable=False),
     )
+
+
+def _add_limits() -> None:
+    def in_partition_0() -> sa.Column[int]:
+        return sa.Column("partition", sa.SmallInteger, nullable=False, server_default="0")
+
+    _add_table(
+        "limits",
+        sa.Column("namespace", word(64), primary_key=True),
+        sa.Column("name", word(64), primary_key=True),
+        in_partition_0(),
+        sa.Column("seen_us", sa.BigInteger, nullable=False),
+    )
+    _add_table(
+        "limit_keys",
+        sa.Column("namespace", word(64), nullable=False),
+        sa.Column("digest", word(32), primary_key=True),
+        in_partition_0(),
+        sa.Column("limit_name", word(64), nullable=False),
+        sa.Column("key", Name(255)),
+        sa.Column("running", sa.Integer, nullable=False),
+        sa.Column("reserved", sa.Integer, nullable=False),
+        sa.Column("waiting", sa.BigInteger, nullable=False),
+        sa.Column("next_start_us", sa.BigInteger, nullable=False),
+        sa.Column("look_us", sa.BigInteger),
+    )
+    _add_index("limit_keys", "look", "look_us", unless_null="look_us")
+    _add_table(
+        "limit_places",
+        sa.Column("namespace", word(64), nullable=False),
+        sa.Column("ticket", word(48), primary_key=True),
+        in_partition_0(),
+        sa.Column("needs", sa.Text, nullable=False),
+        sa.Column("rank", sa.SmallInteger, nullable=False),
+        sa.Column("since_us", sa.BigInteger, nullable=False),
+        sa.Column("state", word(10), nullable=False),
+        sa.Column("shares", sa.SmallInteger, nullable=False),
+        sa.Column("round", sa.BigInteger, nullable=False),
+        sa.Column("worker", Name(255)),
+        sa.Column("holder", word(48)),
+        sa.Column("limit_name", word(64)),
+        sa.Column("line", word(32)),
+        sa.Column("lane", word(32)),
+    )
+    _add_index("limit_places", "holder", "holder", unless_null="holder")
+    _add_index("limit_places", "oldest", "limit_name", "namespace", "since_us", unless_null="limit_name")
+    _add_index("limit_places", "line", "line", "rank", "round", "since_us", "ticket", unless_null="line")
+    _add_index("limit_places", "lane", "lane", "round", unless_null="lane")
 
 
 # MySQL commits each statement, so after a crash some of these are already there.

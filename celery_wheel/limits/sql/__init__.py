@@ -1,0 +1,1 @@
+"""The SQL of limits. It needs a store and a clock, and no worker."""
