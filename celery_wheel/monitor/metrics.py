@@ -14,9 +14,11 @@ from celery_wheel.base.errors import WheelError
 from celery_wheel.base.ids import PARTITIONS
 from celery_wheel.cluster.rules.nodes import LATENESS_BOUNDS_S, StoredNode
 from celery_wheel.context import Context
+from celery_wheel.holds.api import Holds
+from celery_wheel.holds.rules import HOLD_KINDS
 from celery_wheel.limits.api import Limits, LimitUse
 from celery_wheel.monitor.overview import Overview
-from celery_wheel.monitor.rules.concerns import KINDS, Concern, concerns
+from celery_wheel.monitor.rules.concerns import KINDS, MOST_COUNTED, Concern, concerns
 from celery_wheel.monitor.status import WATCHED_STATES
 from celery_wheel.pools.status import PoolState
 
@@ -135,6 +137,12 @@ class Metrics(Collector):
         yield _family("backlog", "Overdue and unsent, up to 10,000.", "kind", overdue)
         yield _family("schedules", "Stored schedules, up to 10,000.", "state", facts.schedule_counts)
         yield _family("runs", "Stored runs, up to 10,000.", "state", overview.run_counts(WATCHED_STATES))
+        holds = Holds(self._context)
+        kinds = [hold.kind for hold in holds.list()]
+        yield _family("holds", "Holds in force.", "kind", {kind: kinds.count(kind) for kind in HOLD_KINDS})
+        yield _family(
+            "held", "Due and kept back by a hold, up to 10,000.", "kind", holds.count_held(MOST_COUNTED)
+        )
         for name, meaning, read in _OF_POOL:
             yield _family(name, meaning, "pool", {pool.name: read(pool) for pool in facts.pools})
         uses = Limits(self._context).list()

@@ -38,7 +38,7 @@ def test_the_checker_catches_a_build_without_the_fence(project, mariadb_server, 
     source = """
         from celery_wheel.cluster.sql import partitions
 
-        partitions.fence = lambda *_: set()
+        partitions.fence = lambda *_: partitions.Fenced(set())
     """
     servers = [mariadb_server], redis_url, zookeeper_server
     with Rig(project, *servers, source, wheel_session_timeout=SESSION_TIMEOUT_S) as rig:
