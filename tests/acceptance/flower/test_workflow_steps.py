@@ -38,7 +38,6 @@ def test_a_button_signals_a_run_and_a_link_leads_to_its_inner_run(page, api, nam
     page.goto(f"wheel/workflow-runs/{id}")
     boxes = page.locator(".wheel-graph text:last-of-type")
     expect(boxes).to_have_text(["waiting for approved", "pending", "pending", "pending"])
-    page.screenshot(path="/tmp/flows_shot.png")
     page.get_by_role("button", name="Signal approved").click()
     page.fill("[name=data]", "[1, 2, 3]")
     page.locator("dialog").get_by_role("button", name="Signal").click()
