@@ -36,7 +36,7 @@ def test_a_button_signals_a_run_and_a_link_leads_to_its_inner_run(page, api, nam
     expect(page.locator(".wheel-graph path[stroke-dasharray]")).to_have_count(1)
     id = api("POST", f"/workflows/{name}/start")["id"]
     page.goto(f"wheel/workflow-runs/{id}")
-    boxes = page.locator(".wheel-graph text:last-of-type")
+    boxes = page.locator(".wheel-graph text + text")
     expect(boxes).to_have_text(["waiting for approved", "pending", "pending", "pending"])
     page.get_by_role("button", name="Signal approved").click()
     page.fill("[name=data]", "[1, 2, 3]")
