@@ -64,6 +64,8 @@ nav:
   - How to run tasks:
       - runs.md
       - pools.md
+      - limits.md
+      - tenants.md
       - workflows.md
       - http.md
   - How to integrate:
