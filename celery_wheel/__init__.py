@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from celery_wheel.holds.api import Hold
     from celery_wheel.node.beat.scheduler import WheelScheduler
     from celery_wheel.runs.rules.policy import RunKeywords
-    from celery_wheel.runs.run import Run
+    from celery_wheel.runs.run import Attempt, Run
     from celery_wheel.schedules.blackouts.api import Blackout
     from celery_wheel.schedules.rules.keywords import ScheduleKeywords
     from celery_wheel.schedules.schedule import Changes, Schedule
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from celery_wheel.workflows.workflow import StepRun, Workflow, WorkflowRun
 
 __all__ = [
+    "Attempt",
     "Blackout",
     "BrokerError",
     "Changes",
@@ -75,7 +76,7 @@ _HOMES = {
     "workflows.current": ("CurrentRun", "current_run"),
     "groups.api": ("Group", "GroupDeletion"),
     "holds.api": ("Hold",),
-    "runs.run": ("Run",),
+    "runs.run": ("Attempt", "Run"),
     "schedules.schedule": ("Changes", "Schedule"),
     "api": ("Wheel",),
     "workflows.workflow": ("StepRun", "Workflow", "WorkflowRun"),

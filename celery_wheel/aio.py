@@ -97,6 +97,7 @@ if TYPE_CHECKING:
 
     class AsyncRuns:
         get = Twin(Runs.get)
+        attempts = Twin(Runs.attempts)
         list = Twin(Runs.list)
         count = Twin(Runs.count)
         cancel_all = Twin(Runs.cancel_all)

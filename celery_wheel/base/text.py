@@ -3,6 +3,7 @@
 import re
 
 from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.secrets import hide_in_text
 
 LONGEST_NAME = 255
 LONGEST_NOTE = 2000
@@ -29,9 +30,14 @@ def fit_name(name: object) -> str | None:
 def clip(text: str) -> str:
     """Cut an error's message to length, and replace the characters that a database would refuse."""
     text = text if len(text) <= LONGEST_NOTE else text[: LONGEST_NOTE - 1] + "…"
+    return storable(text)
+
+
+def storable(text: str) -> str:
+    """Replace the characters that a database or a page cannot hold."""
     return _UNSTORABLE.sub("\ufffd", text)
 
 
 def describe_error(error: BaseException) -> str:
     """Write an error's type and message, fit to be stored."""
-    return clip(f"{type(error).__name__}: {error}")
+    return clip(hide_in_text(f"{type(error).__name__}: {error}"))

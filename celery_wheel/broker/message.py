@@ -4,7 +4,7 @@ Headers and properties are kept as the JSON that kombu writes to Redis. Storing 
 relaying it are then joins of bytes, where parsing and writing that JSON would cost more than all the rest.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import cache
 from json import JSONDecoder
@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu import compression, serialization
 from kombu.utils.json import JSONEncoder, object_hook
 
 from celery_wheel.base.errors import InvalidError
@@ -42,7 +43,7 @@ class Message(NamedTuple):
     headers_json: bytes
     properties_json: bytes
     body: bytes
-    """The body, serialized, signed and compressed as the task asked. It is never decoded."""
+    """The body, serialized, signed and compressed as the task asked. Sending never decodes it."""
     content_type: str
     content_encoding: str | None
     priority: int | None
@@ -148,6 +149,16 @@ class Message(NamedTuple):
     def properties(self) -> dict[str, Any]:
         """A copy of the properties, parsed at each call."""
         return _from_json(self.properties_json)
+
+    def arguments(self, accept: Iterable[str]) -> tuple[list[Any], dict[str, Any]]:
+        """Decode a task's `args` and `kwargs`. Kombu refuses unless `accept` names the serializer."""
+        headers, body = self.headers, self.body
+        if "compression" in headers:
+            body = compression.decompress(body, headers["compression"])
+        accepted = serialization.prepare_accept_content(accept)
+        payload = serialization.loads(body, self.content_type, self.content_encoding, accept=accepted)
+        args, kwargs = payload[:2] if "task" in headers else (payload["args"], payload["kwargs"])
+        return list(args), kwargs
 
     def with_headers(self, **extra: Any) -> "Message":
         """Add or replace headers, other than the task's own `id`, `task`, `eta` and `expires`."""

@@ -9,12 +9,13 @@ import click
 from celery_wheel.base.errors import WheelError
 from celery_wheel.base.wording import show_count, time_taken
 from celery_wheel.cli.given import current_wheel, json_option, options, page_options, period_options
-from celery_wheel.cli.output import print_answer, print_fields, print_json, print_runs
+from celery_wheel.cli.output import print_answer, print_fields, print_json, print_line, print_runs
 from celery_wheel.context import Context
 from celery_wheel.interception import canceller
 from celery_wheel.runs.rules.states import RUN_STATES, RunState
-from celery_wheel.runs.run import Run
+from celery_wheel.runs.run import Attempt, Run, field_values
 from celery_wheel.runs.sql import delays
+from celery_wheel.runs.story import Story
 
 _owners = options(
     click.option("--schedule", help="Only the runs of this schedule."),
@@ -71,17 +72,19 @@ def count(as_json: bool, **filters: Any) -> None:
 @click.argument("id")
 @json_option
 def show(id: str, as_json: bool) -> None:
-    """Show a run, by its id or its task's."""
-    run = current_wheel().runs.get(id)
+    """Show a run with its arguments and attempts, by its id or its task's."""
+    wheel = current_wheel()
+    story = Story.of(wheel.context, wheel.runs.get(id))
     if as_json:
-        print_json(run.to_json())
-    else:
-        fields = {
-            name.removesuffix("_at").replace("_", " ").capitalize(): value
-            for name, value in vars(run).items()
-            if value is not False
-        }
-        print_fields(fields | {"Took": _took(run)})
+        print_json(story.to_json())
+        return
+    arguments = {"Args": story.args, "Kwargs": story.kwargs}
+    print_fields(_labelled(story.run) | {label: str(value) for label, value in arguments.items() if value})
+    for attempt in story.attempts:
+        fields = _labelled(attempt)
+        lines = str(fields.pop("Traceback") or "").splitlines()
+        print_line("")
+        print_fields({"Attempt": fields.pop("Number"), **fields, "Traceback": lines})
 
 
 @runs.command()
@@ -177,5 +180,15 @@ def mention_stored_tasks(app: Any, purged: list[str]) -> None:
         )
 
 
-def _took(run: Run) -> str | None:
+def _labelled(record: Run | Attempt) -> dict[str, object]:
+    values = field_values(record).items()
+    fields = {
+        name.removesuffix("_at").replace("_", " ").capitalize(): value
+        for name, value in values
+        if value is not False
+    }
+    return fields | {"Took": _took(record)}
+
+
+def _took(run: Run | Attempt) -> str | None:
     return time_taken(run.started_at, run.finished_at)

@@ -14,6 +14,7 @@ from celery_wheel.cli.output import (
     print_runs,
     print_table,
 )
+from celery_wheel.runs.rules.call import plain_json
 from celery_wheel.workflows.rules.progress import WORKFLOW_STATES
 from celery_wheel.workflows.steps import no_run_with_key
 from celery_wheel.workflows.workflow import StepRun, WorkflowRun
@@ -133,6 +134,16 @@ def runs(as_json: bool, **filters: Any) -> None:
 def status(id: str, as_json: bool) -> None:
     """Show a run, with the state of each step."""
     _print_run(current_wheel().workflows.get_run(id), as_json)
+
+
+@workflows.command()
+@click.argument("id")
+@click.argument("step")
+@json_option
+def result(id: str, step: str, as_json: bool) -> None:
+    """Show what a step of a run returned."""
+    value = current_wheel().workflows.result(id, step)
+    print_answer(as_json, {"result": plain_json(value)}, repr(value))
 
 
 @workflows.command()

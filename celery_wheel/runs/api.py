@@ -23,8 +23,9 @@ from celery_wheel.runs.rules.endings import may_be_replayed
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.search import Position, Search, position_of, states_of
 from celery_wheel.runs.rules.states import FINISHED, RUN_STATES, RunState
-from celery_wheel.runs.run import Run
+from celery_wheel.runs.run import Attempt, Run
 from celery_wheel.runs.sql import history, paging
+from celery_wheel.runs.story import read_attempts
 from celery_wheel.store.schema import runs
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,14 @@ class Runs:
 
     def get(self, id: str) -> Run:
         """Return a run by its id or its task's. Raises `NotFoundError`, also for one that has been pruned."""
-        return Run.from_row(find_run(self._context, id))
+        return Run.from_row(find_run(self._context, id), self._context)
+
+    def attempts(self, id: str) -> builtins.list[Attempt]:
+        """Return the attempts of a run that have begun or ended, oldest first.
+
+        Of very many, the first and the latest are kept. Raises `NotFoundError` as `get` does.
+        """
+        return read_attempts(self._context, find_run(self._context, id).id)
 
     def list(
         self,
@@ -77,7 +85,7 @@ class Runs:
         most = check_limit(limit) + 1
         found = self._context.store.gather(partial(paging.page, table=runs, search=search, limit=most))
         found.sort(key=lambda row: (row.due_us, row.id), reverse=not oldest_first)
-        shown = [Run.from_row(row) for row in found[:most]]
+        shown = [Run.from_row(row, self._context) for row in found[:most]]
         return Page.of(shown, limit, lambda run: Position.text_of(run.due_at, run.id))
 
     def count(

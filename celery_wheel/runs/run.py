@@ -1,11 +1,19 @@
-"""A run as users see it."""
+"""A run and its attempts, as users see them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from celery import current_app
 
 from celery_wheel.base.instants import is_held, optional_datetime, to_datetime
+from celery_wheel.context import Context
+from celery_wheel.runs.rules.attempts import AttemptRecord, AttemptState
 from celery_wheel.runs.rules.states import UNFINISHED, RunState
+
+if TYPE_CHECKING:
+    from celery_wheel.runs.arguments import Arguments
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class Run:
     key: str | None = None
     shard: int | None = None
     attempt: int = 0
-    """From 0. Each retry and replay is a new one."""
+    """The number of its present attempt, from 0. Each retry and replay is a new one."""
     send_at: datetime | None = None
     """When a waiting run will be sent."""
     queue: str | None = None
@@ -37,9 +45,10 @@ class Run:
     """Whether its time has come and a hold keeps it back. It then has no `send_at`."""
 
     @classmethod
-    def from_row(cls, row: Any) -> "Run":
+    def from_row(cls, row: Any, context: Context | None = None) -> "Run":
+        """`context` is where its arguments are read. Without one, it is that of Celery's current app."""
         held = row.state == "waiting" and is_held(row.next_check_us)
-        return cls(
+        run = cls(
             *(row.id, row.task_id or row.id, row.task, row.state, to_datetime(row.due_us)),
             schedule=row.schedule,
             key=row.key,
@@ -56,13 +65,71 @@ class Run:
             group=row.group,
             is_held=held,
         )
+        vars(run)["_context"] = context
+        return run
+
+    @property
+    def args(self) -> list[Any] | None:
+        """Its task's positional arguments, with nothing hidden, or None if they cannot be decoded here.
+
+        They may be large, so they are read from the store when they are first used.
+        """
+        return self._arguments.args
+
+    @property
+    def kwargs(self) -> dict[str, Any] | None:
+        """Its task's keyword arguments, which are read along with `args`."""
+        return self._arguments.kwargs
+
+    @cached_property
+    def _arguments(self) -> "Arguments":
+        # Defining an app imports this module, and must not wait for SQLAlchemy.
+        from celery_wheel.runs.arguments import read_arguments
+
+        return read_arguments(vars(self).get("_context") or Context.of(current_app), self.id)
 
     @property
     def is_finished(self) -> bool:
         return self.state not in UNFINISHED
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            name: value.isoformat() if isinstance(value, datetime) else value
-            for name, value in vars(self).items()
-        }
+        return _to_json(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the context out of a pickle."""
+        return field_values(self)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a run."""
+
+    number: int
+    """Attempts are numbered from 0, as `Run.attempt` is."""
+    state: AttemptState
+    """It is one of a run's states, or "retried" if the task asked for a retry itself."""
+    worker: str | None
+    started_at: datetime | None
+    finished_at: datetime | None
+    error: str | None
+    traceback: str | None
+    """A long traceback is shortened in the middle."""
+    trace_id: str | None
+    """It names the trace of the attempt's message, in OpenTelemetry or Sentry."""
+
+    @classmethod
+    def of(cls, one: AttemptRecord) -> "Attempt":
+        times = optional_datetime(one.started_us), optional_datetime(one.finished_us)
+        return cls(one.number, one.state, one.worker, *times, one.error, one.traceback, one.trace_id)
+
+    def to_json(self) -> dict[str, Any]:
+        return _to_json(self)
+
+
+def field_values(record: Run | Attempt) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
+def _to_json(record: Run | Attempt) -> dict[str, Any]:
+    values = field_values(record).items()
+    return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in values}

@@ -263,7 +263,7 @@ class Schedules:
         def add(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> Run:
             new = runs_by_hand(_readable(stored), now_us, origin=str(uuid4()), send_us=now_us)
             rows.insert(connection, database, new, now_us)
-            return Run.from_row(new[0])
+            return Run.from_row(new[0], self._context)
 
         return self._holding(name, add)
 

@@ -283,6 +283,12 @@ runs = _table(
     # It was cancelled while it ran, and counts as running until then, or until its worker reports.
     Column("stopping_until_us", BigInteger),
     Column("group", NAME),
+    # The trace of its present attempt's message.
+    Column("trace_id", word(32)),
+    # The trace in which a node or a worker is to build its message, as `broker.tracing` writes it.
+    Column("trace", Text),
+    # Its earlier attempts and its tracebacks, as `runs.rules.attempts` writes them.
+    Column("attempt_log", LONG_BYTES),
     _next_check_index("runs", "id"),
     # With the schedule at its end, a search by state and schedule reads no row that it will not return.
     Index("celery_wheel_runs_state", "state", "namespace", "due_us", "id", "schedule"),
@@ -295,7 +301,7 @@ runs = _table(
     keyed_by_namespace=False,
 )
 # These may be large, and only sending needs them.
-LARGE_RUN_COLUMNS = ("call", "message", "retry_message", "result")
+LARGE_RUN_COLUMNS = ("call", "message", "retry_message", "result", "attempt_log")
 SMALL_RUN_COLUMNS = [one for one in runs.c if one.key not in LARGE_RUN_COLUMNS]
 CAN_BE_SENT = runs.c.call.is_not(None) | runs.c.message.is_not(None)
 
@@ -407,6 +413,8 @@ workflow_runs = _table(
     Column("group", NAME),
     # The workflow run of which it is a step. That step's run has this one's id.
     Column("parent", ID),
+    # Each of its steps gets a copy.
+    Column("trace", Text),
     _sparse("celery_wheel_workflow_runs_group", "group", "group", "namespace", "created_us"),
     Index("celery_wheel_workflow_runs_workflow", "workflow", "namespace", "created_us"),
     Index("celery_wheel_workflow_runs_state", "state", "namespace", "created_us"),

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from kombu import compression, serialization
-
 from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker.message import Message
 from celery_wheel.runs.rules.states import SCHEDULE_HEADER
@@ -30,15 +28,11 @@ class SentTask:
     @classmethod
     def of(cls, message: Message, at_us: int, app: Any) -> "SentTask":
         """Read a message that a worker could first start at `at_us`."""
-        headers, body, kind = message.headers, message.body, message.content_type
-        if "compression" in headers:
-            body = compression.decompress(body, headers["compression"])
-        payload = serialization.loads(body, kind, message.content_encoding, accept=[kind])
-        args, kwargs = payload[:2] if "task" in headers else (payload["args"], payload["kwargs"])
+        headers, (args, kwargs) = message.headers, message.arguments([message.content_type])
         return cls(
             task=str(message.task_name),
             at=to_datetime(at_us).astimezone(app.timezone),
-            args=list(args),
+            args=args,
             kwargs=kwargs,
             schedule=headers.get(SCHEDULE_HEADER),
             queue=message.queue,

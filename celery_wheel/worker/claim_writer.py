@@ -12,6 +12,7 @@ from celery_wheel.base.priority import rank_of
 from celery_wheel.base.process.service import Service
 from celery_wheel.base.text import fit_name
 from celery_wheel.broker.message import Message
+from celery_wheel.broker.tracing import trace_id_of
 from celery_wheel.compat.worker.requests import forget_past
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
@@ -126,6 +127,7 @@ class ClaimWriter(Service):
             delivery.is_copy,
             put_off_s is not None and time.monotonic() - put_off_s >= _COPY_WAITS_S,
             self._row_of(delivery) if delivery.ticket.kind == "part" else None,
+            trace_id_of(delivery.message.headers),
         )
 
     def _row_of(self, delivery: Delivery) -> RunRecord:

@@ -53,6 +53,7 @@ class Delivery:
     received_event: dict[str, Any] | None = None
     result: str | None = None
     retry_in_s: float = 0.0
+    traceback: str | None = None
 
     @property
     def attempt(self) -> tuple[str, int]:

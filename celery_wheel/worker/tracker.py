@@ -177,7 +177,16 @@ class Tracker:
         retry_us = now_us + round(delivery.retry_in_s * SECOND_US)
         self.ending_writers[self._position(ticket)].add(
             Ending(
-                ticket.id, outcome, now_us, error, ticket.attempt, self.id, None, delivery.result, retry_us
+                ticket.id,
+                outcome,
+                now_us,
+                error,
+                ticket.attempt,
+                self.id,
+                None,
+                delivery.result,
+                retry_us,
+                traceback=delivery.traceback,
             )
         )
 

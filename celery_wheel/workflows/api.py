@@ -191,7 +191,7 @@ class Workflows:
         ids = [step_run_id(id, step, shard) for shard in ((None,) if shards is None else numbers)]
         rows = database.execute(lambda connection: history.by_id(connection, database, ids))
         rows.sort(key=lambda row: row.shard or 0)
-        return Page.of([Run.from_row(row) for row in rows], limit, lambda run: str(run.shard))
+        return Page.of([Run.from_row(row, self._context) for row in rows], limit, lambda run: str(run.shard))
 
     def result(self, id: str, step: str) -> Any:
         """Return what a step returned, or for one with shards or a map the list of what each run did."""

@@ -25,7 +25,7 @@ from celery_wheel.runs.rules.states import (
     STEP_HEADER,
 )
 from celery_wheel.settings.connections import HTTP_TASK
-from celery_wheel.workflows.rules.calls import StepCall
+from celery_wheel.workflows.rules.calls import SIGNAL_PREFIX, WAIT_PREFIX, StepCall
 from celery_wheel.workflows.rules.graphs import ITEM
 from celery_wheel.workflows.rules.progress import Flow
 from celery_wheel.workflows.rules.results import Shape
@@ -112,6 +112,15 @@ def no_run_with_key(workflow: str, key: str) -> NotFoundError:
     return NotFoundError(f"No run of the workflow {workflow!r} has the key {key!r}. It may have been pruned.")
 
 
+def call_of(context: Context, run: RunRecord) -> Call:
+    """Return what the run of a step is called with. Of one that starts a workflow, that is its run's input."""
+    if run.workflow:
+        return Call([], read_input(context, run.id), {})
+    if run.task.startswith((WAIT_PREFIX, SIGNAL_PREFIX)):
+        return Call([], {}, {})
+    return StepBuilder(context).call_of(run)
+
+
 class StepBuilder:
     """Builds the messages of steps. It is safe between threads."""
 
@@ -123,6 +132,14 @@ class StepBuilder:
 
     def build(self, run: RunRecord) -> Message:
         """Build a step's message. Raises `StoreError` if what its task asks for cannot be read."""
+        args, kwargs, options = self.call_of(run)
+        known = self._app.tasks.get(run.task)
+        send = partial(self._app.send_task, run.task) if known is None else known.apply_async
+        message, _ = self._builder.build(send, args, kwargs, **options)
+        return message.with_headers(**{RUN_HEADER: run.ticket})
+
+    def call_of(self, run: RunRecord) -> Call:
+        """Return the arguments and options with which a step's run is sent."""
         text, policy = run.call or "", read_run_policy(run.policy)
         shards, item = policy.shards, None
         if run.shard is not None and shards is None:
@@ -135,10 +152,7 @@ class StepBuilder:
         if run.shard is not None:
             headers[SHARD_HEADER] = [run.shard, shards]
         options = {**options, **policy.options, "headers": headers, "task_id": run.id}
-        known = self._app.tasks.get(run.task)
-        send = partial(self._app.send_task, run.task) if known is None else known.apply_async
-        message, _ = self._builder.build(send, list(args), dict(kwargs), **options)
-        return message.with_headers(**{RUN_HEADER: run.ticket})
+        return Call(list(args), dict(kwargs), options)
 
     def _read_call(self, task: str, text: str, _attempt: int) -> Call:
         """Work out what all the runs of a step share. A handler's later attempt may follow other failures."""

@@ -37,6 +37,8 @@ class Observer(Protocol):
     withdrawal: Withdrawal | None
     # How long it is until the retry that the task has asked for.
     retry_in_s: float
+    # That of the error which the task raised, or for which it asked for a retry.
+    traceback: str | None
 
     def end(self, outcome: End, error: str | None = None) -> None:
         """Celery may tell of one end in several ways. The first is the most exact."""
@@ -98,6 +100,8 @@ class _Observed:
         error = get_pickled_exception(error.exc if isinstance(error, ExceptionWithTraceback) else error)
         when = error.when if isinstance(error, Retry) else self.task.default_retry_delay
         observer.retry_in_s = _seconds_until(when)
+        if not isinstance(error, Ignore):
+            observer.traceback = exc_info.traceback
         try:
             return super().on_failure(exc_info, *args, **options)  # type: ignore[misc]
         finally:

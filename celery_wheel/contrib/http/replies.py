@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
 
+from celery_wheel.base.secrets import REDACTED
 from celery_wheel.contrib.http.errors import HttpError, TransientError
 from celery_wheel.contrib.http.retries import is_transient, retry_after_s
-from celery_wheel.contrib.http.secrets import REDACTED, Secrets
+from celery_wheel.contrib.http.secrets import Secrets
 
 _KEPT_HEADERS = ("content-type", "etag", "last-modified", "link", "location", "retry-after", "x-request-id")
 _DEEPEST = 64

@@ -5,9 +5,9 @@ import os
 import re
 
 from celery_wheel.base.errors import ConfigError
+from celery_wheel.base.secrets import REDACTED
 from celery_wheel.settings.connections import Secret
 
-REDACTED = "[redacted]"
 _LONGEST_SECRET = 65_536
 _SHORT_SECRET = 8
 

@@ -7,6 +7,7 @@ from celery_wheel.flower.web.routing import ROWS, Json, Routes
 from celery_wheel.monitor.rules.concerns import MOST_COUNTED
 from celery_wheel.runs.rules.states import RUN_STATES, RunState
 from celery_wheel.runs.searching import count_failures, workflow_runs_with_key
+from celery_wheel.runs.story import Story
 
 routes = Routes()
 
@@ -37,4 +38,5 @@ def runs(
 
 @routes.page("/runs/{id}")
 def run(wheel: Wheel, id: str) -> Json:
-    return {"runs": RUNS, "run": wheel.runs.get(id)}
+    story = Story.of(wheel.context, wheel.runs.get(id))
+    return {"runs": RUNS, "run": story.run, "story": story}

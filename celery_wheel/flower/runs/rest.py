@@ -1,7 +1,8 @@
 """The REST routes of runs and delays."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, get_type_hints
 
 from pydantic import Field, create_model
 
@@ -12,10 +13,11 @@ from celery_wheel.base.text import check_name
 from celery_wheel.base.validation import Instant, Seconds
 from celery_wheel.contrib.files.models import CallEntry, policy_fields
 from celery_wheel.flower.web.openapi import Batch, batch_of, page_of, paged
-from celery_wheel.flower.web.routing import Json, Limit, Routes
+from celery_wheel.flower.web.routing import Json, Limit, Routes, TaskField
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.runs.rules.policy import RunPolicy
-from celery_wheel.runs.run import Run
+from celery_wheel.runs.run import Attempt, Run
+from celery_wheel.runs.story import Story
 from celery_wheel.schedules.drafting import Drafter
 
 routes = Routes()
@@ -31,6 +33,7 @@ DelayEntry = create_model(
     **policy_fields(*RunPolicy.model_fields, "external"),
 )
 Delays = Annotated[Batch, batch_of(DelayEntry)]
+_STORY = get_type_hints(Run) | {name: kind for name, kind in get_type_hints(Story).items() if name != "run"}
 
 
 @routes.rest("GET", "/runs", answer=page_of(Run))
@@ -58,7 +61,7 @@ def list_runs(
     page = wheel.runs.list(
         **where, since=since, until=until, oldest_first=oldest_first, after=after, limit=limit
     )
-    return paged(page)
+    return paged(page) | {"items": [run.to_json() | _error_of(run) for run in page]}
 
 
 @routes.rest("GET", "/runs/count", answer={"counts": dict[str, int]})
@@ -137,16 +140,38 @@ def replay_all(
 
 
 # After the fixed paths above, which its pattern would match too.
-@routes.rest("GET", "/runs/{id}", answer=Run)
+@routes.rest("GET", "/runs/{id}", answer=_STORY)
 def get_run(wheel: Wheel, id: str) -> Json:
-    """Get one run, by its id or its task's."""
-    return wheel.runs.get(id).to_json()
+    """Get one run with its arguments and attempts, by its id or its task's."""
+    story = Story.of(wheel.context, wheel.runs.get(id))
+    field = partial(TaskField, story.run.task)
+    arguments = {"args": field("args", story.args), "kwargs": field("kwargs", story.kwargs)}
+    return story.to_json() | arguments | _error_of(story.run) | {"attempts": _told(story.run, story.attempts)}
+
+
+@routes.rest("GET", "/runs/{id}/attempts", answer={"items": list[Attempt]})
+def list_attempts(wheel: Wheel, id: str) -> Json:
+    """List the attempts of a run, oldest first."""
+    return {"items": _told(wheel.runs.get(id), wheel.runs.attempts(id))}
 
 
 @routes.rest("POST", "/runs/{id}/replay", answer=Run)
 def replay_run(wheel: Wheel, id: str) -> Json:
     """Send a finished run again."""
     return wheel.runs.replay(id).to_json()
+
+
+def _told(run: Run, attempts: list[Attempt]) -> list[Json]:
+    field = partial(TaskField, run.task)
+    return [
+        one.to_json()
+        | {"error": field("exception", one.error), "traceback": field("traceback", one.traceback)}
+        for one in attempts
+    ]
+
+
+def _error_of(run: Run) -> Json:
+    return {"error": TaskField(run.task, "exception", run.error)}
 
 
 def _delay_of(wheel: Wheel, drafter: Drafter, item: Mapping[str, Any]) -> Json:

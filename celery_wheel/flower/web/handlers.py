@@ -13,7 +13,7 @@ from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError,
 from celery_wheel.compat import flower
 from celery_wheel.flower.web.calling import Caller, call, model_of
 from celery_wheel.flower.web.dialogs import Done, Fragment
-from celery_wheel.flower.web.routing import Json, Route, name_in_path
+from celery_wheel.flower.web.routing import Json, Route, TaskField, name_in_path
 from celery_wheel.flower.web.view import View
 from celery_wheel.monitor import metrics
 
@@ -90,7 +90,7 @@ class JsonHandler(_Routed, flower.ApiHandler):
 
         def work() -> Any:
             answer = call(route.function, self.caller.wheel, _merged(_names(path), query, _parsed(body)))
-            return json.dumps(answer, default=datetime.isoformat) if route.kind == "rest" else answer
+            return json.dumps(answer, default=self._to_json) if route.kind == "rest" else answer
 
         try:
             answer = await self.caller.run(work, route.changes)
@@ -116,6 +116,13 @@ class JsonHandler(_Routed, flower.ApiHandler):
             site == "same-origin" if site else not origin or urlparse(origin).netloc == self.request.host
         )
         return None if is_ours else "A change cannot come from a page of another site."
+
+    def _to_json(self, one: datetime | TaskField) -> Any:
+        if isinstance(one, datetime):
+            return one.isoformat()
+        text = one.value if isinstance(one.value, str) else repr(one.value)
+        shown = self.redacted(one.task, one.field, text) if one.value else text
+        return one.value if shown == text else shown
 
     def _for_script(self, answer: Done | Fragment) -> Json:
         ui = View(self)

@@ -143,6 +143,10 @@ class View:
         shown = self._handler.redacted(task, field, stand_in or repr(value))
         return self.json(value if shown == repr(value) else shown)
 
+    def formatted(self, task: str, field: str, text: str) -> Any:
+        """Return an `exception` or a `traceback` as Flower's `format_task` leaves it."""
+        return self._handler.redacted(task, field, text)
+
     def tone(self, state: str) -> str:
         return "wheel-" + next((tone for tone, states in _TONES.items() if state in states), "plain")
 

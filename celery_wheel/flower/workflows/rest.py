@@ -1,15 +1,13 @@
 """The REST routes of workflows and their runs."""
 
-import json
 from typing import Annotated, Any
-
-from kombu.utils import json as kombu_json
 
 from celery_wheel.api import Wheel
 from celery_wheel.base.validation import Instant
 from celery_wheel.contrib.files.models import StepEntries
 from celery_wheel.flower.web.openapi import described_as, page_of, paged, shape_of
 from celery_wheel.flower.web.routing import Json, Limit, Routes
+from celery_wheel.runs.rules.call import plain_json
 from celery_wheel.runs.run import Run
 from celery_wheel.workflows.steps import no_run_with_key
 from celery_wheel.workflows.workflow import Workflow, WorkflowRun
@@ -118,5 +116,4 @@ def list_step_runs(wheel: Wheel, id: str, step: str, after: str | None = None, l
 @routes.rest("GET", "/workflow-runs/{id}/steps/{step}/result", answer={"result": Any})
 def get_step_result(wheel: Wheel, id: str, step: str) -> Json:
     """Get what a step returned."""
-    # In kombu's JSON, as arguments are. NaN becomes text, since a browser would refuse the whole answer.
-    return {"result": json.loads(kombu_json.dumps(wheel.workflows.result(id, step)), parse_constant=str)}
+    return {"result": plain_json(wheel.workflows.result(id, step))}

@@ -195,6 +195,8 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         # On another thread, beat is a guest in a process whose collector and allocator are not ours to change.
         self._owns_process = threading.current_thread() is threading.main_thread() and self.tunes_process
         if self._owns_process:
+            # As in a worker, so that a receiver on any of the node's threads finds this app to be the current one.
+            self.app.set_default()
             share_one_heap()
             collect_seldom()
             switch_threads_often()

@@ -65,7 +65,9 @@ class Delays:
         else:
             holders = in_callers(given, store, put)
         holder = holders.get(new.key or "", new)
-        return Run.from_row(new._replace(id=holder.id, task_id=new.task_id or new.id) if replace else holder)
+        return Run.from_row(
+            new._replace(id=holder.id, task_id=new.task_id or new.id) if replace else holder, self._context
+        )
 
     @fail_fast()
     def add_many(self, items: Iterable[Any], defaults: Fields, replace: bool, given: Any) -> int:

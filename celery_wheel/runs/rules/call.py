@@ -63,6 +63,11 @@ def to_json(value: list[Any] | dict[str, Any], field: str) -> str:
     return text
 
 
+def plain_json(value: object) -> Any:
+    """Return a value as kombu's JSON has it. NaN becomes text, since a browser would refuse the whole answer."""
+    return json.loads(_encode(value), parse_constant=str)
+
+
 def _is_too_deep(value: object) -> bool:
     level: list[Any] = [value]
     for _ in range(DEEPEST_NESTING):

@@ -25,7 +25,7 @@ Outcome = RunState | Literal["retried", "returned", "abandoned"]
 _FINAL_MOVES = {
     move.target: move for move in (Move.SUCCEED, Move.FAIL, Move.LOSE, Move.MISS, Move.CANCEL, Move.GIVE_UP)
 }
-_UNCLAIMED: dict[str, Any] = dict.fromkeys(("worker", "started_us", "finished_us", "redelivered"))
+_UNCLAIMED: dict[str, Any] = dict.fromkeys(("worker", "started_us", "finished_us", "redelivered", "trace_id"))
 
 
 class Ending(NamedTuple):
@@ -47,6 +47,7 @@ class Ending(NamedTuple):
     retry_us: int | None = None
     # Whether it comes from the death of the run's worker.
     by_death: bool = False
+    traceback: str | None = None
 
 
 def backoff_us(policy: RunPolicy, retried: int) -> int:

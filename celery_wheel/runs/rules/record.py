@@ -86,6 +86,8 @@ class RunRecord(NamedTuple):
     started_us: int | None = None
     finished_us: int | None = None
     error: str | None = None
+    trace_id: str | None = None
+    trace: str | None = None
 
     workflow_run: str | None = None
     step: str | None = None

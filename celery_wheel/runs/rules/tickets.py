@@ -57,6 +57,7 @@ class Claim(NamedTuple):
     has_waited: bool = False
     # The row to make, for a part.
     part: RunRecord | None = None
+    trace_id: str | None = None
 
 
 class Answer(Enum):

@@ -62,7 +62,10 @@ def take_plain(
         (alike[claim.acks_late, claim.queue] if is_plain else rest).append(claim)
     for (acks_late, queue), some in alike.items():
         values = {"by": worker, "late": acks_late, "from_queue": queue, "now_us": database.clock.now_us()}
-        if _TAKE_PLAIN.apply(connection, database, [one.ticket.id for one in some], **values) < len(some):
+        trace_ids = {one.ticket.id: one.trace_id for one in some if one.trace_id}
+        if _TAKE_PLAIN.apply(
+            connection, database, [one.ticket.id for one in some], trace_ids, **values
+        ) < len(some):
             rest += some
     return rest
 
@@ -123,6 +126,7 @@ def _after(run: RunRecord, claim: Claim, verdict: Verdict, around: Circumstances
         taken: dict[str, Any] = dict.fromkeys(_TAKEN) | {
             "worker": around.worker,
             "acks_late": claim.acks_late,
+            "trace_id": claim.trace_id,
         }
         taken |= {"started_us": now_us, "sent_us": run.sent_us or now_us, "queue": run.queue or claim.queue}
         if move is Move.CLAIM_RETRY:
@@ -210,7 +214,7 @@ def hold_retry(connection: Connection, database: Database, ticket: Ticket, retry
             ("attempt", "retry_attempt", "own_retry_attempt"), ticket.attempt
         )
         cleared: dict[str, Any] = dict.fromkeys(
-            ("worker", "sent_us", "started_us", "finished_us", "start_by_us")
+            ("worker", "sent_us", "started_us", "finished_us", "start_by_us", "trace_id")
         )
         held = run._replace(state=Move.HOLD_RETRY.target, next_check_us=retry.due_us, **attempts, **cleared)
         save(connection, [(run, held._replace(retry_message=retry.message))])

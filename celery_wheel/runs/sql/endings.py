@@ -12,11 +12,13 @@ from typing import NamedTuple
 from sqlalchemy import Connection, bindparam, exists, update
 
 from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
+from celery_wheel.base.secrets import hide_in_text
 from celery_wheel.base.text import clip
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import chunks, using
 from celery_wheel.runs.incidents import log
 from celery_wheel.runs.rules import incidents
+from celery_wheel.runs.rules.attempts import reported
 from celery_wheel.runs.rules.endings import STOPPING_US, Ending, after
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.policy import RunPolicy, read_run_policy
@@ -63,17 +65,19 @@ End = Callable[[Connection, Database, Sequence[Ending], int], list[Ended]]
 def write(connection: Connection, database: Database, endings: Sequence[Ending]) -> list[Ended]:
     """Apply endings to their runs, in a transaction. Those that will run again are not returned."""
     found, sendable = _lock(connection, database, {ending.id for ending in endings})
-    ended, changed = [], dict[str, RunRecord]()
+    ended, reports, changed = [], [], dict[str, RunRecord]()
     for ending in sorted(endings, key=attrgetter("id")):
         if (before := changed.get(ending.id) or found.get(ending.id)) is None:
             continue
-        ending = ending._replace(error=clip(ending.error)) if ending.error else ending
+        ending = ending._replace(error=clip(hide_in_text(ending.error))) if ending.error else ending
         if run := after(before, ending, _policy(before.policy), ending.id in sendable):
             changed[run.id] = run
             if run.state not in UNFINISHED and run.state != before.state:
                 ended.append(Ended(before, run))
+        if report := reported(before, run, ending):
+            reports.append((before.id, report))
     changes = [(found[id], run) for id, run in changed.items()]
-    moves.save(connection, changes)
+    moves.save(connection, changes, reports)
     log.add(connection, database, incidents.of_ends([one.after for one in ended], database.clock.now_us()))
     # The result of a task's own retry reads RETRY, however its run came to be cancelled, until it is told.
     retries = [new for old, new in ended if new.state == "cancelled" and _holds_own_retry(old)]

@@ -16,10 +16,16 @@ _REPLAYABLE = using(rows.SELECT_SMALL, runs).where(
     rows.IS_LISTED, runs.c.state.in_(Move.REPLAY.sources), CAN_BE_SENT
 )
 _LOCK_REPLAYABLE = _REPLAYABLE.order_by(runs.c.id).with_for_update()
+_WITH_CALL = using(rows.SELECT_SMALL.add_columns(runs.c.call, runs.c.message), runs).where(rows.IS_LISTED)
 
 
 def by_id(connection: Connection, database: Database, ids: Sequence[str]) -> list[RunRecord]:
     return list(rows.read(connection, database, ids).values())
+
+
+def with_call(connection: Connection, database: Database, id: str) -> list[RunRecord]:
+    """Find a run, with its call and its message."""
+    return rows.by_ids(connection, database, _WITH_CALL, [id])
 
 
 def by_task_id(connection: Connection, database: Database, task_id: str) -> list[RunRecord]:

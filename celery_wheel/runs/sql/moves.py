@@ -1,15 +1,17 @@
 """Writes a run's state. No other module does, so every change obeys the table in `runs.rules.moves`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, bindparam, literal_column, select, text, update
+from sqlalchemy import ColumnElement, Connection, bindparam, case, literal_column, select, text, update
 
 from celery_wheel.db.bulk import update_rows
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import chunks, using
+from celery_wheel.runs.rules.attempts import AttemptRecord, overwritten
 from celery_wheel.runs.rules.moves import MOVES, Move
 from celery_wheel.runs.rules.record import RunRecord
+from celery_wheel.runs.sql import attempts
 from celery_wheel.runs.sql.rows import IS_LISTED
 from celery_wheel.store.schema import runs
 
@@ -42,26 +44,46 @@ class MoveStatement:
                 runs.c.id == literal_column("free_id")
             )
 
-    def apply(self, connection: Connection, database: Database, ids: Iterable[str], **parameters: Any) -> int:
-        """Move these runs, and return how many moved. A parameter that is named for a column sets it."""
+    def apply(
+        self,
+        connection: Connection,
+        database: Database,
+        ids: Iterable[str],
+        trace_ids: Mapping[str, str] | None = None,
+        /,
+        **parameters: Any,
+    ) -> int:
+        """Move these runs, and return how many moved. A parameter that is named for a column sets it.
+
+        `trace_ids` gives some of the runs, by their ids, each its own `trace_id`.
+        """
         if "state" in parameters:
             raise ValueError("A run's state is set only by its move.")
         parameters["space"] = database.namespace
         statement = self._in_mysql if connection.dialect.name in ("mysql", "mariadb") else self._statement
+        if trace_ids:
+            statement = statement.values(trace_id=case(dict(trace_ids), value=runs.c.id))
         return sum(
             connection.execute(statement, {"ids": some, **parameters}).rowcount
             for some in chunks(sorted(ids))
         )
 
 
-def save(connection: Connection, changes: Sequence[tuple[RunRecord, RunRecord]]) -> None:
+def save(
+    connection: Connection,
+    changes: Sequence[tuple[RunRecord, RunRecord]],
+    reports: Sequence[tuple[str, AttemptRecord]] = (),
+) -> None:
     """Write runs that each change in their own way, given as they were read and as they are to be.
 
-    The caller must have locked them, so the table of moves is checked here and not by the database.
+    The caller must have locked them, so the table of moves is checked here and not by the database. An attempt
+    that its row would forget is logged, and so are `reports`, each of which is given with the id of its run.
     """
     for before, after in changes:
         if after.state != before.state and after.state not in MOVES[before.state]:
             raise ValueError(f"Run {before.id} cannot move from {before.state} to {after.state}.")
+    forgotten = [(before.id, one) for before, after in changes if (one := overwritten(before, after))]
+    attempts.add(connection, [*forgotten, *reports])
     # A stored result is not read with its run, so it must not be written back along with another's.
     _write(connection, [(before, after) for before, after in changes if after.result is not None])
     _write(connection, [(before, after) for before, after in changes if after.result is None])

@@ -2,13 +2,20 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing as closed
 
 import pytest
 from tornado.web import create_signed_value
 
+from celery_wheel import Wheel
 from celery_wheel.flower.site import ROUTES
+from celery_wheel.runs.rules.endings import Ending
+from celery_wheel.runs.rules.tickets import Ticket
+from celery_wheel.workflows.sql import lifecycle
 from tests.support import PASSWORD, wait_for
+from tests.support.fleet import claim
 from tests.support.flower import PATIENT, Visitor, path_of
+from tests.support.recording import make_app
 
 REST = [route for route in ROUTES if not route.path.startswith("/wheel") or route.method != "GET"]
 PAGES = [route for route in ROUTES if route not in REST]
@@ -18,7 +25,8 @@ READING = [route for route in ROUTES if route not in CHANGING]
 LET_IN = {200, 201, 400, 404}
 REDACTING = """
 def format_task(task):
-    task.kwargs = task.kwargs.replace("'pin': 'x4711'", "PIN HIDDEN")
+    for field in ("kwargs", "exception", "traceback"):
+        setattr(task, field, (getattr(task, field) or "").replace("'pin': 'x4711'", "PIN HIDDEN"))
     return task
 """
 
@@ -70,6 +78,28 @@ def test_without_a_login_pages_only_show_what_flower_would_and_rest_is_closed(vi
     page = visitor.get("/wheel/schedules/a").text
     assert "PIN HIDDEN" in page
     assert not re.search("hunter2|x4711", page + visitor.get("/wheel/schedules/a/edit").text)
+
+
+def test_format_task_hides_parts_of_a_runs_story(project, visit, sqlite_url, closing):
+    (project.folder / "flowerconfig.py").write_text(REDACTING)
+    visitor = visit(env={"FLOWER_UNAUTHENTICATED_API": "true"})
+    call = {"args": ["hunter2"], "kwargs": {"pin": "x4711"}, "options": {"argsrepr": "a password"}}
+    id = visitor.api("POST", "/runs", {"task": "elsewhere", "external": True, **call}, status=201)["id"]
+    store = Wheel(make_app("memory://", wheel_url=sqlite_url)).context.store
+    (database,), said = closing(closed(store)).databases, "<b>'pin': 'x4711'</b>"
+    assert claim(database, Ticket(id, 0))
+    ending = Ending(id, "failed", 1, said, 0, "w", traceback=f"Traceback\n{said}")
+    database.transact(lambda connection: lifecycle.end(connection, database, [ending], 1))
+
+    told, page = visitor.api("GET", f"/runs/{id}"), visitor.get(f"/wheel/runs/{id}").text
+    assert (told["args"], told["kwargs"]) == ("a password", "{PIN HIDDEN}")
+    assert [(one["number"], one["traceback"]) for one in told["attempts"]] == [
+        (0, "Traceback\n<b>PIN HIDDEN</b>")
+    ]
+    assert visitor.api("GET", f"/runs/{id}/attempts")["items"] == told["attempts"]
+    assert "Traceback\n&lt;b&gt;PIN HIDDEN" in page
+    lists = visitor.get("/wheel/runs").text + str(visitor.api("GET", "/runs"))
+    assert not re.search("hunter2|x4711", page + str(told) + lists)
 
 
 def test_an_open_api_still_refuses_changes_from_another_site(visit):

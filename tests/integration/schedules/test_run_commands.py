@@ -15,7 +15,8 @@ def test_a_run_is_listed_shown_cancelled_and_replayed(wheel, command):
     database.execute(lambda sql: firing.commit(sql, database, [taken.id], 1))
 
     page = answer("list", "--limit", "1")
-    assert page["runs"] == [waiting.to_json()] == [answer("show", waiting.id)]
+    assert page["runs"] == [waiting.to_json()]
+    assert answer("show", waiting.id) == waiting.to_json() | {"args": [], "kwargs": {}, "attempts": []}
     assert [run["id"] for run in answer("list", "--after", page["next"])["runs"]] == [taken.id]
     assert "order:1" in command("runs", "list", "--state", "waiting").stdout
     assert "shop.report" in command("runs", "show", taken.id).stdout

@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
+from sqlalchemy.dialects import mysql
 
 from celery_wheel.store.schema import LONG_TEXT, Name, word
 
@@ -72,7 +73,13 @@ def upgrade() -> None:
     for table, time in (("runs", "due_us"), ("workflow_runs", "created_us")):
         _add_columns(table, sa.Column("group", Name(255)))
         _add_index(table, "group", "group", "namespace", time, unless_null="group")
-    _add_columns("workflow_runs", sa.Column("parent", word(36)))
+    _add_columns("workflow_runs", sa.Column("parent", word(36)), sa.Column("trace", sa.Text))
+    _add_columns(
+        "runs",
+        sa.Column("trace_id", word(32)),
+        sa.Column("trace", sa.Text),
+        sa.Column("attempt_log", sa.LargeBinary().with_variant(mysql.MEDIUMBLOB(), "mysql")),
+    )
     _add_index("runs", "task", "task", "namespace", "due_us")
     _add_columns("partitions", sa.Column("holds_version", sa.BigInteger))
     _add_table(
