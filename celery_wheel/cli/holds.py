@@ -13,7 +13,7 @@ _target = options(
     click.option("--group", help="All the work of this group."),
     click.option("--task", help="All the runs of this task."),
     click.option("--queue", help="All that would be sent to this queue."),
-    click.option("--everything", is_flag=True),
+    click.option("--everything", is_flag=True, help="All work that the store sends."),
 )
 
 

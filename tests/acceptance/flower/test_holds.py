@@ -27,7 +27,7 @@ def test_a_group_is_held_from_a_page_and_released_from_its_banner(page, api, sit
     (tmp_path / "go").touch()
     api("POST", "/runs/batch", {"items": [{"task": "proj.note", "group": name}] * 8})
     await_run(api("POST", "/runs", {"task": "proj.note"})["id"], "succeeded")
-    wait_for(lambda: sum(run["is_held"] for run in api("GET", f"/runs?group={name}")["items"]) == 9, 60)
+    wait_for(lambda: sum(run["is_held"] for run in api("GET", "/runs", group=name)["items"]) == 9, 60)
     metrics = site.visitor.get("/metrics").text
     assert 'celery_wheel_holds{kind="group"} 1.0' in metrics
     assert 'celery_wheel_held{kind="runs"} 9.0' in metrics
@@ -36,7 +36,7 @@ def test_a_group_is_held_from_a_page_and_released_from_its_banner(page, api, sit
     press(page.locator(".wheel-hold"), "Release")
     press(dialog, "Release")
     expect(page.locator(".wheel-hold")).to_have_count(0)
-    wait_for(lambda: api("GET", f"/runs/count?group={name}") == {"counts": {"succeeded": 10}}, 60)
+    wait_for(lambda: api("GET", "/runs/count", group=name) == {"counts": {"succeeded": 10}}, 60)
 
 
 def test_deleting_a_group_stops_its_running_task(api, site, name, await_run, tmp_path):

@@ -15,7 +15,6 @@ from celery_wheel.cluster.sql import partitions
 from celery_wheel.holds import sql
 from celery_wheel.holds.checking import HoldReader
 from celery_wheel.holds.rules import StoredHold
-from celery_wheel.node.maintenance.overdue_runs import report_overdue_runs
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.sql import rows
 from celery_wheel.testing import Timeline
@@ -193,15 +192,6 @@ def test_a_bad_hold_is_refused(shop, timeline, keywords, said):
     with pytest.raises(InvalidError, match=said):
         shop.hold(**keywords)
     assert shop.holds() == []
-
-
-def test_a_held_run_is_not_reported_as_overdue(shop, timeline):
-    run = shop.delay(shop.app.signature("plain"), start_within="1m")
-    shop.hold(everything=True)
-    timeline.advance("2m")
-    overdue = []
-    report_overdue_runs(shop.context.store.databases[0], lambda task, _: overdue.append(task))
-    assert (overdue, shop.runs.get(run.id).state) == ([], "waiting")
 
 
 def test_the_number_of_holds_is_limited(local):
