@@ -20,7 +20,7 @@ class CurrentRun:
     """When it was meant to run, however late it is and whatever its jitter."""
     schedule: str | None = None
     shard: int = 0
-    """From 0 to `shards - 1`."""
+    """The number of its shard, from 0 to `shards - 1`."""
     shards: int = 1
     workflow: str | None = None
     workflow_run: str | None = None
@@ -54,7 +54,7 @@ class CurrentRun:
 
 
 def current_run() -> CurrentRun | None:
-    """Call it in a task. None if the task was sent in some other way than by a schedule, a delay or a workflow."""
+    """Return the run that the calling task serves, or None if no schedule, delay or workflow sent the task."""
     headers = (current_task.request.headers if current_task else None) or {}
     if DUE_HEADER not in headers:
         return None

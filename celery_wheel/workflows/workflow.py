@@ -26,7 +26,7 @@ class Workflow:
     name: str
     version: int
     steps: dict[str, dict[str, Any]]
-    """As `put` takes them, without defaults. Each comes after those that it needs."""
+    """Its steps as `put` takes them, without defaults. Each comes after those that it needs."""
     group: str | None
     changed_at: datetime
 
@@ -45,17 +45,17 @@ class StepRun:
 
     name: str
     task: str
-    """For a step that has none, "workflow:" or "wait_for:" and the name."""
+    """The name of its task. A step that has none has "workflow:NAME" or "wait_for:EVENT" here."""
     needs: tuple[str, ...]
     shards: int | None
-    """For a mapped step that has begun, its number of elements."""
+    """The number of its shards. For a mapped step that has begun, that is the number of its elements."""
     state: StepState
     """It is pending until its needs have ended, and skipped if they did not call for it."""
     succeeded: int = 0
-    """With `failed`, a count of its shards."""
+    """The number of its shards that have succeeded. `failed` counts those that have failed."""
     failed: int = 0
     run_id: str | None = None
-    """Its run in `wheel.runs`, or that of its first shard. A step's workflow run has the same id."""
+    """The id of its run in `wheel.runs`, or that of its first shard. A step's workflow run has the same id."""
     started_at: datetime | None = None
     finished_at: datetime | None = None
     error: str | None = None
@@ -75,7 +75,7 @@ class StepRun:
 
 @dataclass(frozen=True)
 class WorkflowRun:
-    """A run as it stood when it was read."""
+    """A run of a workflow, as it stood when it was read."""
 
     id: str
     workflow: str
