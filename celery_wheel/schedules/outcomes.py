@@ -1,13 +1,14 @@
 """The SQL by which a schedule acts on the ends of its runs, and withdraws those that it has not sent."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, bindparam, select, update
 
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import chunks, using
 from celery_wheel.runs.rules.moves import Move
+from celery_wheel.runs.sql import rows
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.runs.sql.moves import MoveStatement
 from celery_wheel.schedules import sql, turns
@@ -28,8 +29,21 @@ _CHECK_NOW = (
 _WITHDRAW = MoveStatement(Move.CANCEL, *sql.IS_UNSENT, next_check_us=None, held_by=None)
 
 
-def follow(connection: Connection, database: Database, ended: Sequence[Ended], now_us: int) -> None:
-    """Count each schedule's failures in a row, and wake whatever waited for one of its runs to end."""
+class SchedulesLockedError(Exception):
+    """Another transaction has locked schedules that must count an end. Roll back, and end their runs later."""
+
+    def __init__(self, names: set[str]) -> None:
+        super().__init__(f"The schedule {min(names)!r} is locked by another transaction.")
+        self.names = names
+
+
+def follow(
+    connection: Connection, database: Database, ended: Sequence[Ended], now_us: int, waits: bool = True
+) -> None:
+    """Count each schedule's failures in a row, and wake whatever waited for one of its runs to end.
+
+    Unless it `waits`, a schedule that it must change and cannot lock raises `SchedulesLockedError`.
+    """
     by_name = defaultdict[str, list[Ended]](list)
     for one in sorted(ended, key=lambda one: one.after.finished_us or 0):
         if one.after.schedule is not None:
@@ -47,7 +61,11 @@ def follow(connection: Connection, database: Database, ended: Sequence[Ended], n
         values = {"space": database.namespace, "now_us": now_us}
         # Most ends change nothing, so only the schedules that they do change are locked.
         found = connection.execute(_READ, {"names": some, **values}).all()
-        counting = [row.name for row in found if row.failures or any(map(_is_new_failure, by_name[row.name]))]
+        counting = [row.name for row in found if _changes_count(row.failures, by_name[row.name])]
+        if counting and not waits:
+            free = set(connection.scalars(_LOCK_IF_FREE, {"names": counting, **values}))
+            if locked := set(counting) - free:
+                raise SchedulesLockedError(locked)
         sql.change(connection, database, counting, counted, now_us)
         queueing = {row.name for row in found if waits_for_runs(row.calendar, row.policy)}
         holding = {row.name for row in found if row.has_held_runs}
@@ -60,11 +78,23 @@ def follow(connection: Connection, database: Database, ended: Sequence[Ended], n
                 turns.wake_next(connection, database, name, now_us)
 
 
+def runs_under(connection: Connection, database: Database, ids: Collection[str], names: set[str]) -> set[str]:
+    """Return those of these runs that the named schedules have started, directly or through workflows."""
+    found = rows.read(connection, database, ids).values() if names and ids else ()
+    parents = {run.workflow_run for run in found if run.is_step and run.workflow_run}
+    under = runs_under(connection, database, parents, names) if parents else set()
+    return {run.id for run in found if run.schedule in names or run.workflow_run in under}
+
+
 def withdraw(connection: Connection, database: Database, names: Sequence[str], now_us: int, why: str) -> None:
     """Cancel the runs that locked schedules have yet to send. One that has begun keeps its retries."""
     for some in chunks(names):
         ids = connection.scalars(sql.unsent_runs(database, now_us).where(runs.c.schedule.in_(some)))
         _WITHDRAW.apply(connection, database, list(ids), finished_us=now_us, error=why)
+
+
+def _changes_count(failures: int, ended: Sequence[Ended]) -> bool:
+    return any(_is_new_failure(one) or (failures and one.after.state == "succeeded") for one in ended)
 
 
 def _is_new_failure(ended: Ended) -> bool:

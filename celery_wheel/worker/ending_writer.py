@@ -13,6 +13,7 @@ from celery_wheel.holds.checking import HoldReader
 from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.sql import claims, endings
+from celery_wheel.schedules import outcomes
 from celery_wheel.worker.step_publisher import StepPublisher
 from celery_wheel.workflows.sql import lifecycle
 from celery_wheel.workflows.sql.advancing import Outbox
@@ -77,13 +78,22 @@ class EndingWriter(Service):
             rest = database.execute(lambda sql: endings.end_plain_successes(sql, database, batch))
         if not rest:
             return [], set()
+        ids, locked_schedules = {one.id for one in rest}, set[str]()
 
         def end_the_rest(connection: Connection) -> tuple[list[endings.Ended], set[str]]:
             outbox.runs.clear()
-            locked = claims.lock_what_is_free(connection, database, {one.id for one in rest})
+            locked = claims.lock_what_is_free(connection, database, ids)
+            locked |= outcomes.runs_under(connection, database, ids, locked_schedules)
             free = [one for one in rest if one.id not in locked]
-            return lifecycle.end(connection, database, free, database.clock.now_us(), outbox), locked
+            return lifecycle.end(connection, database, free, database.clock.now_us(), outbox, waits=False), locked
 
-        written = database.transact(end_the_rest)
-        self.step_publisher.send(outbox.runs)
-        return written
+        while True:
+            try:
+                written = database.transact(end_the_rest)
+            except outcomes.SchedulesLockedError as error:
+                if error.names <= locked_schedules:
+                    raise
+                locked_schedules |= error.names
+            else:
+                self.step_publisher.send(outbox.runs)
+                return written

@@ -230,6 +230,37 @@ def test_rows_that_a_users_transaction_has_locked_hold_up_only_their_own_runs(
     assert "cannot claim" not in worker.log
 
 
+@pytest.mark.parametrize("kind", ["postgresql", *soaking("mariadb")])
+def test_an_open_edit_of_schedules_holds_up_only_their_own_runs(request, project, closing, redis_url, kind):
+    fleet = closing(Fleet(project, request.getfixturevalue(f"{kind}_url"), redis_url))
+    schedules, hourly = fleet.wheel.schedules, every(hours=1)
+    fleet.wheel.workflows.put("failing", {"only": {"task": "fail"}})
+    schedules.put("exclusive", "echo", hourly, args=["exclusive"], overlap="skip", external=True)
+    schedules.put("task", "fail", hourly, external=True, pause_after_failures=1)
+    schedules.put("workflow", schedule=hourly, workflow="failing", pause_after_failures=1)
+    project.beat()
+    exclusive, task, workflow = map(schedules.trigger, ("exclusive", "task", "workflow"))
+    wait_for(lambda: depth(fleet) == 3)
+
+    with fleet.wheel.context.store.databases[0].connect() as connection:
+        connection.exec_driver_sql("BEGIN")
+        connection.exec_driver_sql("SELECT name FROM celery_wheel_schedules FOR UPDATE").all()
+        worker = project.worker()
+        project.wait_for_journal("fail", 2)
+        fleet.wait(exclusive.id, "waiting")
+        fleet.wait(fleet.delay("echo", "other").id, "succeeded")
+        fleet.wait(fleet.delay("fail").id, "failed")
+        assert fleet.echoed() == ["other"]
+        connection.exec_driver_sql("ROLLBACK")
+
+    for run, state in ((exclusive, "succeeded"), (task, "failed"), (workflow, "failed")):
+        fleet.wait(run.id, state)
+    assert schedules.get("task").paused
+    assert schedules.get("workflow").paused
+    assert "cannot claim" not in worker.log
+    assert "will try again" not in worker.log
+
+
 def test_a_message_that_comes_back_while_another_run_of_its_schedule_executes_waits_in_the_store(
     project, closing, mariadb_url, redis_url
 ):

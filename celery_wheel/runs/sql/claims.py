@@ -1,7 +1,7 @@
 """A worker takes a run, so that no other copy of its message can."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, func, or_, select
@@ -84,9 +84,11 @@ def settle(
     now_us, ids = database.clock.now_us(), {claim.ticket.id for claim in claims}
     add_parts(connection, database, [claim.part for claim in claims if claim.part], None)
     before = {run.id: run for run in rows.by_ids(connection, database, _LOCK_FREE, ids)}
-    locked = rows.read(connection, database, ids - before.keys())
+    locked = set(rows.read(connection, database, ids - before.keys()))
     found, verdicts = dict(before), []
     turns = _Turns(connection, database, before.values(), now_us)
+    # Most locks on a schedule are gone in a moment. After that, the run waits in the store.
+    locked |= {one.ticket.id for one in claims if one.ticket.id in turns.unknown and not one.has_waited}
     for claim in claims:
         run, around = found.get(claim.ticket.id), Circumstances(now_us, worker)
         if run and run.state == "running" and (run.worker != worker or claim.is_copy):
@@ -152,20 +154,27 @@ class _Turns:
     """
 
     def __init__(
-        self, connection: Connection, database: Database, asked: Iterable[RunRecord], now_us: int
+        self, connection: Connection, database: Database, asked: Collection[RunRecord], now_us: int
     ) -> None:
         # For each such schedule, the due time of each of its runs that is executing. Shards share theirs.
         self._running: dict[str | None, dict[str, int]] = defaultdict(dict)
+        # The runs whose turn cannot be judged, since another transaction has locked their schedule.
+        self.unknown: set[str] = set()
         if names := sorted({run.schedule for run in asked if run.exclusive and run.schedule}):
-            # The schedule's row makes workers take turns at asking.
-            lock = using(select(schedules.c.name), schedules).order_by(schedules.c.name).with_for_update()
-            connection.execute(lock.where(database.holds(schedules), schedules.c.name.in_(names))).all()
+            # The schedule's row makes workers take turns at asking. A user's edit may hold it for any time.
+            named = using(select(schedules.c.name), schedules)
+            named = named.where(database.holds(schedules), schedules.c.name.in_(names))
+            free = set(connection.scalars(named.with_for_update(skip_locked=True)))
+            locked = set(connection.scalars(named)) - free if len(free) < len(names) else set()
+            self.unknown = {run.id for run in asked if run.exclusive and run.schedule in locked}
             query = using(select(*runs.c["id", "schedule", "due_us"]), runs, "state")
             query = query.where(runs.c.state == "running", database.holds(runs), runs.c.schedule.in_(names))
             for id, name, due_us in connection.execute(query):
                 self._running[name][id] = due_us
 
     def obstacle(self, run: RunRecord) -> str | None:
+        if run.id in self.unknown:
+            return "must wait for an edit of its schedule"
         if run.exclusive and any(due_us != run.due_us for due_us in self._running[run.schedule].values()):
             return "must wait for another run of its schedule"
         return None

@@ -38,14 +38,18 @@ def end(
     reported: Sequence[Ending],
     now_us: int,
     outbox: Outbox | None = None,
+    waits: bool = True,
 ) -> list[Ended]:
-    """End runs. Returns those that have reached a final state, including any that ended as a consequence."""
+    """End runs. Returns those that have reached a final state, including any that ended as a consequence.
+
+    `waits` is as in `outcomes.follow`.
+    """
     if not (ended := endings.write(connection, database, reported)):
         return []
-    outcomes.follow(connection, database, ended, now_us)
+    outcomes.follow(connection, database, ended, now_us, waits)
     advancer = Advancer(connection, database, now_us)
     advancer.follow(ended)
-    return ended + end(connection, database, advancer.write(outbox), now_us, outbox)
+    return ended + end(connection, database, advancer.write(outbox), now_us, outbox, waits)
 
 
 def end_runs(
