@@ -26,6 +26,19 @@ def _now(_: DatabaseNow, compiler: Any, **__: object) -> str:
     }[compiler.dialect.name]
 
 
+class Checksum(FunctionElement[int]):
+    """A 32-bit checksum of some text. SQLite has none, and gives NULL."""
+
+    type = BigInteger()
+    inherit_cache = True
+
+
+@compiles(Checksum)
+def _checksum(element: Checksum, compiler: Any, **options: object) -> str:
+    form = {"mysql": "CRC32({})", "postgresql": "hashtext({})", "sqlite": "NULL"}[compiler.dialect.name]
+    return form.format(compiler.process(element.clauses, **options))
+
+
 class IsReadOnly(FunctionElement[bool]):
     """Whether the server refuses writes, as a replica or a former primary does."""
 

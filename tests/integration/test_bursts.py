@@ -133,6 +133,19 @@ def test_a_prepared_burst_is_unseen_and_obeys_every_edit_before_its_last_second(
     assert after == {(1, to_datetime(stage.due_us + 3600 * SECOND_US))}
 
 
+def test_a_schedule_that_fires_its_way_into_a_burst_does_not_hide_a_pause(stage):
+    frequent = "entry 002 and a half"
+    stage.put(*NAMES)
+    stage.put(frequent, schedule=every(seconds=2), start_at=to_datetime(stage.due_us - 2 * SECOND_US))
+    stage.prepare()
+
+    stage.services.committer.step()
+    assert stage.wheel.schedules.get(frequent).next_run_at == to_datetime(stage.due_us)
+    stage.wheel.schedules.pause(NAMES[1])
+
+    assert NAMES[1] not in stage.commit()
+
+
 @pytest.mark.parametrize("server", ["mariadb_url", "postgresql_url"])
 def test_an_edit_that_is_still_open_holds_back_only_its_own_schedule(stage_on, request, server):
     stage = stage_on(request.getfixturevalue(server))

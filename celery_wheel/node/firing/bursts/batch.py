@@ -28,10 +28,12 @@ class Batch:
         context: CommitContext,
         crowd: Crowd,
         page: Sequence[StoredSchedule],
+        checksum: int,
         stale_us: int,
         holds: HoldCheck,
     ) -> None:
         self._context, self._crowd, self._stale_us = context, crowd, stale_us
+        self._checksum = checksum
         self._changed_us = {stored.definition.name: stored.changed_us for stored in page}
         self._planned: dict[str, PlannedSchedule] = {}
         # Those that fire only if their last run has ended.
@@ -52,7 +54,7 @@ class Batch:
     def confirm(self, connection: Connection, holds: HoldCheck) -> list[Firing]:
         """Move on the schedules whose plan still holds, take back the runs of the others, and return what is won."""
         database = self._context.database
-        outdated = sql.lock_unchanged(connection, database, self._crowd, self._changed_us)
+        outdated = sql.lock_unchanged(connection, database, self._crowd, self._changed_us, self._checksum)
         outdated |= self.newly_held(holds)
         if exclusive := [name for name in self._exclusive if name not in outdated]:
             own = {firing.run.id for firing in self.firings}

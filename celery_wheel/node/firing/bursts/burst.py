@@ -98,16 +98,17 @@ class Burst:
             return False
         with database.connect() as connection:
             names = sql.names_after(connection, database, self.crowd, self._last_name, limit)
-            page, holds = schedules.load(connection, database, names), self._holds.lately(connection)
+            page, holds = schedules.load(connection, database, list(names)), self._holds.lately(connection)
         if not page:
             return False
-        batch = Batch(self._context, self.crowd, page, self._stale_us, holds)
+        checksum = sum(names[stored.name] or 0 for stored in page)
+        batch = Batch(self._context, self.crowd, page, checksum, self._stale_us, holds)
         size = sum(len(firing.run.call or "") for firing in batch.firings)
         self._batches.append(batch)
         self.memory_bytes += _BYTES_PER_FIRING * len(batch.firings) + _COPIES_OF_ARGUMENTS * size
         self._insert_us -= _INSERT_PER_RUN_US * len(batch.firings) + _INSERT_PER_KB_US * size // 1000
         weight = max(size * CHUNK // _MOST_PAGE_BYTES, len(batch.firings), len(page))
-        self._last_name, self._page_size = names[-1], max(CHUNK * len(page) // weight, 1)
+        self._last_name, self._page_size = next(reversed(names)), max(CHUNK * len(page) // weight, 1)
         self._dispatcher.builder.set_build_times(batch.firings)
         self._builders.add([firing for firing in batch.firings if firing.build_time is BuildTime.ANY])
         return len(names) == limit

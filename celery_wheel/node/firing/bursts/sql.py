@@ -7,10 +7,12 @@ from sqlalchemy import Connection, delete, func, select
 
 from celery_wheel.db.database import Database
 from celery_wheel.db.due import Scope, due_in
+from celery_wheel.db.functions import Checksum
 from celery_wheel.db.queries import Query, chunks, using
 from celery_wheel.store.schema import runs, schedules
 
 _NAME, _CHANGED_US, _NEXT_CHECK_US = schedules.c["name", "changed_us", "next_check_us"]
+_CHECKSUM = Checksum(_NAME).label("checksum")
 
 
 class Crowd(NamedTuple):
@@ -34,28 +36,30 @@ def find_crowds(
 
 def names_after(
     connection: Connection, database: Database, crowd: Crowd, after: str, limit: int
-) -> list[str]:
-    """Return a page of a crowd's names, in order."""
-    query = _in_crowd(database, crowd, _NAME).where(after < _NAME)
-    return list(connection.scalars(query.order_by(_NAME).limit(limit)))
+) -> dict[str, int | None]:
+    """Return a page of a crowd's names, in order, each with its checksum if the database has those."""
+    query = _in_crowd(database, crowd, _NAME, _CHECKSUM).where(after < _NAME)
+    return dict(connection.execute(query.order_by(_NAME).limit(limit)).all())
 
 
 def lock_unchanged(
-    connection: Connection, database: Database, crowd: Crowd, changed_us: Mapping[str, int]
+    connection: Connection, database: Database, crowd: Crowd, changed_us: Mapping[str, int], checksum: int
 ) -> set[str]:
     """Lock a page of a crowd, given each schedule's last change. Returns the names of those that are not as given.
 
     That includes any that another transaction is changing. Every edit sets `changed_us`, and every firing moves the
-    schedule out of its crowd, so the count and the sum show whether the rows need be read at all.
+    schedule out of its crowd, so sums show whether the rows need be read at all. A firing can also move another into
+    the crowd, which was stored at the same moment, so `checksum` is the sum of the names' checksums.
     """
     in_page = _NAME.between(min(changed_us), max(changed_us))
     locking = _in_crowd(database, crowd, _NAME, _CHANGED_US).where(in_page).with_for_update(skip_locked=True)
     if connection.dialect.name == "postgresql":
         # It cannot lock rows in the query that sums them.
-        summary = select(func.count(), func.sum(locking.subquery().c.changed_us))
+        page = locking.subquery().c
+        summary = select(func.count(), func.sum(page.changed_us), func.sum(Checksum(page.name)))
     else:
-        summary = locking.with_only_columns(func.count(), func.sum(_CHANGED_US))
-    if tuple(connection.execute(summary).one()) == (len(changed_us), sum(changed_us.values())):
+        summary = locking.with_only_columns(func.count(), func.sum(_CHANGED_US), func.sum(Checksum(_NAME)))
+    if tuple(connection.execute(summary).one()) == (len(changed_us), sum(changed_us.values()), checksum):
         return set()
     found = dict(connection.execute(locking).all())
     return {name for name, at_us in changed_us.items() if found.get(name) != at_us}
