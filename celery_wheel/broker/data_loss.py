@@ -72,9 +72,10 @@ class StandingConnection:
         self._redis.read_response(push_request=True)
 
 
-def is_connected(app: Any, connection: Connection, worker: str, hostname: str | None) -> bool:
+def is_connected(app: Any, connection: Connection, worker: str, hostname: str | None) -> bool | None:
     """Whether the broker still has a connection from a worker, as it does from one that is frozen.
 
+    Returns None if it cannot be asked.
     RabbitMQ knows a worker only by the queue of its remote control, so pass no `hostname` that another has now.
     """
     driver = connection.transport.driver_type
@@ -92,7 +93,7 @@ def is_connected(app: Any, connection: Connection, worker: str, hostname: str | 
             # An exclusive queue lasts as long as its connection.
             return bool(error.reply_code == _RESOURCE_LOCKED)
         return bool(found and found.consumer_count)
-    return False
+    return None
 
 
 def roll_call(app: Any, connection: Connection) -> dict[str, str | None]:

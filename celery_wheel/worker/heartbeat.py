@@ -1,7 +1,6 @@
 """Shows that this worker is alive, in each database and in the broker."""
 
 import os
-from contextlib import suppress
 from typing import Any
 
 from celery import bootsteps
@@ -29,15 +28,20 @@ class BrokerPresence(Service):
 
     def __init__(self, tracker: Tracker) -> None:
         super().__init__("presence in the broker")
+        self._tracker = tracker
         self._connection = StandingConnection(tracker.context.app, tracker.id)
         self._interval_s = tracker.context.settings.heartbeat_interval
 
     def step(self) -> float | None:
         if not self._connection.is_redis:
             return None
-        # Celery's consumer tells of the broker's failures.
-        with suppress(BrokerError):
+        try:
             self._connection.renew()
+        except BrokerError:
+            # Celery's consumer tells of the broker's failures.
+            self._tracker.is_present = False
+        else:
+            self._tracker.is_present = True
         return self._interval_s
 
     def stop(self, timeout_s: float = 5.0) -> None:
@@ -91,4 +95,5 @@ class Heartbeat(Service):
             holding=tuple(list(self._tracker.received)[-MOST_LISTED:]),
             delivered=dict(self._tracker.delivered),
             can_stop=can_stop_tasks(worker.pool),
+            is_present=self._tracker.is_present,
         )

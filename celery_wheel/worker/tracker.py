@@ -38,6 +38,8 @@ class Tracker:
         # The ids of runs whose messages wait here, and how many messages of any kind each queue has delivered.
         self.received: set[str] = set()
         self.delivered: Counter[str] = Counter()
+        # Whether the broker has a connection under this id.
+        self.is_present = False
         # Called on any thread when there are new verdicts, or messages have gone back.
         self.on_answers: Callable[[], object] = lambda: None
 

@@ -199,6 +199,29 @@ def test_runs_that_were_claimed_ahead_are_released_behind_a_long_task_and_outliv
     assert {entry["number"] for entry in project.journal("quick")} == set(range(900))
 
 
+def test_ordinary_messages_of_a_killed_worker_do_not_wait_for_the_visibility_timeout(
+    project, closing, sqlite_url, redis_url
+):
+    fleet = closing(Fleet(project, sqlite_url, redis_url))
+    doomed = fleet.start()
+    fleet.plain.send_task("held", ["long"])
+    wait_for(lambda: fleet.began("long"))
+    for number in range(3):
+        fleet.plain.send_task("echo", [number])
+    doomed.wait_until(lambda: doomed.log.count("] received") == 4)
+    project.worker("-Q", "other")
+    fleet.plain.send_task("held_late", ["alive"], queue="other")
+    wait_for(lambda: fleet.began("alive"))
+
+    doomed.kill()
+    fleet.node.wait_for_log("counts as dead")
+    project.worker("-Q", "celery,other")
+
+    wait_for(lambda: sorted(fleet.echoed()) == [0, 1, 2])
+    assert (fleet.began("long"), fleet.began("alive")) == (1, 1)
+    fleet.release("alive")
+
+
 @pytest.mark.parametrize("kind", ["mariadb", *soaking("postgresql")])
 def test_rows_that_a_users_transaction_has_locked_hold_up_only_their_own_runs(
     request, project, closing, redis_url, kind

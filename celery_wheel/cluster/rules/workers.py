@@ -33,6 +33,8 @@ class WorkerStatus:
     delivered: dict[str, int] = field(default_factory=dict)
     # Whether its pool can stop a task that has begun.
     can_stop: bool = True
+    # Whether it keeps a connection to Redis open under its id, so that the end of its process can be seen.
+    is_present: bool = False
 
 
 @dataclass(frozen=True)

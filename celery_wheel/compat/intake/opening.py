@@ -8,6 +8,7 @@ from celery.concurrency import solo
 
 from celery_wheel.compat.intake.gate import Gate
 from celery_wheel.compat.intake.rabbitmq_gate import RabbitGate
+from celery_wheel.compat.worker.unacked import tag_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,8 @@ def open_redis_gate(consumer: Any, helped: Collection[str]) -> Gate | None:
     pipeline = vars(consumer).setdefault("wheel_pipeline", Pipeline())
     # Without a loop, Celery acknowledges from the task's greenlet. In a solo pool, a task can come before the flush.
     flushes_later = consumer.hub is not None and not isinstance(consumer.pool, solo.TaskPool)
-    return RedisGate(consumer.task_consumer, helped, pipeline, flushes_later)
+    prefix = tag_prefix(consumer.controller.wheel_tracker.id)
+    return RedisGate(consumer.task_consumer, helped, pipeline, flushes_later, prefix)
 
 
 def open_rabbitmq_gate(consumer: Any, own: str, helped: Collection[str]) -> Gate | None:

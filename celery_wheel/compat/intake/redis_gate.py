@@ -56,10 +56,10 @@ class RedisGate:
     """
 
     def __init__(
-        self, task_consumer: Any, helped: Collection[str], pipeline: Pipeline, flushes_later: bool
+        self, task_consumer: Any, helped: Collection[str], pipeline: Pipeline, flushes_later: bool, tag_prefix: str = ""
     ) -> None:
         self._consumer, self._helped, self._pipeline = task_consumer, helped, pipeline
-        self._flushes_later = flushes_later
+        self._flushes_later, self._tag_prefix = flushes_later, tag_prefix
         self._channel = channel = task_consumer.channel
         self._qos, self._cycle, self._transport = channel.qos, channel._queue_cycle, channel.connection
         # Without `ack_emulation`, Redis keeps no record of a message that a worker has taken.
@@ -153,7 +153,7 @@ class RedisGate:
         for queue in dict.fromkeys(queue for its in queues for queue in its):
             described[queue] = {"first_list": _FIRST_LIST + len(sources), "json": json.dumps(queue)}
             sources += self._sources(queue)
-        batch = uuid4().hex
+        batch = self._tag_prefix + uuid4().hex
         plan = {
             "batch": batch,
             "steps": len(self._channel.priority_steps),
@@ -192,7 +192,7 @@ class RedisGate:
             self._deliver_plainly(payload, queue)
             return
         self._waiting_on = []
-        tag, raw = uuid4().hex, kombu_json.dumps(payload).encode()
+        tag, raw = self._tag_prefix + uuid4().hex, kombu_json.dumps(payload).encode()
         if self._records:
             self._pipeline.queue(
                 ("EVAL", redis_scripts.RECORD, 2, *self._unacked, tag, time.time(), raw, json.dumps(queue))

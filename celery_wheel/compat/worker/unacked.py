@@ -5,11 +5,17 @@ Kombu restores those of a dead worker only after the visibility timeout, which i
 
 from collections.abc import Iterator
 from contextlib import suppress
+from hashlib import blake2b
 from typing import Any
 
 from kombu.utils.json import loads
 
 _SCANNED_AT_ONCE = 200
+
+
+def tag_prefix(worker_id: str) -> str:
+    """Return what the tags of the messages that a worker takes through its gate begin with."""
+    return f"{blake2b(worker_id.encode(), digest_size=6).hexdigest()}."
 
 
 def unacknowledged(channel: Any) -> Iterator[tuple[str, dict[str, Any]]]:

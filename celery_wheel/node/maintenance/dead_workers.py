@@ -66,6 +66,8 @@ class DeadWorkerReaper:
         endings = [_ending(run, run.id in returned, now_us) for run in orphans if run.id not in awaited]
         dead = [one.id for one in known if one.id in self._died_us]
 
+        self._restore_ordinary(broker, [one.id for one in known if one.id in dead and one.status.is_present])
+
         def bury(connection: Connection) -> list[Ended]:
             if dead:
                 workers.remove(connection, database, dead)
@@ -86,7 +88,19 @@ class DeadWorkerReaper:
             return False
         # Of the workers that have had a name, the broker knows only the latest.
         names = {one.status.hostname: one.id for one in sorted(known, key=lambda one: one.started_us)}
-        return is_connected(self._app, broker, id, next((name for name in names if names[name] == id), None))
+        hostname = next((name for name in names if names[name] == id), None)
+        return bool(is_connected(self._app, broker, id, hostname))
+
+    def _restore_ordinary(self, broker: Broker, dead: Sequence[str]) -> None:
+        """Put back in Redis the messages without a run that were held by workers whose processes have ended.
+
+        They fetch further ahead than Celery does. Nothing stops a copy of such a message, so a frozen worker keeps its.
+        """
+        ended = [id for id in dead if is_connected(self._app, broker, id, None) is False]
+        if prefixes := tuple(map(unacked.tag_prefix, ended)):
+            for tag, headers in list(unacked.unacknowledged(broker.default_channel)):
+                if tag.startswith(prefixes) and not ticket_of(headers, headers.get("id"), headers.get("retries")):
+                    unacked.restore(broker.default_channel, tag)
 
     def _awaiting_redelivery(self, broker: Broker, orphans: Sequence[RunRecord], now_us: int) -> set[str]:
         """Return the runs whose messages RabbitMQ may have put back in a queue that no worker has got to yet."""
