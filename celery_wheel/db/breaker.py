@@ -86,6 +86,15 @@ class Breaker:
         if self._prober and (limit := self.limit) and (limit.has_fallback or self._is_silent):
             raise StoreError(f"The database {self._label} failed, and has not yet recovered: {self._cause}")
 
+    def spend(self, waited_s: float) -> bool:
+        """Count a wait against a caller that has a fallback. If its time is up, open the breaker and say so."""
+        if not ((limit := self.limit) and limit.has_fallback and self.timeout_s):
+            return False
+        limit.waited_s += waited_s
+        if is_up := limit.waited_s > self.timeout_s + waited_s / 2:
+            self.trip(f"it took over {self.timeout_s:g} s", is_silent=False)
+        return is_up
+
     def trip(self, cause: str, is_silent: bool) -> None:
         """Open the breaker."""
         with self._lock:

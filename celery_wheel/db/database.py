@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, Table, select, update
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.sql import ColumnElement
 
 from celery_wheel.base.clock import Clock
@@ -23,7 +24,7 @@ from celery_wheel.db.failures import Failure, failure_of, store_error
 from celery_wheel.db.forking import between_forks
 from celery_wheel.db.functions import DatabaseNow
 from celery_wheel.db.pooling import PoolGuard
-from celery_wheel.db.watchdog import Watchdog, in_background
+from celery_wheel.db.watchdog import TICK_S, Watchdog, in_background
 from celery_wheel.settings import Settings
 from celery_wheel.store.schema import runs
 from celery_wheel.store.transactions import ANSWER_TIMEOUT_S, transaction
@@ -65,9 +66,12 @@ class Database:
         # How long it trusts that the data is not being moved. A move waits for longer before it copies.
         self.lease_s = 3.0
         self._breaker = Breaker(self.label, settings.database_timeout, self._probe)
-        self._engine = open_engine(
-            self.url, settings.engine_options, clock.host_us, patience_s, self._breaker
-        )
+        options = dict(settings.engine_options)
+        self._pool_timeout_s = options.get("pool_timeout") or ANSWER_TIMEOUT_S
+        if "poolclass" not in options:
+            # A full pool is waited for a tick at a time, as a silent server is.
+            options["pool_timeout"] = TICK_S
+        self._engine = open_engine(self.url, options, clock.host_us, patience_s, self._breaker)
         self._pool = PoolGuard(self._engine, patience_s)
         self._prepare, self._confirm = prepare, confirm
         self._confirmed_us = 0
@@ -97,7 +101,7 @@ class Database:
     @contextmanager
     def connect_as_it_is(self) -> Iterator[Connection]:
         """Lend a connection, without making the tables or checking that the data is here."""
-        with self.translated_errors(), self.engine.connect() as connection:
+        with self.translated_errors(), self._take_from_pool() as connection:
             yield connection
 
     @contextmanager
@@ -205,7 +209,7 @@ class Database:
             self._await_first_use()
         for is_last in (False, True):
             with ExitStack() as unless_chosen:
-                connection = unless_chosen.enter_context(self._engine.connect())
+                connection = unless_chosen.enter_context(self._take_from_pool())
                 try:
                     if self._renew_lease(connection) or is_last:
                         unless_chosen.pop_all()
@@ -214,6 +218,16 @@ class Database:
                     if is_last or not error.connection_invalidated:
                         raise
         raise AssertionError
+
+    def _take_from_pool(self) -> Connection:
+        """Take a connection. While all are in use, a caller with a fallback waits only for its timeout."""
+        until_s = time.monotonic() + self._pool_timeout_s
+        while True:
+            with suppress(PoolTimeoutError):
+                return self.engine.connect()
+            self._breaker.check()
+            if time.monotonic() >= until_s or self._breaker.spend(TICK_S):
+                raise StoreError(f"The database {self.label} failed: all of this process's connections are in use.")
 
     def _has_lease(self) -> bool:
         return self.clock.local_us() - self._confirmed_us < self.lease_s * SECOND_US
@@ -233,7 +247,7 @@ class Database:
     def _await_first_use(self) -> None:
         """Prepare the database. A migration is never broken off, but a caller with a fallback stops waiting."""
         if limit := self._breaker.limit:
-            self._engine.connect().close()
+            self._take_from_pool().close()
         if not (limit and limit.has_fallback):
             with unlimited():
                 self._first_use()
@@ -247,7 +261,7 @@ class Database:
         with between_forks(self._engine), self._preparing:
             if self._prepared:
                 return
-            with self._engine.connect() as connection:
+            with self._take_from_pool() as connection:
                 self._confirmed_us = self.clock.local_us()
                 try:
                     # Loading the migrations can keep a busy host silent for longer than a node is given.

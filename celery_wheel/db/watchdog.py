@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from itertools import count
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from celery_wheel.db.breaker import Breaker
 
@@ -61,11 +61,12 @@ class Watchdog:
             self._last_sign_tick, self._answer = ticks, None
         silent_s = (ticks - self._last_sign_tick) * TICK_S
         if silent_s >= self._allowed_s:
-            self._give_up(f"no answer for {self._allowed_s:g} s", is_silent=True)
-        if limit and limit_s and limit.has_fallback:
-            limit.waited_s += TICK_S
-            if limit.waited_s > limit_s + TICK_S / 2:
-                self._give_up(f"it took over {limit_s:g} s", is_silent=False)
+            cause = f"no answer for {self._allowed_s:g} s"
+            if breaker and limit:
+                breaker.trip(cause, is_silent=True)
+            raise TimeoutError(cause)
+        if breaker and breaker.spend(TICK_S):
+            raise TimeoutError(f"it took over {limit_s:g} s")
         if self._is_working and not self._answer and silent_s >= self._allowed_s * _ASK_AFTER:
             self._answer = in_background(self._is_working)
 
@@ -76,8 +77,3 @@ class Watchdog:
                 break
             self.on_silence(ticks)
         return future.result()
-
-    def _give_up(self, cause: str, is_silent: bool) -> NoReturn:
-        if self._breaker and self._breaker.limit:
-            self._breaker.trip(cause, is_silent)
-        raise TimeoutError(cause)

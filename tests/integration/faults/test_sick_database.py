@@ -82,6 +82,19 @@ def test_locked_tables_turn_away_only_callers_with_a_fallback(database_at, datab
     wait_for(lambda: write(database, has_fallback=True), ignore=StoreError)
 
 
+def test_a_full_pool_is_waited_for_once_by_callers_with_a_fallback(database_at, sqlite_url):
+    options = {"pool_size": 1, "max_overflow": 0, "pool_timeout": 3600}
+    database = database_at(sqlite_url, database_timeout=0.3, engine_options=options)
+    with database.connect():
+        with pytest.raises(StoreError, match="connections are in use"):
+            write(database, has_fallback=True)
+        with pytest.raises(StoreError, match=NOT_RECOVERED):
+            write(database, has_fallback=True)
+
+    assert write(database, has_fallback=False)
+    wait_for(lambda: write(database, has_fallback=True), ignore=StoreError)
+
+
 def test_a_statement_that_the_server_is_working_on_outlasts_every_timeout(database_at, server_url):
     options = {"connect_args": {"read_timeout": 2}}
     database, results = database_at(server_url, engine_options=options), []
