@@ -97,8 +97,22 @@ row.enabled = True
 row.save()
 until(lambda: len(wheel.runs.list(schedule="clocked")) == 2 and not rows.get(name="clocked").enabled)
 
+# An entry from code goes on when the row that disabled it is deleted.
+row = rows.get(name="in code")
+row.enabled = False
+row.save()
+until(lambda: get("in code").paused)
+row.delete()
+until(lambda: not get("in code").paused)
+
 until(lambda: rows.get(name="often").total_run_count > 0)
 connection.cursor().execute("ALTER TABLE django_celery_beat_periodictask RENAME TO hidden")
+"""
+LOCKING = """
+task("also often", interval=rows.get(name="often").interval)
+with transaction.atomic():
+    rows.select_for_update().get(name="often")
+    until(lambda: rows.get(name="also often").total_run_count > 0)
 """
 AFTER = """
 assert len(names()) == 6
@@ -126,6 +140,8 @@ def test_the_rows_steer_the_schedules_and_show_their_runs(request, project, kind
     project.python(HELPERS + EDITS)
     node.wait_for_log("The following of django-celery-beat failed")
     project.python(HELPERS + AFTER)
+    if kind != "sqlite":
+        project.python(HELPERS + LOCKING)
 
     assert node.stop() == 0
     project.python(HELPERS + AT_THE_END)

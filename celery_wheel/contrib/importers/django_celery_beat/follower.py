@@ -23,7 +23,7 @@ from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.applying import PAUSED, Application
 from celery_wheel.schedules.drafting import Drafter
-from celery_wheel.schedules.rules.definition import DISABLED_NOTE, FOLLOWED_GROUP
+from celery_wheel.schedules.rules.definition import CODE_GROUP, DISABLED_NOTE, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.stored import StoredSchedule
 
 logger = logging.getLogger(__name__)
@@ -95,8 +95,7 @@ class _Session:
 
     def step(self, now_s: float) -> float:
         if self._unseen is None:
-            names_in = partial(schedules.names_in, database=self._database, group=FOLLOWED_GROUP)
-            self._unseen = set(self._database.execute(names_in))
+            self._unseen = self._database.execute(self._stored_names)
         mark, is_thorough = self.tables.last_change(), now_s - self._thorough_s >= _THOROUGH_EVERY_S
         if is_thorough or mark != self._mark:
             self._find_changes(is_thorough)
@@ -112,6 +111,10 @@ class _Session:
             self._written_s = now_s
             self.write_back.write()
         return _POLL_S
+
+    def _stored_names(self, connection: Connection) -> set[str]:
+        groups = (FOLLOWED_GROUP, CODE_GROUP)
+        return {name for group in groups for name in schedules.names_in(connection, self._database, group)}
 
     def _find_changes(self, is_thorough: bool) -> None:
         with self.tables.connect() as connection:
@@ -182,3 +185,7 @@ class _Session:
         present = self.tables.present(names)
         locked = schedules.lock(connection, database, [name for name in names if name not in present])
         Application(connection, database).delete([one for one in locked if one.group == FOLLOWED_GROUP])
+        # An entry from code outlives its row, and nothing else could lift the pause that the row made.
+        now_us = database.clock.now_us()
+        disabled = [one for one in locked if one.group == CODE_GROUP and one.note == DISABLED_NOTE]
+        schedules.save(connection, database, [one.resume(now_us) for one in disabled], now_us)

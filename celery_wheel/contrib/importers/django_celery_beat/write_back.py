@@ -16,6 +16,7 @@ from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.stored import StoredSchedule
 from celery_wheel.store import schema
+from celery_wheel.store.transactions import transaction
 
 _ROWS_AT_ONCE = 200
 
@@ -44,13 +45,18 @@ class WriteBack:
 
     def write(self) -> None:
         database, now_us = self._database, self._database.clock.now_us()
-        names, overdue = self._watched.union(database.execute(partial(self._active, now_us=now_us))), set()
+        names, unwritten = self._watched.union(database.execute(partial(self._active, now_us=now_us))), set()
         for some in chunks(sorted(names & self._ids.keys()), _ROWS_AT_ONCE):
             found = database.execute(partial(schedules.load, database=database, names=some))
-            overdue |= {one.definition.name for one in found if (one.progress.due_us or now_us + 1) <= now_us}
-            with self._tables.connect() as connection:
-                self._write(connection, [one for one in found if one.progress.last_us and one.note is None])
-        self._since_us, self._watched = now_us, overdue
+            unwritten |= {one.definition.name for one in found if (one.progress.due_us or now_us + 1) <= now_us}
+            fired = {self._ids[one.name]: one for one in found if one.progress.last_us and not one.is_paused}
+            with self._tables.connect() as connection, transaction(connection):
+                # A row that the app's transaction holds is left for the next time, so that following goes on.
+                column = self._tables.tasks.c.id
+                free = set(connection.scalars(select(column).where(column.in_(fired)).with_for_update(skip_locked=True)))
+                self._write(connection, [fired[id] for id in free])
+            unwritten |= {one.name for id, one in fired.items() if id not in free}
+        self._since_us, self._watched = now_us, unwritten
 
     def _active(self, connection: Connection, now_us: int) -> list[str]:
         """Name the schedules that have fired since the last time, or are overdue."""
