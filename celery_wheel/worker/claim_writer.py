@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
 
-from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.errors import InvalidError, StoreError
 from celery_wheel.base.ids import due_of_run
 from celery_wheel.base.priority import rank_of
 from celery_wheel.base.process.service import Service
 from celery_wheel.base.text import fit_name
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.tracing import trace_id_of
+from celery_wheel.cluster.sql import partitions
 from celery_wheel.compat.worker.requests import forget_past
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
@@ -21,7 +22,7 @@ from celery_wheel.runs.building import run_of
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import GROUP_HEADER, SCHEDULE_HEADER
-from celery_wheel.runs.rules.tickets import Answer, Claim, Verdict
+from celery_wheel.runs.rules.tickets import NO_SUCH_RUN, Answer, Claim, Verdict
 from celery_wheel.runs.sql import claims
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.worker.delivery import Delivery
@@ -48,6 +49,7 @@ class ClaimWriter(Service):
         self._database, self._context = database, context
         self._worker_id, self._on_verdicts = worker_id, on_verdicts
         self._patience_s = 2 * _STALLED_AFTER_S
+        self._seems_wrong = False
 
     @property
     def is_stalled(self) -> bool:
@@ -57,11 +59,15 @@ class ClaimWriter(Service):
         if batch := [self.waiting.popleft() for _ in range(min(len(self.waiting), _MOST_AT_ONCE))]:
             verdicts: Sequence[Verdict | None] = [None] * len(batch)
             try:
-                verdicts = self._write(batch)
+                if NO_SUCH_RUN in (written := self._write(batch)):
+                    self._refuse_if_unused()
+                verdicts = written
             finally:
                 self._on_verdicts(batch, verdicts)
             # A database that is always this slow must still get its claims through.
             self._patience_s = 2 * max(_STALLED_AFTER_S, self.busy_s)
+        elif self._seems_wrong:
+            self._refuse_if_unused()
         elif self.failure:
             self._database.execute(self._database.read_clock)
         return 0 if self.waiting else None
@@ -116,6 +122,16 @@ class ClaimWriter(Service):
             lifecycle.reopen(connection, database, reopened, now_us)
         late, why = moved(Move.MISS), "Its deadline passed before a worker could start it."
         return verdicts, lifecycle.end_runs(connection, database, late, "missed", now_us, why) if late else []
+
+    def _refuse_if_unused(self) -> None:
+        """A run that is missing where no node has ever been was not pruned, so its message is left to others."""
+        database = self._database
+        self._seems_wrong = not database.execute(lambda sql: partitions.were_ever_owned(sql, database))
+        if self._seems_wrong:
+            raise StoreError(
+                f"It was sent runs that {database.label} does not have, and no scheduler has ever used the namespace "
+                f"{database.namespace!r} there. Give this worker the scheduler's wheel_url and wheel_namespace."
+            )
 
     def _claim_of(self, delivery: Delivery) -> Claim:
         put_off_s = delivery.put_off_s

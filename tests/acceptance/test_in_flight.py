@@ -88,6 +88,20 @@ def test_a_worker_without_its_database_keeps_only_its_prefetch_and_leaves_runs_t
     assert "Traceback" not in broken.log
 
 
+def test_a_worker_with_the_wrong_store_leaves_runs_to_others(project, closing, sqlite_url, redis_url):
+    fleet = closing(Fleet(project, sqlite_url, redis_url))
+    wrong = fleet.start(env={"OTHER_WHEEL_URL": f"sqlite:///{project.folder}/wrong.sqlite3"})
+    runs = [fleet.delay("echo", number) for number in range(10)]
+    wrong.wait_for_log("no scheduler has ever used")
+    wrong.wait_for_log("leaves their messages to others")
+
+    project.worker()
+
+    for run in runs:
+        fleet.wait(run.id, "succeeded")
+    assert sorted(fleet.echoed()) == list(range(10))
+
+
 def test_a_purged_run_frees_its_schedule_although_the_queue_never_empties(
     project, closing, mariadb_url, redis_url
 ):

@@ -65,5 +65,11 @@ def owners(connection: Connection, database: Database) -> dict[int, Owner]:
     return {row.partition: Owner(row.owner, row.epoch) for row in connection.execute(query)}
 
 
+def were_ever_owned(connection: Connection, database: Database) -> bool:
+    """Whether any node has ever worked on this namespace of the database."""
+    owned = select(partitions.c.epoch).where(database.holds(partitions), partitions.c.epoch > 0)
+    return connection.scalar(owned.limit(1)) is not None
+
+
 def _locked(connection: Connection, database: Database, some: Collection[int]) -> Sequence[Row[Any]]:
     return connection.execute(_LOCK, {"namespace": database.namespace, "some": sorted(some)}).all()

@@ -100,11 +100,14 @@ class Circumstances(NamedTuple):
     obstacle: str | None = None
 
 
+NO_SUCH_RUN = Verdict(Answer.DROP, "has been pruned, or belongs to another wheel_url or wheel_namespace")
+
+
 def judge(claim: Claim, run: RunRecord | None, around: Circumstances) -> Verdict:
     """Answer a claim. A message is refused only on evidence, and otherwise runs as Celery would run it."""
     ticket = claim.ticket
     if run is None:
-        return Verdict(Answer.DROP, "has been pruned, or belongs to another wheel_url or wheel_namespace")
+        return NO_SUCH_RUN
     if run.state == "cancelled" and ticket.attempt >= run.attempt:
         return Verdict(Answer.DROP if claim.is_copy else Answer.REVOKE, "is cancelled")
     if ticket.overtakes(run):
