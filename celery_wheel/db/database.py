@@ -227,7 +227,9 @@ class Database:
                 return self.engine.connect()
             self._breaker.check()
             if time.monotonic() >= until_s or self._breaker.spend(TICK_S):
-                raise StoreError(f"The database {self.label} failed: all of this process's connections are in use.")
+                raise StoreError(
+                    f"The database {self.label} failed: all of this process's connections are in use."
+                )
 
     def _has_lease(self) -> bool:
         return self.clock.local_us() - self._confirmed_us < self.lease_s * SECOND_US

@@ -85,7 +85,9 @@ class EndingWriter(Service):
             locked = claims.lock_what_is_free(connection, database, ids)
             locked |= outcomes.runs_under(connection, database, ids, locked_schedules)
             free = [one for one in rest if one.id not in locked]
-            return lifecycle.end(connection, database, free, database.clock.now_us(), outbox, waits=False), locked
+            return lifecycle.end(
+                connection, database, free, database.clock.now_us(), outbox, waits=False
+            ), locked
 
         while True:
             try:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 import click
-from celery.worker import state
 
 from celery_wheel.compat.intake.shortcuts import skip_needless_polling_calls, task_writer
+from celery_wheel.compat.worker.consumer import is_shutting_down
 
 Work = Callable[[], float | None]
 
@@ -32,7 +32,7 @@ def _before_draining(consumer: Any, work: Work) -> Callable[[], None]:
     def work_and_drain(timeout: float) -> None:
         # It stays for the whole timeout, since Celery 5.7 waits 0.1 s on another connection between two calls.
         until_s = time.monotonic() + timeout
-        while is_hooked and not is_stopping() and (left_s := until_s - time.monotonic()) > 0:
+        while is_hooked and not is_shutting_down() and (left_s := until_s - time.monotonic()) > 0:
             consumer.perform_pending_operations()
             wait_s = work()
             with suppress(socket.timeout):
@@ -55,7 +55,7 @@ def _before_hub_polls(consumer: Any, work: Work) -> Callable[[], None]:
 
     def work_and_fire(*args: Any, **options: Any) -> float:
         wait_s = work()
-        if not is_stopping():
+        if not is_shutting_down():
             write_tasks()
         delay_s: float = fire_timers(*args, **options)
         return 0 if hub._ready else delay_s if wait_s is None else min(wait_s, delay_s)
@@ -70,12 +70,6 @@ def _before_hub_polls(consumer: Any, work: Work) -> Callable[[], None]:
         timer.cancel()
 
     return undo
-
-
-def is_stopping() -> bool:
-    """Whether a signal has told the worker to stop. The flags hold an exit status, which may be 0."""
-    stop, terminate = state.should_stop, state.should_terminate
-    return (stop is not None and stop is not False) or (terminate is not None and terminate is not False)
 
 
 def unacknowledged(consumer: Any) -> int:

@@ -56,7 +56,12 @@ class RedisGate:
     """
 
     def __init__(
-        self, task_consumer: Any, helped: Collection[str], pipeline: Pipeline, flushes_later: bool, tag_prefix: str = ""
+        self,
+        task_consumer: Any,
+        helped: Collection[str],
+        pipeline: Pipeline,
+        flushes_later: bool,
+        tag_prefix: str = "",
     ) -> None:
         self._consumer, self._helped, self._pipeline = task_consumer, helped, pipeline
         self._flushes_later, self._tag_prefix = flushes_later, tag_prefix

@@ -99,7 +99,9 @@ class DeadWorkerReaper:
         ended = [id for id in dead if is_connected(self._app, broker, id, None) is False]
         if prefixes := tuple(map(unacked.tag_prefix, ended)):
             for tag, headers in list(unacked.unacknowledged(broker.default_channel)):
-                if tag.startswith(prefixes) and not ticket_of(headers, headers.get("id"), headers.get("retries")):
+                if tag.startswith(prefixes) and not ticket_of(
+                    headers, headers.get("id"), headers.get("retries")
+                ):
                     unacked.restore(broker.default_channel, tag)
 
     def _awaiting_redelivery(self, broker: Broker, orphans: Sequence[RunRecord], now_us: int) -> set[str]:

@@ -11,7 +11,7 @@ from celery_wheel.broker.address import make_address
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.broker.routing import PINNED_HEADER
-from celery_wheel.pools.worker.intake import Handler
+from celery_wheel.compat.worker.consumer import Handler, intercept_messages
 from celery_wheel.pools.worker.member import member_of
 from celery_wheel.settings.pools import DEFAULT_POOL
 
@@ -34,8 +34,7 @@ class Forwarding(bootsteps.StartStopStep):  # type: ignore[misc]
         self._publisher = Publisher(self._app, waits_out_alarms=False)
         self._mentioned: set[str | None] = set()
         consumer.controller.wheel_intake.may_be_forwarded = self._is_misplaced
-        create = consumer.create_task_handler
-        consumer.create_task_handler = lambda: partial(self._receive, create())
+        intercept_messages(consumer, self._receive)
 
     def shutdown(self, consumer: Any) -> None:
         self._publisher.close()

@@ -13,14 +13,13 @@ from celery.concurrency import solo
 from celery.worker import state
 from kombu.common import ignore_errors
 
-from celery_wheel.compat.intake.consumer import before_each_poll, is_stopping
+from celery_wheel.compat.intake.consumer import before_each_poll
 from celery_wheel.compat.intake.gate import Gate
 from celery_wheel.compat.slots import on_slot_freed
+from celery_wheel.compat.worker.consumer import Handler, is_shutting_down
 from celery_wheel.compat.worker.loop import Waker
 from celery_wheel.pools.rules.intake import HOLD_S, MOST_AHEAD, expected_starts, wanted
 from celery_wheel.pools.worker.capacity import Capacity
-
-Handler = Callable[[Any], object]
 
 # Under gevent and eventlet nothing can wake the consumer when a task ends, so it has to look.
 _BUSY_POLL_S = 0.002
@@ -120,7 +119,7 @@ class Intake:
 
     def _before_poll(self, gate: Gate) -> float | None:
         gate.flush()
-        if self._gate is not gate or is_stopping():
+        if self._gate is not gate or is_shutting_down():
             return 0
         capacity, held, now_s = self._capacity, self._held, time.monotonic()
         room = capacity.room(len(held))

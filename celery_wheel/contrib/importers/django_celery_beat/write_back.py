@@ -48,12 +48,18 @@ class WriteBack:
         names, unwritten = self._watched.union(database.execute(partial(self._active, now_us=now_us))), set()
         for some in chunks(sorted(names & self._ids.keys()), _ROWS_AT_ONCE):
             found = database.execute(partial(schedules.load, database=database, names=some))
-            unwritten |= {one.definition.name for one in found if (one.progress.due_us or now_us + 1) <= now_us}
+            unwritten |= {
+                one.definition.name for one in found if (one.progress.due_us or now_us + 1) <= now_us
+            }
             fired = {self._ids[one.name]: one for one in found if one.progress.last_us and not one.is_paused}
             with self._tables.connect() as connection, transaction(connection):
                 # A row that the app's transaction holds is left for the next time, so that following goes on.
                 column = self._tables.tasks.c.id
-                free = set(connection.scalars(select(column).where(column.in_(fired)).with_for_update(skip_locked=True)))
+                free = set(
+                    connection.scalars(
+                        select(column).where(column.in_(fired)).with_for_update(skip_locked=True)
+                    )
+                )
                 self._write(connection, [fired[id] for id in free])
             unwritten |= {one.name for id, one in fired.items() if id not in free}
         self._since_us, self._watched = now_us, unwritten
