@@ -62,10 +62,8 @@ def follow(
         # Most ends change nothing, so only the schedules that they do change are locked.
         found = connection.execute(_READ, {"names": some, **values}).all()
         counting = [row.name for row in found if _changes_count(row.failures, by_name[row.name])]
-        if counting and not waits:
-            free = set(connection.scalars(_LOCK_IF_FREE, {"names": counting, **values}))
-            if locked := set(counting) - free:
-                raise SchedulesLockedError(locked)
+        if not waits and (locked := lock_what_is_free(connection, database, counting)):
+            raise SchedulesLockedError(locked)
         sql.change(connection, database, counting, counted, now_us)
         queueing = {row.name for row in found if waits_for_runs(row.calendar, row.policy)}
         holding = {row.name for row in found if row.has_held_runs}
@@ -76,6 +74,13 @@ def follow(
                 connection.execute(_CHECK_NOW, {"names": list(queueing & free), **values})
             for name in holding & free:
                 turns.wake_next(connection, database, name, now_us)
+
+
+def lock_what_is_free(connection: Connection, database: Database, names: Collection[str]) -> set[str]:
+    """Lock schedules without waiting. Returns the names of those that another transaction has locked."""
+    values = {"names": list(names), "space": database.namespace}
+    rest = set(names).difference(connection.scalars(_LOCK_IF_FREE, values)) if names else set()
+    return {one.name for one in sql.load(connection, database, list(rest))}
 
 
 def runs_under(connection: Connection, database: Database, ids: Collection[str], names: set[str]) -> set[str]:

@@ -161,6 +161,26 @@ def test_an_edit_that_is_still_open_holds_back_only_its_own_schedule(stage_on, r
     assert sorted(message.args[0] for message in stage.send(len(NAMES))) == NAMES
 
 
+def test_a_run_that_cannot_be_built_does_not_make_the_node_wait_for_an_open_edit(stage_on, postgresql_url):
+    stage = stage_on(postgresql_url)
+    stage.put("bad")
+    stage.put("good")
+    stage.database.execute(
+        lambda sql: sql.exec_driver_sql("UPDATE celery_wheel_schedules SET call = '' WHERE name = 'bad'")
+    )
+    stage.services.recorder.stop()
+    stage.move_to(0)
+    stage.services.committer.step()
+    wait_for(lambda: stage.watcher.messages and stage.node.dispatcher.early.is_idle)
+
+    with sa.create_engine(stage.database.url, poolclass=sa.NullPool).begin() as editing:
+        editing.exec_driver_sql("SELECT name FROM celery_wheel_schedules FOR UPDATE")
+        stage.move_to(1)
+        wait_for(lambda: (stage.services.recorder.step(), stage.services.recorder.is_empty)[1])
+
+    assert {run.schedule: run.state for run in stage.wheel.runs.list()} == {"bad": "waiting", "good": "sent"}
+
+
 def test_a_former_owner_commits_none_of_its_burst(stage):
     stage.put(*NAMES)
     stage.prepare()

@@ -26,6 +26,7 @@ from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sending.recording import record_deferred, record_sent
 from celery_wheel.runs.sql.endings import Ended
+from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.workflows.sql import lifecycle
 
@@ -205,10 +206,14 @@ class SendRecorder(Service):
             errors: dict[str, str | None] = {
                 one.run.schedule: why for one, why, _ in some if one.run.schedule
             }
-            schedules.flag(connection, database, errors, now_us)
+            # A user's edit may hold a schedule for any time, so its run is tried again and judged then.
+            locked = outcomes.lock_what_is_free(connection, database, errors)
+            schedules.flag(
+                connection, database, {name: errors[name] for name in errors.keys() - locked}, now_us
+            )
             ended = []
             for firing, why, is_transient in some:
-                if is_transient:
+                if is_transient or firing.run.schedule in locked:
                     record_deferred(connection, database, firing.run, why, now_us)
                 else:
                     ids = [firing.run.id]
