@@ -14,6 +14,7 @@ from celery_wheel.base.instants import SECOND_US, to_us
 from celery_wheel.broker.message import Message
 from celery_wheel.compat.worker import inline, requests
 from celery_wheel.context import Context
+from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.rules.tickets import Answer, mark_of, ticket_of
 from celery_wheel.worker.delivery import Delivery
 from celery_wheel.worker.limits.arrivals import Arrivals, adopt
@@ -36,6 +37,7 @@ class InlineWorker:
         # The node sends every next step, since this worker has no broker.
         vars(self._endings.step_publisher)["has_task"] = lambda task: False
         self._arrivals, self._limits = Arrivals(context), self._tracker.limit_writer
+        vars(self._endings)["announce"] = announce
         self._planned: list[tuple[int, int, Callable[[], None]]] = []
         self._order = count()
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from sqlalchemy import Connection
 
 from celery_wheel.base.process.service import Service
+from celery_wheel.base.process.threads import ThreadPool
 from celery_wheel.compat.worker.consumer import is_idle
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
@@ -34,6 +35,10 @@ class EndingWriter(Service):
     ) -> None:
         super().__init__("reporting of runs")
         self.step_publisher = StepPublisher(context, database)
+        # Receivers are the app's code, and may be slow.
+        self.announcer = ThreadPool[endings.Ended](
+            "sending of signals", lambda one: announce([one]), _task_of
+        )
         self._database, self._on_recorded = database, on_recorded
         self._holds = HoldReader(context.app, database)
         self._waiting: deque[Ending] = deque()
@@ -41,12 +46,16 @@ class EndingWriter(Service):
 
     @property
     def is_done(self) -> bool:
-        return not self._waiting and self.step_publisher.is_done
+        return not self._waiting and self.step_publisher.is_done and self.announcer.is_idle
 
     def add(self, ending: Ending) -> None:
         self._waiting.append(ending)
         if not self._is_resting:
             self.wake()
+
+    def announce(self, ended: Sequence[endings.Ended]) -> None:
+        """Have the signals of these runs sent on another thread."""
+        self.announcer.add(ended)
 
     def hurry_if_idle(self) -> None:
         """Cut a rest short if the worker has nothing to do, since it may be waiting for these very next steps."""
@@ -64,7 +73,7 @@ class EndingWriter(Service):
         for _ in batch:
             self._waiting.popleft()
         self._on_recorded([one for one in batch if one.id not in locked])
-        announce(ended)
+        self.announce([one for one in ended if one.after.state != "succeeded"])
         if len(batch) - len(locked) == _MOST_AT_ONCE or (is_idle() and not locked):
             return 0
         return _LOCKED_REST_S if locked else min((len(batch) - 1) * _REST_PER_ENDING_S, _LONGEST_REST_S)
@@ -99,3 +108,7 @@ class EndingWriter(Service):
             else:
                 self.step_publisher.send(outbox.runs)
                 return written
+
+
+def _task_of(ended: endings.Ended) -> str:
+    return ended.after.task

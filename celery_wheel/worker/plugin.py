@@ -50,6 +50,7 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
             *tracker.claim_writers,
             *tracker.ending_writers,
             *(writer.step_publisher for writer in tracker.ending_writers),
+            *(writer.announcer for writer in tracker.ending_writers),
             tracker.returner,
             *(CancelWatcher(worker, tracker, database) for database in databases),
         )

@@ -268,10 +268,13 @@ def test_rows_that_a_users_transaction_has_locked_hold_up_only_their_own_runs(
 
 
 @pytest.mark.parametrize("kind", ["postgresql", *soaking("mariadb")])
-def test_an_open_edit_of_schedules_holds_up_only_their_own_runs(request, project, closing, redis_url, kind):
-    fleet = closing(Fleet(project, request.getfixturevalue(f"{kind}_url"), redis_url))
+def test_an_open_edit_or_a_slow_receiver_holds_up_no_other_run(request, project, closing, redis_url, kind):
+    source = """
+    signals.run_failed.connect(lambda **_: hold("receiver"), weak=False)
+    """
+    fleet = closing(Fleet(project, request.getfixturevalue(f"{kind}_url"), redis_url, source))
     schedules, hourly = fleet.wheel.schedules, every(hours=1)
-    fleet.wheel.workflows.put("failing", {"only": {"task": "fail"}})
+    fleet.wheel.workflows.put("failing", {"only": {"task": "fail", "external": True}})
     schedules.put("exclusive", "echo", hourly, args=["exclusive"], overlap="skip", external=True)
     schedules.put("task", "fail", hourly, external=True, pause_after_failures=1)
     schedules.put("workflow", schedule=hourly, workflow="failing", pause_after_failures=1)
@@ -292,6 +295,8 @@ def test_an_open_edit_of_schedules_holds_up_only_their_own_runs(request, project
 
     for run, state in ((exclusive, "succeeded"), (task, "failed"), (workflow, "failed")):
         fleet.wait(run.id, state)
+    assert fleet.began("receiver")
+    fleet.release("receiver")
     assert schedules.get("task").paused
     assert schedules.get("workflow").paused
     assert "cannot claim" not in worker.log
