@@ -75,7 +75,7 @@ def failures_while_the_ensemble_is_down(cluster):
 
 def slowness(cluster):
     seconds, rng = cluster.bench.size(12, quick=3), random.Random(0)
-    with cluster.moves(f"the machine is at load 20 for {seconds} s", target="0"):
+    with cluster.moves(f"the machine is at load 20 for {seconds} s", target="0", is_watcher_slow=True):
         spin = f"import time\nend = time.time() + {seconds}\nwhile time.time() < end: pass"
         for spinner in [cluster.rig.project.spawn(sys.executable, "-Sc", spin) for _ in range(20)]:
             spinner.wait()
@@ -112,21 +112,28 @@ class Cluster:
         self.bench.record(f"{self._label}, {self._rate}/s: {work}", figure, unit, **details)
 
     @contextmanager
-    def lateness(self, work, target_ms):
-        """Record the worst lateness of all that falls due during the block, or just before or after it."""
+    def lateness(self, work, target_ms, is_watcher_slow=False):
+        """Record the worst lateness of all that falls due during the block, or just before or after it.
+
+        A watcher that is short of CPU takes a few messages a second, and would time only itself. Then the
+        figure is from the times of sending that the nodes have stored.
+        """
         began_s = time.time() - 0.2
         yield
         time.sleep(0.5)
         first, last = (math.floor((at_s - self._start_s) * self._rate) for at_s in (began_s, time.time()))
         worst_s = max(wait_for(lambda: self._lateness_s(range(first, last)), ignore=KeyError, interval=0.2))
-        self.record(f"{work}: worst lateness", worst_s * 1000, "ms", target=f"{target_ms:,} ms")
+        if is_watcher_slow:
+            worst_s = self._stored_lateness_s(began_s, self._start_s + last / self._rate)
+        what = "worst lateness of sending" if is_watcher_slow else "worst lateness"
+        self.record(f"{work}: {what}", worst_s * 1000, "ms", target=f"{target_ms:,} ms")
 
     @contextmanager
-    def moves(self, work, target):
+    def moves(self, work, target, is_watcher_slow=False):
         """Record how often the partition that moves most during the block does so."""
         query = "SELECT `partition`, epoch FROM celery_wheel_partitions"
         before = dict(self.rig.query(query))
-        with self.lateness(work, target_ms=2000):
+        with self.lateness(work, 2000, is_watcher_slow):
             yield
         most = max(epoch - before[partition] for partition, epoch in self.rig.query(query))
         self.record(f"{work}: most moves of a partition", most, "", target=target)
@@ -172,6 +179,12 @@ class Cluster:
             "missed": "all",
             "external": True,
         }
+
+    def _stored_lateness_s(self, from_s, until_s):
+        runs = f"celery_wheel_runs WHERE due_us BETWEEN {from_s * 1e6:.0f} AND {until_s * 1e6:.0f}"
+        wait_for(lambda: not self.rig.query(f"SELECT id FROM {runs} AND sent_us IS NULL"))
+        [(worst_us,)] = self.rig.query(f"SELECT max(sent_us - due_us) FROM {runs}")
+        return worst_us / 1e6
 
     def _lateness_s(self, numbers):
         """Raises `KeyError` while one of these firings has not come."""

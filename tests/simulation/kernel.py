@@ -16,6 +16,8 @@ class Kernel:
         self.now_us = 0
         # The processes whose threads are given no turn.
         self.frozen = set()
+        # When each process last had a turn.
+        self.ran_us = {}
         self._rng = rng
         self._threads = []
 
@@ -55,6 +57,7 @@ class Kernel:
                 return
             self.now_us = next_us
             thread = self._rng.choice([one for one in awake if one.wake_us <= next_us])
+            self.ran_us[thread.process] = next_us
             thread.switch()
             if thread.dead:
                 self._threads.remove(thread)

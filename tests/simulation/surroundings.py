@@ -190,8 +190,10 @@ class Member:
 
     @property
     def is_in_touch(self):
-        host = self._host
-        return host.is_running and host not in self._world.kernel.frozen and not host.suffers("ZooKeeper cut")
+        host, kernel = self._host, self._world.kernel
+        # A moment between two stalls is enough for a ping.
+        has_run = host not in kernel.frozen or kernel.now_us - kernel.ran_us[host] <= SECOND_US // 10
+        return host.is_running and has_run and not host.suffers("ZooKeeper cut")
 
     @property
     def view(self):

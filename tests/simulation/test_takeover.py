@@ -73,14 +73,14 @@ def harm(world, host, fault):
         world.kernel.frozen.add(host)
 
 
-def keep_stalling(world, host):
-    """The host runs for moments only, and stops for up to two seconds in between."""
+def keep_stalling(world, host, runs_s=(0.1, 3), longest_s=2):
+    """The host runs for moments only, and stops for up to `longest_s` in between."""
 
     def stall():
         while True:
-            world.kernel.sleep(world.rng.uniform(0.1, 3))
+            world.kernel.sleep(world.rng.uniform(*runs_s))
             world.kernel.frozen.add(host)
-            world.kernel.sleep(world.rng.uniform(0, 2))
+            world.kernel.sleep(world.rng.uniform(0, longest_s))
             world.kernel.frozen.discard(host)
 
     world.kernel.spawn(stall)
@@ -173,16 +173,47 @@ def test_a_node_that_froze_once_gets_its_share_back(tmp_path):
 
 
 @seeds(quick=1, soak=10)
-@pytest.mark.parametrize("slow", [1, 3], ids=["one node", "every node"])
 @pytest.mark.parametrize("mode", ["zookeeper", "no zookeeper"])
-def test_partitions_do_not_swing_between_slow_nodes(tmp_path, mode, slow, seed):
+def test_a_slow_node_loses_its_partitions_once_and_does_not_take_them_back(tmp_path, mode, seed):
+    with cluster(tmp_path, mode, seed) as world:
+        add_load(world)
+        slow, before = owner_of(world, "load 0"), world.epochs
+        keep_stalling(world, slow)
+        # It is chance which stall is the first to leave work overdue for long enough.
+        assert any(most_moves(world, 1) for _ in range(120))
+        world.kernel.run(30)
+        assert max(new - old for old, new in zip(before, world.epochs, strict=True)) == 1
+        assert slow.name not in world.owners
+
+
+@seeds(quick=1, soak=10)
+@pytest.mark.parametrize("mode", ["zookeeper", "no zookeeper"])
+def test_partitions_do_not_swing_between_slow_nodes(tmp_path, mode, seed):
     with cluster(tmp_path, mode, seed) as world:
         add_load(world, count=2)
-        first = owner_of(world, "load 0")
-        for host in [first] if slow == 1 else world.running:
+        for host in world.running:
             keep_stalling(world, host)
-        assert most_moves(world, 30) <= (1 if slow == 1 else 4)
+        assert most_moves(world, 30) <= 4
         assert most_moves(world, 30) == 0
+
+
+@seeds(quick=1, soak=10)
+@pytest.mark.parametrize("mode", ["zookeeper", "no zookeeper"])
+def test_a_machine_that_suddenly_runs_short_of_cpu_moves_nothing(tmp_path, mode, seed):
+    with cluster(tmp_path, mode, seed) as world:
+        add_load(world)
+        world.kernel.run(1)
+        for host in world.running:
+            keep_stalling(world, host, runs_s=(0, 0.004), longest_s=0.4)
+        assert most_moves(world, 20) == 0
+
+
+def test_a_node_that_is_slow_to_learn_of_a_new_assignment_does_not_take_its_partitions_back(tmp_path):
+    with cluster(tmp_path, "zookeeper", nodes=2) as world:
+        add_load(world)
+        world.running[0].faults.add("stale view")
+        world.start()
+        assert most_moves(world, 2) == 1
 
 
 @pytest.mark.parametrize("upset", ["outage", "all frozen", "clock forward", "backlog"])

@@ -34,6 +34,14 @@ def test_silence_counts_only_while_work_is_overdue_without_a_break():
     assert failed_after_s(lambda _: node(0, True), is_overdue=lambda at_us: at_us % 700_000 > 0) is None
 
 
+def test_one_short_delay_makes_a_node_patient_at_once_and_only_for_seconds():
+    stalls, patience_s = Stalls().after_progress(0, 2 * TENTH_US), []
+    for at_us in range(4 * TENTH_US, 4 * SECOND_US, 2 * TENTH_US):
+        stalls = stalls.after_progress(at_us, 2 * TENTH_US)
+        patience_s.append(stalls.patience_us / SECOND_US)
+    assert patience_s == [2] * 15 + [0.8] * 3
+
+
 def test_probation_doubles_with_each_loss_up_to_a_limit():
     probation, stalls, at_us, lengths_s = Probation(), Stalls(0), 0, []
     for _ in range(5):

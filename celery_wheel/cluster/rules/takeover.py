@@ -25,9 +25,14 @@ SILENCE_US = 800_000
 STALL_US = 700_000
 
 _STALLS_COUNT_FOR_US = 60 * SECOND_US
+_DELAYS_COUNT_FOR_US = 3 * SECOND_US
+# On a machine that is short of CPU, a heartbeat that must first open a connection takes as long as many delays.
+_SILENCE_PER_DELAY = 10
 # A node finds out within this time after a stall that it has lost partitions through it.
 _LOSS_SHOWS_WITHIN_US = 5 * SECOND_US
 _LOSSES_COUNT_FOR_US = 600 * SECOND_US
+# Long enough for news of an assignment to reach a node that is short of CPU.
+_DISPUTE_LASTS_US = 2 * SECOND_US
 _FIRST_PROBATION_S, _LONGEST_PROBATION_S = 10, 80
 
 
@@ -38,17 +43,28 @@ class Stall(NamedTuple):
 
 @dataclass(frozen=True)
 class Stalls:
-    """The recent times at which this node could not write heartbeats: it was frozen, starved or cut off."""
+    """The recent times at which this node could not write heartbeats: it was frozen, starved or cut off.
+
+    `delays` are the times at which it was behind its plan, even by too little to have stalled.
+    """
 
     progress_us: int | None = None
     recent: tuple[Stall, ...] = ()
+    planned_us: int | None = None
+    delays: tuple[Stall, ...] = ()
 
-    def after_progress(self, local_us: int) -> "Stalls":
-        """Return the record as it is if the node gets something done now, which ends any stall under way."""
+    def after_progress(self, local_us: int, wait_us: int = 0) -> "Stalls":
+        """Return the record as it is if the node gets something done now, and plans to go on after a wait.
+
+        That ends any stall or delay under way.
+        """
         recent = tuple(one for one in self.recent if local_us - one.ended_us < _STALLS_COUNT_FOR_US)
         if self.progress_us is not None and local_us - self.progress_us > STALL_US:
             recent += (Stall(local_us, local_us - self.progress_us),)
-        return Stalls(local_us, recent)
+        delays = tuple(one for one in self.delays if local_us - one.ended_us < _DELAYS_COUNT_FOR_US)
+        if self.planned_us is not None and local_us > self.planned_us:
+            delays += (Stall(local_us, local_us - self.planned_us),)
+        return Stalls(local_us, recent, local_us + wait_us, delays)
 
     @property
     def last_ended_us(self) -> int | None:
@@ -59,10 +75,12 @@ class Stalls:
         """How long this node lets another be silent.
 
         A node that keeps stalling would do no better than the other, and may share the cause with it. One
-        stall alone says nothing of the next, so the longest is left out.
+        stall alone says nothing of the next, so the longest is left out. Delays show much sooner than two stalls
+        that the machine or the database has become slow.
         """
         lengths_us = sorted((one.length_us for one in self.recent), reverse=True)
-        return max(SILENCE_US, 2 * max(lengths_us[1:], default=0))
+        delay_us = max((one.length_us for one in self.delays), default=0)
+        return max(SILENCE_US, 2 * max(lengths_us[1:], default=0), _SILENCE_PER_DELAY * delay_us)
 
 
 class FailureDetector:
@@ -107,6 +125,11 @@ class Probation:
         self._losing_stalls_us: set[int] = set()
         self._smooth_for_us = 0
         self._stalled_us = 0
+        self._disputed_until_us = 0
+
+    def note_dispute(self, local_us: int) -> None:
+        """Note a loss of partitions that still seem assigned to this node. The taker may know better."""
+        self._disputed_until_us = local_us + _DISPUTE_LASTS_US
 
     def note_loss(self, stalls: Stalls, local_us: int) -> None:
         ended_us = stalls.last_ended_us
@@ -121,7 +144,7 @@ class Probation:
         self._stalled_us = stalls.last_ended_us or self._stalled_us
         if local_us - self._stalled_us >= self._smooth_for_us:
             self._smooth_for_us = 0
-        return self._smooth_for_us > 0
+        return self._smooth_for_us > 0 or local_us < self._disputed_until_us
 
 
 @dataclass(frozen=True)

@@ -98,11 +98,12 @@ class Heartbeat(Service):
             or (is_alerting and not written.status.alert)
         ):
             written = self._beat(is_alerting)
-        self._stalls = self.stalls
         wait_us = min(written.seen_us + every_us - clock.now_us(), every_us)
         if is_calm:
             wait_us = min(wait_us, self._calm_until_us - clock.local_us())
-        return max(wait_us, 0) / SECOND_US
+        wait_us = max(wait_us, 0)
+        self._stalls = self._stalls.after_progress(clock.local_us(), wait_us)
+        return wait_us / SECOND_US
 
     def leave(self) -> None:
         """Give up the partitions that are left, store the last counts, and end the heartbeat."""

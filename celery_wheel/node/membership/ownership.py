@@ -220,8 +220,11 @@ class Ownership(Service):
     def _hold(self, epochs: dict[int, int]) -> None:
         if epochs == self.held.epochs:
             return
-        if self.held.epochs.keys() - epochs.keys():
-            self._probation.note_loss(self._heartbeat.stalls, self._database.clock.local_us())
+        if lost := self.held.epochs.keys() - epochs.keys():
+            local_us = self._database.clock.local_us()
+            self._probation.note_loss(self._heartbeat.stalls, local_us)
+            if lost & self._state.view.assigned:
+                self._probation.note_dispute(local_us)
         self.held = Held(epochs, None if epochs.keys() == self._all else frozenset(epochs))
         label = self._database.label
         logger.info("This node owns %d of the %d partitions in %s.", len(epochs), len(self._all), label)
