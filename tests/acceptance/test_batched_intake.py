@@ -96,6 +96,19 @@ def test_a_flood_goes_on_when_its_connections_break(site, redis_server, project)
     assert len(started(project)) <= FLOOD + 2
 
 
+def test_a_worker_that_holds_a_message_and_waits_for_more_outlives_its_broker(site, redis_server, project):
+    site = site({}, task_acks_late=True)
+    worker = project.worker("--concurrency=2")
+    site.send("slow.work", "held", held=True)
+    site.started(1)
+    wait_for(lambda: redis_server.client().info("clients")["blocked_clients"])
+    redis_server.kill()
+    worker.wait_for_log("Cannot connect to")
+    redis_server.start()
+    site.send("slow.work", "afterwards")
+    worker.wait_until(lambda: "afterwards" in started(project))
+
+
 @pytest.mark.parametrize(("pool_type", "prefetched"), [("prefork", [1, 2, 3, 4]), ("gevent", [])])
 def test_outside_pools_long_tasks_after_quick_ones_are_held_only_up_to_celerys_prefetch(
     site, redis_server, project, pool_type, prefetched

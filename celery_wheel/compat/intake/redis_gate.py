@@ -80,6 +80,7 @@ class RedisGate:
         self._queues_in_turn, self._cycle.consume = self._cycle.consume, lambda _count: self._waiting_on
         self._deliver_plainly, self._transport._deliver = self._transport._deliver, self._on_popped
         self._qos.can_consume = self._can_consume
+        self._restore_plainly, self._qos.restore_unacked = self._qos.restore_unacked, self._restore_unacked
         if self._records:
             self._qos.ack = self._ack
 
@@ -139,6 +140,10 @@ class RedisGate:
         self._acknowledged.append(tag)
         if not self._flushes_later:
             self.flush()
+
+    def _restore_unacked(self, *args: Any, **options: Any) -> Any:
+        """On losing Redis, Celery 5.7 may close a channel after its transport. Restoring would then end the worker."""
+        return None if self._transport.client is None else self._restore_plainly(*args, **options)
 
     def _can_consume(self) -> bool:
         # A pop under way must be read, since its message exists only in the socket. So must a broadcast.
