@@ -318,9 +318,9 @@ class Admission:
         expected = 0 if self._is_solo else min(self._worker.wheel_intake.expected_starts(), started)
         self._prefetch.adjust(expected, now_s)
         excess = self._prefetch.excess(len(self._next) + len(self._later), now_s)
-        for request in [self._later.pop() for _ in range(min(excess, len(self._later)))]:
-            if delivery := requests.observer_of(request):
-                self._tracker.let_go(delivery)
+        leaving = [self._later.pop() for _ in range(min(excess, len(self._later)))]
+        self._tracker.let_go_to_others(list(filter(None, map(requests.observer_of, leaving))))
+        for request in leaving:
             requests.forget(request, None)
             request.message.requeue()
 

@@ -147,8 +147,7 @@ class Reception(bootsteps.StartStopStep):  # type: ignore[misc]
         self._admission.claim_ahead(deliveries)
 
     def _let_go(self, messages: Sequence[Any]) -> None:
-        for delivery in filter(None, map(requests.observer_of, messages)):
-            self._tracker.let_go(delivery)
+        self._tracker.let_go_to_others(list(filter(None, map(requests.observer_of, messages))))
 
     def _withhold(self, fields: dict[str, Any]) -> bool:
         delivery = self._arriving

@@ -24,6 +24,7 @@ from celery_wheel.worker.limits.writer import REPEAT, LimitWriter
 from celery_wheel.worker.returner import MessageReturner
 
 _LAST_WRITES_S = 10.0
+_RELEASE_WAIT_S = 2.0
 _ASK_AGAIN = Verdict(Answer.ASK_AGAIN)
 
 Attempt = tuple[str, int]
@@ -118,6 +119,21 @@ class Tracker:
         if delivery.request is not None:
             requests.detach(delivery.request)
 
+    def let_go_to_others(self, deliveries: Sequence[Delivery]) -> None:
+        """Let go of messages that are about to go back to the broker, and wait until the store knows.
+
+        A worker of the first release drops a message whose run still seems to be running.
+        """
+        for delivery in deliveries:
+            self.let_go(delivery)
+        asked = [one for one in deliveries if one.is_asking or one.answered_s]
+        until_s = time.monotonic() + _RELEASE_WAIT_S
+        while (asked := list(filter(self._may_be_claimed, asked))) and time.monotonic() < until_s:
+            for writer in self.ending_writers:
+                if not writer.failure:
+                    writer.wake()
+            time.sleep(0.002)
+
     def report(self, delivery: Delivery, outcome: End, error: str | None) -> None:
         """Record how a task ended. Celery may end one that has no claim, as when it cannot read its message."""
         self.received.discard(delivery.ticket.id)
@@ -160,6 +176,10 @@ class Tracker:
             is_asking = any(one.is_asking for one in self._held.values())
             writers = (self.limit_writer, *self.ending_writers)
             return not is_asking and all(writer is None or writer.is_done for writer in writers)
+
+    def _may_be_claimed(self, delivery: Delivery) -> bool:
+        with self._lock:
+            return delivery.is_asking or delivery.attempt in self._unrecorded
 
     def _must_wait(self, delivery: Delivery) -> bool:
         """Whether the store cannot answer yet, because it has not heard all that this worker knows of the run."""

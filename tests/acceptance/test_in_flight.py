@@ -179,7 +179,7 @@ def test_what_the_store_vetoes_and_what_it_lets_run_again(project, closing, post
     assert sorted(entry["number"] for entry in project.journal("batched")) == [0, 1, 2]
 
 
-@usually_on_broker("rabbitmq")
+@usually_on_broker("redis")
 def test_runs_that_were_claimed_ahead_are_released_behind_a_long_task_and_outlive_a_kill(
     project, closing, mariadb_url, broker_url
 ):
@@ -194,6 +194,19 @@ def test_runs_that_were_claimed_ahead_are_released_behind_a_long_task_and_outliv
         if ordinal == 600 and not os.path.exists("killed"):
             open("killed", "w").close()
             os.kill(os.getppid(), 9)
+
+    from kombu import Message
+    from celery_wheel import Wheel
+    from celery_wheel.compat.intake.redis_gate import RedisGate
+
+    def noting_states(give_back):
+        def noted(self, *given):
+            for message in given[0] if given else [self]:
+                record("given back", state=Wheel(app).runs.get(message.headers["id"]).state)
+            give_back(self, *given)
+        return noted
+
+    RedisGate.give_back, Message.requeue = noting_states(RedisGate.give_back), noting_states(Message.requeue)
     """
     fleet = closing(Fleet(project, mariadb_url, broker_url, source))
     project.beat()
@@ -203,6 +216,8 @@ def test_runs_that_were_claimed_ahead_are_released_behind_a_long_task_and_outliv
     wait_for(lambda: fleet.began("long"))
     wait_for(lambda: len(fleet.wheel.runs.list(state="running")) == 1)
     wait_for(lambda: depth(fleet) >= 900 - 301 - 8, what="all but Celery's prefetch to be given back")
+    # A worker of the first release would drop the message of a run that is still claimed.
+    assert "running" not in {entry["state"] for entry in project.journal("given back")}
 
     fleet.release("long")
     doomed.wait()
