@@ -17,10 +17,10 @@ from celery_wheel.workflows.sql import workflow_runs
 class Shop:
     """Its tasks note each start. One fails for as long as `broken` holds its step's name, or its item."""
 
-    def __init__(self, closing, at="2031-01-10 12:00"):
+    def __init__(self, closing, at="2031-01-10 12:00", **settings):
         self.started, self.broken, self.got = [], set(), {}
         app = Celery("shop", set_as_current=False)
-        app.conf.result_expires = None
+        app.conf.update(result_expires=None, **settings)
 
         def begin(name=None):
             self.started.append(name := name or current_run().step)
@@ -379,3 +379,13 @@ def test_a_run_that_the_first_release_left_unfinished_ends_as_it_would_have(
     if end != "succeeded":
         shop.flows.resume(shop.id)
     assert (shop.advance(), shop.got) == ("succeeded: succeeded succeeded", {"then": {"first": 42}})
+
+
+def test_each_element_is_limited_like_any_task(closing, sqlite_url):
+    shop = Shop(closing, wheel_url=sqlite_url, wheel_limits={"one": {"tasks": ["shout"], "concurrency": 1}})
+    shop.timeline.takes("shout", "1m")
+    shop.start({"approval": {"wait_for": "approved"}, "each": {"task": "shout", "map": "approval"}})
+    shop.flows.signal(shop.id, "approved", ["a", "b", "c"])
+    shop.advance("150s")
+    assert len(shop.started) == 2
+    assert shop.advance("2m") == "succeeded: succeeded succeeded"
