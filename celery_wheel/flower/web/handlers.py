@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 from urllib.parse import urlparse
@@ -9,7 +10,7 @@ from urllib.parse import urlparse
 from prometheus_client import generate_latest
 from tornado.web import HTTPError, authenticated
 
-from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError, WheelError
+from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError, StoreError, WheelError
 from celery_wheel.compat import flower
 from celery_wheel.flower.web.calling import Caller, call, model_of
 from celery_wheel.flower.web.dialogs import Done, Fragment
@@ -54,16 +55,18 @@ class PageHandler(_Routed):
         values = {name: value for name, value in self.query().items() if name in known} | _names(path)
 
         def read() -> Json:
-            return {"holds_in_force": wheel.holds(), **call(function, wheel, values)}
+            shown: Json = call(function, wheel, values)
+            # Listing holds asks every database, and the page itself may need only one.
+            with suppress(StoreError):
+                shown["holds_in_force"] = wheel.holds()
+            return shown
 
         try:
             shown = await self.caller.run(read, changes=False)
         except WheelError as error:
             self.set_status(_status_of(error))
-            template, shown = (
-                "templates/error",
-                {"message": str(error), "status": self.get_status(), "holds_in_force": []},
-            )
+            template, shown = "templates/error", {"message": str(error), "status": self.get_status()}
+        shown.setdefault("holds_in_force", [])
         self.set_header("Cache-Control", "no-store")
         # Framed by another site, a button could be pressed unawares.
         self.set_header("Content-Security-Policy", "frame-ancestors 'self'")
