@@ -59,7 +59,7 @@ class Maintenance(Service):
                 _Job(Surveyor(app, database, interval_s, announce, is_broker_blocked).run),
             )
             if database.position == 0:
-                self._jobs.append(_Job(RemovedLimitReleaser(Context.of(app)).run))
+                self._jobs.append(_Job(RemovedLimitReleaser(Context.of(app), database).run))
 
     def step(self) -> float:
         failure, waits_s = None, []

@@ -2,6 +2,7 @@
 
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.context import Context
+from celery_wheel.db.database import Database
 from celery_wheel.limits.sql import sweeping
 from celery_wheel.limits.sql.limiter import Participant
 
@@ -9,16 +10,15 @@ from celery_wheel.limits.sql.limiter import Participant
 class RemovedLimitReleaser:
     """A node does this, since a worker that has no limits left never looks at their tables."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, home: Database) -> None:
+        self._context, self._home = context, home
 
     def run(self) -> float:
-        store, known = self._context.store, self._context.settings.limits
-        home = store.of_partition(0)
-        began_us, now_us = home.clock.local_us(), home.now_us()
+        home, known = self._home, self._context.settings.limits
+        began_us, now_us = home.clock.local_us(), home.clock.now_us()
         names = home.execute(lambda connection: sweeping.removed_limits(connection, home, known, now_us))
-        if names and sweeping.let_go(store, names):
+        if names and sweeping.let_go(self._context.store, names):
             return (home.clock.local_us() - began_us) / SECOND_US
         if names:
-            sweeping.Sweeper(Participant(store, {})).sweep()
+            sweeping.Sweeper(Participant(self._context.store, {})).sweep()
         return sweeping.REMOVED_AFTER_US / SECOND_US

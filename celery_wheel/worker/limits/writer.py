@@ -20,7 +20,7 @@ from celery_wheel.limits.sql.limiter import Limiter, Outcome, Participant, Repor
 from celery_wheel.limits.sql.sweeping import SWEEP_EVERY_US, Sweeper
 from celery_wheel.runs.rules.record import RunKind, RunRecord
 from celery_wheel.runs.rules.states import HELD_BY_LIMIT
-from celery_wheel.runs.rules.tickets import Answer, Claim, Verdict
+from celery_wheel.runs.rules.tickets import Answer, Claim, Ticket, Verdict
 from celery_wheel.runs.sql import claims, rows
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.worker.claim_writer import ClaimWriter, OnVerdicts
@@ -93,7 +93,7 @@ class LimitWriter(ClaimWriter):
         if self.waiting or self.failure:
             super().step()
         if self._reports or self._due:
-            self._transact([], [])
+            self._judge([], [])
         self._plan_checks()
         if self.waiting or self._reports:
             return 0
@@ -130,12 +130,6 @@ class LimitWriter(ClaimWriter):
         return asked
 
     def _judge(self, batch: list[Delivery], asked: list[Claim]) -> tuple[list[Verdict], list[Ended]]:
-        judged = self._transact(batch, asked)
-        for delivery, verdict in zip(batch, judged[0], strict=True):
-            _call_of(delivery).may_be_repeat &= verdict is REPEAT
-        return judged
-
-    def _transact(self, batch: list[Delivery], asked: list[Claim]) -> tuple[list[Verdict], list[Ended]]:
         # By index, since another thread may append meanwhile.
         reports = [self._reports[index] for index in range(len(self._reports))]
 
@@ -168,23 +162,8 @@ class LimitWriter(ClaimWriter):
     ) -> list[Ended]:
         """Judge the claims on one database's runs, and put the answers in `verdicts`."""
         connection, ledger = limiter.connection_to(database), limiter.ledger
-        taken = rows.read(
-            connection, database, {one.ticket.id for one in asked if _call_of(one).may_be_repeat}
-        )
-        new, claimed = [], {}
-        for delivery, claim in asked.items():
-            call = _call_of(delivery)
-            if call.may_be_repeat and (delivery.is_copy or claim.ticket.id in taken):
-                verdicts[delivery] = REPEAT
-            elif call.is_adopted and claim.part:
-                # As a delay and not a part, whose id would be kept for a month after its history.
-                new.append(
-                    claim.part._replace(schedule=None, sent_us=limiter.now_us, acks_late=claim.acks_late)
-                )
-                claimed[delivery] = claim._replace(part=None)
-            else:
-                claimed[delivery] = claim
-        rows.insert(connection, database, new, limiter.now_us, next_check_us=None, held_by=HELD_BY_LIMIT)
+        claimed = _store_adopted(connection, database, asked, limiter.now_us)
+        verdicts |= dict.fromkeys(asked.keys() - claimed.keys(), REPEAT)
         deliveries, to_keep = {id(claim): delivery for delivery, claim in claimed.items()}, []
 
         def ask_limits(claim: Claim, run: RunRecord) -> bool:
@@ -194,25 +173,16 @@ class LimitWriter(ClaimWriter):
             place = Place(run.id, ticket.attempt, call.needs, call.rank, since_us)
             if not call.needs or ledger.ask(place, self._worker_id):
                 return True
-            has_message = ticket.kind != "retry" and run.kind in (RunKind.DELAY, RunKind.PART)
-            if (
-                not has_message
-                and run.retry_attempt != ticket.attempt
-                and (message := self._row_of(delivery).message)
-            ):
+            if not _has_message(run, ticket) and (message := self._row_of(delivery).message):
                 to_keep.append((ticket, message))
             return False
 
         judged, ended = self._settle(connection, database, list(claimed.values()), ask_limits)
         claims.keep_messages(connection, to_keep)
         for delivery, verdict in zip(claimed, judged, strict=True):
-            verdicts[delivery] = verdict
+            verdicts[delivery], place = verdict, ledger.places.get(_ticket_of(delivery))
             will_not_run = verdict.answer in (Answer.REVOKE, Answer.EXPIRE) or not _call_of(delivery).needs
-            if (
-                will_not_run
-                and (place := ledger.places.get(_ticket_of(delivery)))
-                and place.state != "running"
-            ):
+            if will_not_run and place and place.state != "running":
                 ledger.leave(place)
         return ended
 
@@ -247,6 +217,33 @@ class _SweepService(Service):
             if self._sweeper.is_in_use
             else self._idle_s
         )
+
+
+def _store_adopted(
+    connection: Connection, database: Database, asked: dict[Delivery, Claim], now_us: int
+) -> dict[Delivery, Claim]:
+    """Make the runs of messages that had none. Returns the claims to judge, which leaves out the repeats."""
+    taken = rows.read(connection, database, {one.ticket.id for one in asked if _call_of(one).may_be_repeat})
+    new, claimed = [], {}
+    for delivery, claim in asked.items():
+        call = _call_of(delivery)
+        if call.may_be_repeat and (delivery.is_copy or claim.ticket.id in taken):
+            continue
+        # Even if this transaction seems to fail, a row with its id may from now on be its own.
+        call.may_be_repeat = False
+        if call.is_adopted and claim.part:
+            # As a delay and not a part, whose id would be kept for a month after its history.
+            new.append(claim.part._replace(schedule=None, acks_late=claim.acks_late))
+        claimed[delivery] = claim._replace(part=None) if call.is_adopted else claim
+    # As a run that waits is left, so that one which must wait is written only once.
+    rows.insert(connection, database, new, now_us, sent_us=now_us, next_check_us=None, held_by=HELD_BY_LIMIT)
+    return claimed
+
+
+def _has_message(run: RunRecord, ticket: Ticket) -> bool:
+    """Whether the store has the message of this attempt, and not only a call from which a node could build one."""
+    is_its_first = ticket.kind != "retry" and run.kind in (RunKind.DELAY, RunKind.PART)
+    return is_its_first or run.retry_attempt == ticket.attempt
 
 
 def _call_of(delivery: Delivery) -> LimitedCall:

@@ -8,6 +8,8 @@ import pytest
 
 from celery_wheel import InvalidError
 from celery_wheel.limits.sql import sweeping
+from celery_wheel.node.maintenance.removed_limits import RemovedLimitReleaser
+from celery_wheel.store import schema
 from tests.support import wait_for
 from tests.support.fleet import Fleet
 from tests.support.flower import PATIENT, Visitor
@@ -133,14 +135,15 @@ def test_every_face_shows_who_waits_and_a_removed_limit_lets_them_go(project, cl
     assert waiter.id in project.run("wheel", "limits", "show", "one").stdout
 
     worker.kill()
-    store = fleet.wheel.context.store
-    home = store.of_partition(0)
+    home = fleet.wheel.context.store.of_partition(0)
 
     def removed(known, after_us):
         return home.execute(lambda sql: sweeping.removed_limits(sql, home, known, home.now_us() + after_us))
 
     assert removed([], -sweeping.REMOVED_AFTER_US) == removed(LIMITS, 2 * sweeping.REMOVED_AFTER_US) == []
-    assert sweeping.let_go(store, removed([], 2 * sweeping.REMOVED_AFTER_US))
+    home.execute(lambda sql: sql.execute(schema.limits.update().values(seen_us=0)))
+    without = closing(Fleet(project, sqlite_url, redis_url)).wheel.context
+    RemovedLimitReleaser(without, without.store.of_partition(0)).run()
     assert fleet.wheel.runs.get(waiter.id).send_at is not None
     assert fleet.wheel.limits.get("one").waiting == 0
 
