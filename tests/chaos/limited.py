@@ -39,9 +39,12 @@ def limited(number, customer):
         for burst in itertools.count():
             for number in range(6 * burst, 6 * burst + 6):
                 signature = wheel.app.signature("limited", [number, number % CUSTOMERS])
+                # As in Celery, a plain task can go down with a worker or the broker. It is owed once it has a run.
+                if number % 2 and not self.rig.broker:
+                    signature.delay()
+                    continue
                 with suppress(StoreError):
-                    # A broker that is killed may lose a plain task, which then has no run to send again.
-                    signature.delay() if number % 2 and not self.rig.broker else wheel.delay(signature)
+                    wheel.delay(signature)
                     self._accepted.add(number)
             if self._ending.wait(2):
                 return
@@ -52,8 +55,11 @@ def limited(number, customer):
         stuck = self.rig.query(
             "SELECT digest FROM celery_wheel_limit_keys WHERE running OR reserved OR waiting"
         )
+        unfinished = self.rig.query(
+            "SELECT id FROM celery_wheel_runs WHERE task = 'limited' AND state != 'succeeded'"
+        )
         # A key that is still in use counts as lost work, so that the trial waits for it.
-        lost = len(self._accepted - ended) + len(stuck)
+        lost = len(self._accepted - ended) + len(unfinished) + len(stuck)
         return Counter(
             {"expected": len(self._accepted), "lost": lost, **excesses(entries, self.rig.killed_s)}
         )
