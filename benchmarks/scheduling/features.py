@@ -125,6 +125,7 @@ def _runs(site):
     id = api.list(state="failed", oldest_first=True, limit=1)[0].id
     return {
         "runs: get": Ways(lambda: api.get(id), f"runs show {id}", f"GET /runs/{id}", page=f"/runs/{id}"),
+        "runs: attempts": Ways(lambda: api.attempts(id), route=f"GET /runs/{id}/attempts"),
         "runs: replay": Ways(lambda: api.replay(id), f"runs replay {id}", f"POST /runs/{id}/replay"),
     }
 

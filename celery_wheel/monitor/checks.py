@@ -19,6 +19,7 @@ from celery_wheel.calendars import surprises
 from celery_wheel.cluster.rules.nodes import StoredNode, split_address
 from celery_wheel.cluster.sql import nodes
 from celery_wheel.cluster.zookeeper import probe
+from celery_wheel.compat import sentry
 from celery_wheel.context import Context
 from celery_wheel.db import placement
 from celery_wheel.db.database import Database
@@ -26,6 +27,7 @@ from celery_wheel.db.drivers import driver_of
 from celery_wheel.db.failures import read_only_error
 from celery_wheel.db.functions import IsReadOnly
 from celery_wheel.limits.rules.needs import limits_by_task
+from celery_wheel.monitor import crons
 from celery_wheel.monitor.alerts.poster import load_post
 from celery_wheel.monitor.overview import Overview
 from celery_wheel.monitor.rules.concerns import KINDS, concerns
@@ -69,6 +71,7 @@ class _Checker:
         self._context, self._app, self._read_entries = context, context.app, read_entries
         self._failed: set[str] = set()
         self._uses: list[Use] = []
+        self._from_code: list[Definition] = []
         self._in_use: list[Database] = []
         self._live: Sequence[StoredNode] | None = None
 
@@ -87,6 +90,8 @@ class _Checker:
             yield from self._of("database", self._whole_list)
         if settings.url and "database" not in self._failed and self._in_use == self._context.store.databases:
             yield from self._guarded("nodes", self._cluster)
+        if sentry.has_crons():
+            yield from self._of("sentry", self._crons)
         if settings.zookeeper:
             yield from self._of("zookeeper", self._zookeeper)
 
@@ -128,6 +133,7 @@ class _Checker:
                 continue
             what, policy = f"Schedule {entry.name!r}", read_policy(entry.policy)
             call = Call.from_text(entry.call)
+            self._from_code.append(entry)
             self._uses.append(Use(f"schedule {entry.name!r}", entry.task, call.options | policy.options))
             for surprise in surprises(read_calendar(entry.calendar)):
                 yield "warning", f"{what}: {surprise}"
@@ -213,6 +219,14 @@ class _Checker:
             yield f"Schedule {schedule.name!r} is flagged. {schedule.error}"
         if len(flagged) == _MOST_FLAGGED:
             yield "More may be flagged. Run `celery wheel schedules list --state flagged`."
+
+    def _crons(self) -> Results:
+        described = [
+            row for one in self._in_use for row in one.execute(partial(crons.active_schedules, database=one))
+        ]
+        described += ((one.name, one.calendar, one.policy) for one in self._from_code)
+        found: Results = [("warning", text) for text in crons.problems(described)]
+        return found or [("ok", "Sentry Crons can watch every schedule that it is meant to.")]
 
     def _zookeeper(self) -> Results:
         settings = self._context.settings

@@ -11,7 +11,7 @@ from celery_wheel.compat.worker.consumer import is_idle
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.holds.checking import HoldReader
-from celery_wheel.runs.announcing import announce
+from celery_wheel.runs.announcing import announce, is_news
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.sql import claims, endings
 from celery_wheel.schedules import outcomes
@@ -73,7 +73,7 @@ class EndingWriter(Service):
         for _ in batch:
             self._waiting.popleft()
         self._on_recorded([one for one in batch if one.id not in locked])
-        self.announce([one for one in ended if one.after.state != "succeeded"])
+        self.announce([one for one in ended if is_news(one)])
         if len(batch) - len(locked) == _MOST_AT_ONCE or (is_idle() and not locked):
             return 0
         return _LOCKED_REST_S if locked else min((len(batch) - 1) * _REST_PER_ENDING_S, _LONGEST_REST_S)

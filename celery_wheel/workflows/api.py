@@ -44,7 +44,7 @@ class Workflows:
 
     def __init__(self, context: Context) -> None:
         require_url(context)
-        self._context, self._store = context, context.store
+        self._context = context
         self._starter = Starter(context)
 
     def put(self, name: str, steps: Steps, *, group: str | None = None) -> Workflow:
@@ -53,28 +53,29 @@ class Workflows:
             Drafter(self._context), name, steps, None if group is None else check_group(group)
         )
         changes = WorkflowChanges(self._context, [draft])
-        self._store.now_us()
-        self._store.transact(self._store.databases, changes.apply)
+        self._context.store.now_us()
+        self._context.store.transact(self._context.store.databases, changes.apply)
         return changes.stored[name]
 
     def get(self, name: str) -> Workflow:
         """Return the present version of a workflow."""
-        database = self._store.of_name(check_name(name))
+        database = self._context.store.of_name(check_name(name))
         return Workflow.from_row(
             database.execute(lambda connection: definitions.get(connection, database, name))
         )
 
     def list(self) -> builtins.list[Workflow]:
         """Return every workflow, in the order of their names."""
-        database = self._store.databases[0]
+        database = self._context.store.databases[0]
         found = database.execute(lambda connection: definitions.load(connection, database))
         return [Workflow.from_row(one) for one in found.values()]
 
     def delete(self, name: str) -> None:
         """Delete a workflow, whose runs go on. It is refused while a schedule or a step starts the workflow."""
         refuse_if_in_this_code(self._context, self.get(name).name)
-        self._store.transact(
-            self._store.databases, lambda sql, database: WorkflowSync(sql, database).delete_named(name)
+        self._context.store.transact(
+            self._context.store.databases,
+            lambda sql, database: WorkflowSync(sql, database).delete_named(name),
         )
 
     def start(
@@ -94,7 +95,7 @@ class Workflows:
 
     def find(self, name: str, key: str) -> WorkflowRun | None:
         """Return the run of a workflow that has this key, or None. It starts nothing."""
-        database = self._store.of_partition(partition_of_key(name, key))
+        database = self._context.store.of_partition(partition_of_key(name, key))
         with database.connect() as connection:
             row = workflow_runs.by_key(connection, database, name, key)
             return None if row is None else workflow_runs.with_steps(connection, database, [row])[0]
@@ -143,7 +144,9 @@ class Workflows:
             rows = paging.page(connection, database, schema.workflow_runs, search, most)
             return workflow_runs.with_steps(connection, database, rows)
 
-        found = sorted(self._store.gather(read), key=lambda run: (run.created_at, run.id), reverse=True)
+        found = sorted(
+            self._context.store.gather(read), key=lambda run: (run.created_at, run.id), reverse=True
+        )
         return Page.of(found, limit, lambda run: Position.text_of(run.created_at, run.id))
 
     def cancel(self, id: str, *, key: str | None = None) -> WorkflowRun:
@@ -226,4 +229,4 @@ class Workflows:
     def _database_of(self, id: str) -> Database:
         if (partition := partition_of_run(check_name(id, "id"))) is None:
             raise no_run(id)
-        return self._store.of_partition(partition)
+        return self._context.store.of_partition(partition)

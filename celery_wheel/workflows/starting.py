@@ -13,9 +13,11 @@ from sqlalchemy import Connection
 from celery_wheel.base.errors import InvalidError, NotFoundError
 from celery_wheel.base.ids import PARTITIONS, partition_of, run_id
 from celery_wheel.base.text import check_name
+from celery_wheel.broker import tracing
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.runs.rules.call import Call, to_json
+from celery_wheel.runs.rules.record import task_of_workflow
 from celery_wheel.runs.sql import keys
 from celery_wheel.runs.sql.transactions import Transaction
 from celery_wheel.schedules.drafting import Drafter
@@ -34,8 +36,9 @@ class Starter:
     """Checks a start, and stores the run with its first steps."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._store = context, context.store
-        self._stored_from_code: set[str] = set()
+        self._context = context
+        # With the store, since each of a test's timelines has a new one.
+        self._stored_from_code: set[tuple[object, str]] = set()
 
     def start(
         self, name: str, kwargs: Mapping[str, Any] | None, key: str | None, group: str | None
@@ -47,11 +50,19 @@ class Starter:
         partition = random.SystemRandom().randrange(PARTITIONS)
         if key is not None:
             partition = partition_of_key(name, key)
-        database = self._store.of_partition(partition)
+        database = self._context.store.of_partition(partition)
         workflow = self._definition(database, name)
         self._check_input(database, workflow, input, set())
         now_us = database.now_us()
-        start = Start(workflow, run_id(now_us, partition), text, now_us, key, group=group)
+        start = Start(
+            workflow,
+            run_id(now_us, partition),
+            text,
+            now_us,
+            key,
+            group=group,
+            trace=tracing.capture(task_of_workflow(name)),
+        )
         while True:
             with suppress(KeyTakenError):
                 return database.transact(partial(_begin, database=database, start=start))
@@ -104,10 +115,10 @@ class Starter:
     def _store_from_code(self, name: str) -> None:
         """Store a workflow that this process defines in code, unless a process that started later has."""
         context = self._context
-        if name not in context.workflows or name in self._stored_from_code:
+        if name not in context.workflows or (context.store, name) in self._stored_from_code:
             return
         draft = draft_workflow(Drafter(context), name, context.workflows[name], CODE_GROUP)
-        started_us = self._store.now_us() - (context.clock.local_us() - context.made_local_us)
+        started_us = self._context.store.now_us() - (context.clock.local_us() - context.made_local_us)
 
         def store(connection: Connection, database: Database) -> None:
             old = definitions.load(connection, database, [name]).get(name)
@@ -120,8 +131,8 @@ class Starter:
                 if children_of(draft.graph):
                     check_nesting(definitions.graphs(connection, database), [name])
 
-        self._store.transact(self._store.databases, store)
-        self._stored_from_code.add(name)
+        self._context.store.transact(self._context.store.databases, store)
+        self._stored_from_code.add((context.store, name))
 
 
 def partition_of_key(workflow: str, key: str) -> int:

@@ -11,6 +11,7 @@ from kombu.utils import json as kombu_json
 from celery_wheel.base.errors import NotFoundError
 from celery_wheel.base.ids import partition_in
 from celery_wheel.base.instants import to_datetime
+from celery_wheel.broker import tracing
 from celery_wheel.broker.message import Message
 from celery_wheel.context import Context
 from celery_wheel.runs.building import Builder
@@ -135,7 +136,10 @@ class StepBuilder:
         args, kwargs, options = self.call_of(run)
         known = self._app.tasks.get(run.task)
         send = partial(self._app.send_task, run.task) if known is None else known.apply_async
-        message, _ = self._builder.build(send, args, kwargs, **options)
+        if run.trace is not None:
+            options["headers"] |= tracing.Trace.from_text(run.trace).headers()
+        with tracing.inside(run.trace):
+            message, _ = self._builder.build(send, args, kwargs, **options)
         return message.with_headers(**{RUN_HEADER: run.ticket})
 
     def call_of(self, run: RunRecord) -> Call:

@@ -13,22 +13,28 @@ from celery.beat import BeatLazyFunc
 from celery_wheel.base.clock import Clock
 from celery_wheel.base.errors import NotFoundError, StoreError
 from celery_wheel.base.instants import SECOND_US, to_datetime
+from celery_wheel.broker import tracing
 from celery_wheel.broker.canvases import CANVASES, canvas_of
 from celery_wheel.broker.message import Message
 from celery_wheel.broker.observers import building_is_observed, building_is_overridden
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.broker.recorder import Recorder
+from celery_wheel.calendars import Cron
 from celery_wheel.calendars.adapter import CalendarSchedule
+from celery_wheel.calendars.zones import load_zone
+from celery_wheel.compat import sentry
 from celery_wheel.compat.beat import BEAT_HEADERS, copy_entry
 from celery_wheel.context import Context
 from celery_wheel.node.beat.entries import LACKING, Entries
 from celery_wheel.node.firing.failures import UnavailableError
 from celery_wheel.node.firing.firing import BuildTime, Firing, Timing
+from celery_wheel.runs.check_ins import check_in
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.runs.rules.record import RunRecord, workflow_of
 from celery_wheel.runs.rules.states import DUE_HEADER, SCHEDULE_HEADER, SHARD_HEADER
 from celery_wheel.runs.sending.messages import due_header, pack, pack_stored
 from celery_wheel.schedules.rules.definition import read_calendar
+from celery_wheel.schedules.rules.monitors import cron_line
 from celery_wheel.schedules.rules.policy import read_policy
 from celery_wheel.schedules.rules.stored import StoredSchedule
 from celery_wheel.workflows.steps import StepBuilder
@@ -69,12 +75,15 @@ class MessageBuilder:
 
     def set_build_times(self, firings: Iterable[Firing]) -> None:
         """Decide how soon each may be built. What was built before a receiver appeared is built again."""
-        of_task = cache(self._build_time_of)
+        of_task, has_crons = cache(self._build_time_of), sentry.has_crons()
         for firing in firings:
             run = firing.run
             if run.message is not None:
                 firing.build_time = BuildTime.ANY
             elif run.workflow_run is not None or (run.needs_code and self._has_lazy_arguments(run)):
+                firing.build_time = BuildTime.WHEN_DUE
+            elif has_crons and sentry.monitors(run.schedule or ""):
+                # Sentry would count a check-in that came a moment early for the occurrence before.
                 firing.build_time = BuildTime.WHEN_DUE
             else:
                 firing.build_time = of_task(run.task)
@@ -90,10 +99,15 @@ class MessageBuilder:
             firing.packed = pack_stored(self._publisher, run, self._clock.now_us())
         elif run.is_step:
             firing.packed = pack(self._publisher, run, [self._step_message(run)])
+        elif firing.only_checks_in:
+            check_in(run._replace(state="running"))
+            firing.packed = pack(self._publisher, run, [])
         elif name := run.workflow:
             raise NotFoundError(f"There is no workflow {name!r}, or the schedule's kwargs cannot be read.")
         elif firing.build_time is BuildTime.WHEN_DUE:
-            messages = self._record(run, self._entry(run, firing.schedule), self._scheduler.apply_entry)
+            # A delayed canvas is no entry of beat's, for each of which a tracer would begin a trace.
+            apply = self._scheduler.apply_entry if run.schedule else self._scheduler.apply_async
+            messages = self._record(run, self._entry(run, firing.schedule), apply)
             firing.packed = pack(self._publisher, run, messages, self._tracked)
         elif not self._build_ahead(firing):
             firing.build_time, firing.head_start_us = BuildTime.WHEN_DUE, 0
@@ -196,6 +210,12 @@ class MessageBuilder:
         if schedule is not None:
             if entry.schedule is None or type(entry.schedule) is CalendarSchedule:
                 entry.schedule = self._celery_schedule(schedule.definition.calendar)
+            if sentry.monitors(schedule.definition.name):
+                calendar = read_calendar(schedule.definition.calendar)
+                if isinstance(calendar, Cron) and (line := cron_line(calendar)):
+                    entry.schedule = sentry.as_crontab(
+                        line, load_zone(calendar.zone or "UTC"), entry.schedule
+                    )
             entry.last_run_at = to_datetime(schedule.progress.last_us or schedule.created_us)
             entry.total_run_count = schedule.progress.fired
         policy = read_policy(run.policy)
@@ -203,6 +223,8 @@ class MessageBuilder:
         headers = entry.options["headers"] = entry.options.get("headers") or {}
         headers[DUE_HEADER] = due_header(run.due_us)
         headers.setdefault(SCHEDULE_HEADER, run.schedule)
+        if run.trace is not None:
+            headers |= tracing.Trace.from_text(run.trace).headers()
         if run.shard is not None:
             headers[SHARD_HEADER] = [run.shard, policy.shards]
         return entry
@@ -217,7 +239,11 @@ class MessageBuilder:
             thread.recorder = Recorder(self._app, follow_results=False)
         thread.build = build = _Build(run)
         try:
-            with thread.recorder.record(ahead_s=ahead_s) as messages, self._scheduler.user_code():
+            with (
+                thread.recorder.record(ahead_s=ahead_s) as messages,
+                self._scheduler.user_code(),
+                tracing.inside(run.trace),
+            ):
                 apply(entry, producer=thread.recorder.producer)
         finally:
             thread.build = None

@@ -13,6 +13,7 @@ from celery_wheel.base.text import describe_error
 from celery_wheel.db.queries import CHUNK
 from celery_wheel.holds.checking import NO_HOLDS, HoldCheck
 from celery_wheel.node.beat.entries import LACKING
+from celery_wheel.node.firing import traces
 from celery_wheel.node.firing.advancing import ScheduleUpdate, advance_schedules
 from celery_wheel.node.firing.firing import Firing
 from celery_wheel.node.firing.planning import CommitContext, insert_runs, plan_schedule
@@ -120,6 +121,7 @@ class Commit:
                 ready.append(run)
         for run in turns.admit(connection, database, ready, self.now_us):
             self.firings.append(Firing(run, run.next_check_us or 0, self.stale_us, recorder))
+        traces.add_schedules(connection, database, self.firings)
         taken = [one.run.id for one in (*self.firings, *self.extended)]
         firing.commit(connection, database, taken, self.stale_us)
         firing.put_off(connection, database, put_off, self.now_us + _SLOW_RUNS_RECHECK_US)
@@ -174,11 +176,15 @@ class Commit:
 
     def _launch_workflows(self) -> None:
         """Carry out the firings that start a workflow run or end one's wait, which leaves them nothing to send."""
+        monitored = traces.trace_workflows(self.connection, self.firings)
         due = [(one.run, one.fire_us) for one in self.firings]
         launched = lifecycle.launch(self.connection, self.context.database, due, self.now_us)
         self.ended += launched.ended
         if launched.ids:
-            self.firings = [one for one in self.firings if one.run.id not in launched.ids]
+            done = launched.ids - monitored
+            self.firings = [one for one in self.firings if one.run.id not in done]
+            for one in self.firings:
+                one.only_checks_in = one.run.id in launched.ids
 
     def _is_past_deadline(self, run: RunRecord) -> bool:
         if run.schedule is None or run.attempt > 0:

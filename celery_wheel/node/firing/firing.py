@@ -46,13 +46,15 @@ class Firing:
     # From then on SQL offers the run to its owner again, and this copy is sent only if that is still this node.
     stale_us: int
     recorder: "SendRecorder"
-    # Its schedule as it was before this occurrence. A run that is sent again has none.
+    # Its schedule as it was before this occurrence. A run that was stored has it only for Sentry Crons.
     schedule: StoredSchedule | None = None
     build_time: BuildTime = BuildTime.WHEN_DUE
     # How long before `fire_us` its building begins, if it has not been built by then.
     head_start_us: int = 0
     packed: PackedRun | None = None
     timing: Timing | None = None
+    # Its workflow run has been started, and all that is left is to tell Sentry Crons at `fire_us`.
+    only_checks_in: bool = False
 
     @property
     def encoded(self) -> EncodedMessages:

@@ -21,6 +21,7 @@ from celery_wheel.base.ids import PARTITIONS, partition_of, run_id
 from celery_wheel.base.instants import SECOND_US, to_us
 from celery_wheel.base.priority import rank_of
 from celery_wheel.base.text import check_name
+from celery_wheel.broker import tracing
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.broker.routing import named_priority
 from celery_wheel.context import Context
@@ -150,7 +151,12 @@ class Delays:
             # Sending a canvas can write to the result backend, which would expire. So a node builds it when due.
             task, call = call_of(signature, None, None, None)
             rank = rank_of(named_priority(self._app, self._context.settings, task, policy.priority))
-            given |= {"task": task, "call": call.to_text(), "next_check_us": due_us}
+            given |= {
+                "task": task,
+                "call": call.to_text(),
+                "next_check_us": due_us,
+                "trace": tracing.capture(task),
+            }
             return RunRecord(id, partition, rank, attempt=0, due_us=due_us, **given)
         if signature.task == HTTP_TASK:
             check_call(self._context.settings.connections, signature.args, signature.kwargs)

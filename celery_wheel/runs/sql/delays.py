@@ -46,6 +46,7 @@ _REPLACED = (
     "call",
     "policy",
     "expires_after_us",
+    "trace",
     "group",
 )
 _REPLACE = update(runs).where(runs.c.id == bindparam("replaced"))

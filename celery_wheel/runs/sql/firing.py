@@ -17,7 +17,7 @@ _MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), 
 _NEEDED = (
     *("id", "partition", "rank", "attempt", "due_us", "schedule", "shard", "task", "policy", "call"),
     *("needs_code", "state", "next_check_us", "sent_us", "is_part", "workflow_run", "group"),
-    *("retry_attempt", "replayed_attempt", "expires_after_us"),
+    *("retry_attempt", "replayed_attempt", "expires_after_us", "trace"),
 )
 _DUE_RUNS = (
     using(select(*runs.c[_NEEDED], _MESSAGE.label("message")), runs)

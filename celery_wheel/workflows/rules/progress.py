@@ -52,6 +52,8 @@ class Flow:
     error: str | None = None
     # The workflow run of which it is a step.
     parent: str | None = None
+    # The stored form of the trace that all its steps join.
+    trace: str | None = None
     # That of its partition, which is None while there are no holds.
     holds_version: int | None = None
     # The short results of the unsharded steps that have succeeded in this transaction.
@@ -203,6 +205,7 @@ class Flow:
                 workflow_run=self.id,
                 step=step.name,
                 group=self.group,
+                trace=self.trace,
             )
             for shard, text in calls
         ]

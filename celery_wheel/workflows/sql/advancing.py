@@ -56,6 +56,7 @@ class Start(NamedTuple):
     # If None, the run is in its workflow's group.
     group: str | None = None
     parent: str | None = None
+    trace: str | None = None
 
 
 @dataclass
@@ -117,6 +118,7 @@ class Advancer:
             start.schedule,
             group,
             parent=start.parent,
+            trace=start.trace,
         )
         self.flows[flow.id], self._starts[flow.id] = flow, start
         return flow
@@ -328,6 +330,7 @@ class Advancer:
             "key": start.key,
             "schedule": start.schedule,
             "group": flow.group,
+            "trace": flow.trace,
             "parent": start.parent,
             "created_us": start.created_us,
         }

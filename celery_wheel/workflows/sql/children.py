@@ -36,7 +36,9 @@ class ChildStarts:
         item = {} if step.item is None else {ITEM: json.loads(step.item)}
         input = self._shared_input(step.workflow_run, step.step) | item | Call.from_text(step.call).kwargs
         text = to_json(input, "The kwargs for its workflow, with the results that it needs,")
-        return Start(workflow, run.id, text, at_us, group=run.group, parent=step.workflow_run)
+        return Start(
+            workflow, run.id, text, at_us, group=run.group, parent=step.workflow_run, trace=run.trace
+        )
 
     def _read_shared_input(self, id: str, name: str) -> dict[str, Any]:
         connection, database = self._connection, self._database

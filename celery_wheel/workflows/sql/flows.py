@@ -18,7 +18,7 @@ _HOLDS_VERSION = select(partitions.c.holds_version).where(
 )
 _READ = using(
     select(
-        *workflow_runs.c["id", "workflow", "schedule", "group", "parent"],
+        *workflow_runs.c["id", "workflow", "schedule", "group", "parent", "trace"],
         *workflow_runs.c["state", "tallies", "finished_us", "error"],
         workflow_runs.c.graph.label("graph_text"),
         _SHORT_INPUT.label("input"),

@@ -123,7 +123,11 @@ def _start_workflows(
             except CORRUPT_ROW_ERRORS as error:
                 refused.append(Ending(run.id, "failed", now_us, str(error)))
         elif (workflow := stored.get(run.workflow or "")) and (input := _input_of(run)):
-            advancer.start(Start(workflow, run.id, input, fire_us, schedule=run.schedule, group=run.group))
+            advancer.start(
+                Start(
+                    workflow, run.id, input, fire_us, schedule=run.schedule, group=run.group, trace=run.trace
+                )
+            )
     advancer.open_occurrences(list(advancer.flows))
     ended = end(connection, database, refused + advancer.write(), now_us)
     return Launched({*advancer.flows, *(one.id for one in refused)}, ended)
