@@ -113,7 +113,7 @@ def test_a_process_with_no_tracer_passes_a_stored_trace_on(closing, monkeypatch)
     ] * 3
 
 
-def test_a_real_node_and_worker_check_in_for_a_workflow_and_tell_its_story(project, redis_url, sqlite_url):
+def test_a_real_node_and_worker_check_in_for_a_workflow_and_tell_its_story(project, redis_url, database_url):
     source = """
         import sentry_sdk
         from celery.schedules import crontab
@@ -143,13 +143,13 @@ def test_a_real_node_and_worker_check_in_for_a_workflow_and_tell_its_story(proje
         entry = {"workflow": "flow", "schedule": crontab("*/5"), "last_run_at": began, "max_runs": 1}
         app.conf.beat_schedule = {"report": entry}
     """
-    project.write(source, broker_url=redis_url, wheel_url=sqlite_url)
+    project.write(source, broker_url=redis_url, wheel_url=database_url)
     project.worker(wait=False)
     project.beat()
 
     assert [one["status"] for one in project.wait_for_journal("check-in", 2)] == ["in_progress", "ok"]
     worked = project.wait_for_journal("work", 3)
-    wheel = Wheel(make_app("memory://", wheel_url=sqlite_url))
+    wheel = Wheel(make_app("memory://", wheel_url=database_url))
     with closed(wheel.context.store):
         failed, succeeded = wheel.runs.attempts(worked[0]["run"])
     assert {one["trace_id"] for one in worked} == {failed.trace_id} == {succeeded.trace_id}
