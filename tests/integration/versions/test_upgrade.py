@@ -10,8 +10,11 @@ from pathlib import Path
 
 import pytest
 from celery import Celery
+from sqlalchemy import NullPool, create_engine
 
 from celery_wheel import Wheel
+from celery_wheel.db.engine import parse_url
+from celery_wheel.store import migrations
 from tests.support import wait_for
 
 pytestmark = pytest.mark.soak
@@ -197,11 +200,13 @@ def test_nothing_is_lost_or_started_twice(request, project, released, redis_url,
         {"running", "held workflow", "long retry, try 0", "long failure, try 0", "old 0 delay"}
     )
 
+    assert version_of_tables(url) == "0001"
     new = Deployment(project, "new")
     new.start_producer()
     wait_until_started({"new 0 workflow, last"})
     new.worker.wait_for_log(" ready.")
     new.node.wait_for_log("This node owns" if has_zookeeper else "are now the stored ones")
+    assert version_of_tables(url) == migrations.HEAD
     (project.folder / "upgraded").touch()
     old.python("put_burst('both', 8)")
     wait_until_started(expected())
@@ -227,12 +232,16 @@ def test_nothing_is_lost_or_started_twice(request, project, released, redis_url,
     starts = project.journal("start")
     assert [entry for entry in starts if entry["at"] < (entry["due_s"] or 0)] == []
     assert {entry["version"] for entry in starts if entry["label"].startswith("both")} == {"old", "new"}
-    assert sum("Bringing the tables" in one.log for one in (new.node, new.worker, new.producer)) > 0
     assert new.worker.stop() == new.node.stop() == 0
     # A released worker that is stopped while it is busy may log a harmless error of its own.
     logs = [old.worker.log.partition("Warm shutdown")[0], old.node.log, new.worker.log, new.node.log]
     errors = re.findall(r".*(?:ERROR|CRITICAL)/.*", "".join(logs))
     assert [line for line in errors if "on purpose" not in line] == []
+
+
+def version_of_tables(url):
+    with create_engine(parse_url(url), poolclass=NullPool).connect() as connection:
+        return migrations.stored_version(connection)
 
 
 def check_schedules(project, wheel):
@@ -249,7 +258,7 @@ def check_schedules(project, wheel):
     for name in ("in code", "at run time", "one at a time"):
         wait_for(lambda name=name: due_s(name)[-1] > now_s)
         wheel.schedules.pause(name)
-        assert len(due_s(name)) == len(set(due_s(name)))
+        assert max(Counter(due_s(name)).values()) == 1
     for name in ("in code", "at run time"):
         wait_for(lambda name=name: has_no_gap(name), ignore=AssertionError)
 
