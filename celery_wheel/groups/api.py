@@ -63,12 +63,12 @@ class Groups:
     """Counts and erases groups. A group needs no creating: it is there for as long as something is in it."""
 
     def __init__(self, context: Context, runs: Runs) -> None:
-        self._context, self._store, self._runs = context, context.store, runs
+        self._context, self._runs = context, runs
 
     def get(self, name: str) -> Group:
         """Count what a group has. One that was never used has nothing."""
         store, search = (
-            self._store,
+            self._context.store,
             Search(WORKFLOW_STATES, {"group": check_name(name, "group")}, is_of_any_state=True),
         )
         flows = Counter[str]()
@@ -83,7 +83,7 @@ class Groups:
         It works in short transactions. If it is interrupted, call it again. It changes nothing, and raises
         `ConflictError`, while a schedule or workflow outside the group starts one of its workflows.
         """
-        store, done = self._store, GroupDeletion()
+        store, done = self._context.store, GroupDeletion()
         check_group(name)
         refuse_in_open_transaction(store, "The deletion of a group")
         store.now_us()
@@ -112,7 +112,7 @@ class Groups:
         return done
 
     def _workflows_in(self, group: str) -> list[str]:
-        database = self._store.databases[0]
+        database = self._context.store.databases[0]
         return database.execute(partial(definitions.names_in, database=database, group=group))
 
     def _delete_schedules(self, database: Database, group: str) -> int:

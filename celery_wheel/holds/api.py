@@ -58,13 +58,13 @@ class Holds:
     """Places, lists and releases holds. Every database has a copy of each."""
 
     def __init__(self, context: Context) -> None:
-        self._store = context.store
+        self._context = context
 
     def place(self, target: Target, until: datetime | Duration | None, note: str) -> Hold:
         """Add a hold, or return the one that is just like it."""
         if not isinstance(note, str):
             raise InvalidError(f"note must be text, not {note!r}.", "note")
-        store, now_us = self._store, self._store.now_us()
+        store, now_us = self._context.store, self._context.store.now_us()
         new = StoredHold(now_us, *target, clip(note), end_us_of(until, now_us))
 
         def add(connection: Connection, database: Database) -> None:
@@ -83,7 +83,7 @@ class Holds:
 
     def release(self, which: Target | str) -> builtins.list[Hold]:
         """End every hold on a target, or the one with this id. Returns those that were in force."""
-        now_us, released = self._store.now_us(), set[StoredHold]()
+        now_us, released = self._context.store.now_us(), set[StoredHold]()
 
         def end(connection: Connection, database: Database) -> None:
             stored = (hold for hold in sql.lock(connection, database) if hold.is_in_force(now_us))
@@ -96,8 +96,8 @@ class Holds:
 
     def list(self) -> builtins.list[Hold]:
         """Return the holds that are in force, oldest first."""
-        now_us = self._store.now_us()
-        found = {hold.id: hold for hold in self._store.gather(sql.load) if hold.is_in_force(now_us)}
+        now_us = self._context.store.now_us()
+        found = {hold.id: hold for hold in self._context.store.gather(sql.load) if hold.is_in_force(now_us)}
         return [Hold.from_row(found[id]) for id in sorted(found)]
 
     def count_held(self, most: int) -> dict[str, int]:
@@ -106,15 +106,15 @@ class Holds:
         for name, table in (("schedules", schedules), ("runs", runs)):
             shares = (
                 database.execute(partial(sql.count_held, database=database, table=table, most=most))
-                for database in self._store.databases
+                for database in self._context.store.databases
             )
             counts[name] = min(sum(shares), most)
         return counts
 
     def _change(self, work: Callable[[Connection, Database], None]) -> None:
         # Every node would wait for the caller to commit.
-        refuse_in_open_transaction(self._store, "A hold or a release")
-        self._store.transact(self._store.databases, work)
+        refuse_in_open_transaction(self._context.store, "A hold or a release")
+        self._context.store.transact(self._context.store.databases, work)
 
 
 def _among(stored: list[StoredHold], new: StoredHold, now_us: int) -> StoredHold:
