@@ -13,6 +13,7 @@ from celery_wheel.context import Context
 from celery_wheel.pools import worker as pools
 from celery_wheel.worker import commands
 from celery_wheel.worker.cancel_watcher import CancelWatcher
+from celery_wheel.worker.claim_checker import ClaimChecker
 from celery_wheel.worker.countdowns import CountdownDiverter
 from celery_wheel.worker.heartbeat import BrokerPresence, Heartbeat
 from celery_wheel.worker.limits.arrivals import Arrivals
@@ -52,6 +53,7 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
             *(writer.step_publisher for writer in tracker.ending_writers),
             *(writer.announcer for writer in tracker.ending_writers),
             tracker.returner,
+            *(ClaimChecker(tracker, database) for database in databases),
             *(CancelWatcher(worker, tracker, database) for database in databases),
         )
         if tracker.limit_writer:

@@ -41,6 +41,8 @@ class Tracker:
         self.delivered: Counter[str] = Counter()
         # Whether the broker has a connection under this id.
         self.is_present = False
+        # When a claim last got no clear answer, on the monotonic clock.
+        self.unanswered_s = -inf
         # Called on any thread when there are new verdicts, or messages have gone back.
         self.on_answers: Callable[[], object] = lambda: None
 
@@ -110,6 +112,20 @@ class Tracker:
             for delivery in found:
                 self.release(delivery)
         return bool(found)
+
+    def release_unknown(self, claimed: Sequence[Ticket]) -> None:
+        """Release those of the store's claims for this worker that it neither holds nor has yet to report on."""
+        now_us = self.context.clock.now_us()
+        with self._lock:
+            for ticket in claimed:
+                if (
+                    attempt := (ticket.id, ticket.attempt)
+                ) not in self._held and attempt not in self._unrecorded:
+                    self._unrecorded.add(attempt)
+                    ending = Ending(
+                        ticket.id, "returned", now_us, None, ticket.attempt, self.id, ("running",)
+                    )
+                    self.ending_writers[self._position(ticket)].add(ending)
 
     def let_go(self, delivery: Delivery) -> None:
         """Forget a message that leaves this worker without having run."""
@@ -218,6 +234,8 @@ class Tracker:
         with self._lock:
             for delivery, verdict in zip(deliveries, verdicts, strict=True):
                 delivery.is_asking, delivery.answered_s = False, now_s
+                if verdict is None or verdict.answer is Answer.ASK_AGAIN:
+                    self.unanswered_s = now_s
                 if not delivery.is_copy:
                     if verdict and verdict.answer is not Answer.START:
                         del self._held[delivery.attempt]

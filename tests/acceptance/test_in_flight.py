@@ -88,6 +88,27 @@ def test_a_worker_without_its_database_keeps_only_its_prefetch_and_leaves_runs_t
     assert "Traceback" not in broken.log
 
 
+def test_a_claim_that_is_committed_after_its_connection_broke_is_released(
+    project, closing, proxy, mariadb_url, redis_url
+):
+    fleet, link = closing(Fleet(project, mariadb_url, redis_url)), proxy(mariadb_url)
+    worker = fleet.start("--concurrency=2", env={"OTHER_WHEEL_URL": link.url})
+    known = fleet.wait(fleet.delay("held", "known").id, "running")
+    unknown = fleet.wait(fleet.wheel.delay(fleet.app.signature("echo", queue="elsewhere")).id, "sent")
+    link.cut()
+    fleet.delay("echo", "unanswered")
+    worker.wait_for_log("leaves their messages to others")
+    (database,) = fleet.wheel.context.store.databases
+    assert claim(database, Ticket(unknown.id, 0), worker=known.worker)
+
+    link.heal()
+
+    assert fleet.wait(unknown.id, "sent").attempt == 0
+    assert fleet.wheel.runs.get(known.id).state == "running"
+    fleet.release("known")
+    assert fleet.wait(known.id, "succeeded").attempt == 0
+
+
 def test_a_worker_with_the_wrong_store_leaves_runs_to_others(project, closing, sqlite_url, redis_url):
     fleet = closing(Fleet(project, sqlite_url, redis_url))
     wrong = fleet.start(env={"OTHER_WHEEL_URL": f"sqlite:///{project.folder}/wrong.sqlite3"})

@@ -189,6 +189,13 @@ def _can_be_resent(connection: Connection, database: Database, run: RunRecord, n
     return has_node and bool(connection.scalar(_SENDABLE, {"ids": [run.id], "space": database.namespace}))
 
 
+def held_by(connection: Connection, database: Database, worker: str) -> list[Ticket]:
+    """Return the attempts that the store has as running on a worker."""
+    query = using(select(runs.c.id, runs.c.attempt), runs, "state")
+    query = query.where(runs.c.state == "running", database.holds(runs), runs.c.worker == worker)
+    return [Ticket(id, attempt) for id, attempt in connection.execute(query)]
+
+
 def lock_what_is_free(connection: Connection, database: Database, ids: set[str]) -> set[str]:
     """Lock these runs without waiting. Returns the ids of those that another transaction has locked."""
     free = set(connection.scalars(_LOCK_FREE_IDS, {"ids": sorted(ids), "space": database.namespace}))
