@@ -155,7 +155,9 @@ class Deployment:
         self._project, self._version = project, version
         self._env = {"PYTHONPATH": ":".join(map(str, (project.folder, *path)))}
         self.node = project.beat(env=self._env)
-        self.worker = project.worker("--concurrency=4", env=self._env, wait=False)
+        self.worker = project.worker(
+            "--concurrency=4", f"--hostname={version}@test", env=self._env, wait=False
+        )
 
     def start_producer(self):
         command = sys.executable, "-c", "import proj; proj.produce()"
@@ -164,6 +166,16 @@ class Deployment:
     def stop_producer(self):
         (self._project.folder / f"stop {self._version} producer").touch()
         assert self.producer.wait() == 0
+
+    def drain_worker(self):
+        """A released worker that is stopped while it is busy can give back a few tasks that it has begun."""
+        self.python(f"""
+            names = ["{self._version}@test"]
+            app.control.cancel_consumer("celery", destination=names, reply=True, timeout=60)
+            inspect = app.control.inspect(names, timeout=60)
+            while any(inspect.reserved().values()) or any(inspect.active().values()):
+                time.sleep(0.1)
+        """)
 
     def python(self, source):
         return self._project.python(source, env=self._env).stdout
@@ -217,6 +229,7 @@ def test_nothing_is_lost_or_started_twice(request, project, released, redis_url,
     wait_for(lambda: time.time() > due_s - 3)
     assert old.node.stop() == 0
     wait_for(lambda: any(label.startswith("handed over") for label in started()))
+    old.drain_worker()
     assert old.worker.stop() == 0
     new.stop_producer()
     wait_until_started(expected())
@@ -233,8 +246,7 @@ def test_nothing_is_lost_or_started_twice(request, project, released, redis_url,
     assert [entry for entry in starts if entry["at"] < (entry["due_s"] or 0)] == []
     assert {entry["version"] for entry in starts if entry["label"].startswith("both")} == {"old", "new"}
     assert new.worker.stop() == new.node.stop() == 0
-    # A released worker that is stopped while it is busy may log a harmless error of its own.
-    logs = [old.worker.log.partition("Warm shutdown")[0], old.node.log, new.worker.log, new.node.log]
+    logs = [old.worker.log, old.node.log, new.worker.log, new.node.log]
     errors = re.findall(r".*(?:ERROR|CRITICAL)/.*", "".join(logs))
     assert [line for line in errors if "on purpose" not in line] == []
 
