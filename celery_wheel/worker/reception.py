@@ -126,7 +126,8 @@ class Reception(bootsteps.StartStopStep):  # type: ignore[misc]
             if ticket is None and (has_expired or requests.is_revoked(task_id)):
                 return None
             limited = self._arrivals.read(message, fields["task"], has_expired)
-            tag = message.delivery_tag if self._driver == "redis" else None
+            # The producer's tag, since a worker that fetches in batches gives each delivery a new one.
+            tag = message.properties.get("delivery_tag") if self._driver == "redis" else None
             ticket = ticket or adopt(message, fields, limited, tag, mark is not None)
         assert ticket is not None
         task = self._tasks.get(fields.get("task"))

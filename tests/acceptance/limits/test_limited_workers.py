@@ -5,6 +5,7 @@ from collections import defaultdict
 from textwrap import indent
 
 import pytest
+from redis import Redis
 
 from celery_wheel import InvalidError
 from celery_wheel.limits.sql import sweeping
@@ -82,6 +83,20 @@ def test_limits_hold_across_workers_and_outlast_ones_death(
     assert starts[-1]["at"] - starts[0]["at"] > (62 - 3 - 3) / 50
     wait_for(lambda: is_unused(fleet))
     assert not [process.log_path for process in project.processes if "will try again" in process.log]
+
+
+def test_a_limited_message_that_redis_delivers_again_is_one_run(project, closing, sqlite_url, redis_url):
+    fleet = closing(Fleet(project, sqlite_url, redis_url, SOURCE, wheel_limits=LIMITS))
+    fleet.plain.send_task("sync", [0], {"customer": 0})
+    with Redis.from_url(redis_url) as client:
+        client.lpush("celery", client.lindex("celery", 0))
+    fleet.plain.send_task("sync", [1], {"customer": 0})
+
+    fleet.start()
+
+    wait_for(lambda: 1 in [entry["number"] for entry in project.journal("sync began")])
+    wait_for(lambda: is_unused(fleet))
+    assert [entry["number"] for entry in project.journal("sync began")] == [0, 1]
 
 
 def test_a_limited_task_waits_while_the_database_is_down(project, closing, proxy, mariadb_server, redis_url):
