@@ -1,4 +1,4 @@
-"""Sunrise, sunset and other solar events, computed by Celery's `solar` through ephem."""
+"""Sunrise, sunset and other solar events, computed by ephem with the observer of Celery's `solar`."""
 
 from dataclasses import dataclass
 from datetime import timezone
@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from celery_wheel.base.errors import InvalidError, suggest
-from celery_wheel.base.instants import SECOND_US, to_datetime
+from celery_wheel.base.instants import SECOND_US, to_datetime, to_us
 from celery_wheel.calendars.base import END_US, Calendar
 from celery_wheel.calendars.zones import DAY_S
 
@@ -22,6 +22,7 @@ _EVENTS = {
     "dusk_astronomical": "astronomical dusk",
 }
 _MARGIN_S = 60
+_LONGEST_SEARCH_DAYS = 366
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,26 @@ def _events_on(calendar: Solar, day: int) -> tuple[tuple[int, ...], int]:
     an event the same instant on every node, so that it cannot fire twice.
     """
     sun = calendar.to_celery(None)
-    sun.tz, sun.nowfun = timezone.utc, lambda: to_datetime(0)
     events_s: list[int] = []
     start_s = day * DAY_S - _MARGIN_S
     while True:
-        event_s = round(sun.remaining_estimate(to_datetime(start_s * SECOND_US)).total_seconds())
+        event_s = _next_event_s(sun, start_s)
         if event_s // DAY_S > day:
             return tuple(events_s), event_s // DAY_S
         if event_s // DAY_S == day:
             events_s.append(event_s)
         start_s = max(start_s, event_s) + _MARGIN_S
+
+
+def _next_event_s(sun: Any, start_s: int) -> int:
+    """Search on past days without the event, as in a polar night, on which Celery's own search fails before 5.7."""
+    body, found = sun.ephem.Sun(), sun.ephem.Date(to_datetime(start_s * SECOND_US))
+    options = {"use_center": True} if sun.use_center else {}
+    for _ in range(_LONGEST_SEARCH_DAYS):
+        try:
+            found = getattr(sun.cal, sun.method)(body, start=found, **options)
+        except sun.ephem.CircumpolarError:
+            found = sun.cal.next_antitransit(body, start=found)
+        else:
+            break
+    return round(to_us(found.datetime().replace(tzinfo=timezone.utc)) / SECOND_US)
