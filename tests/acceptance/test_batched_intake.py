@@ -10,6 +10,7 @@ from kombu.common import Broadcast
 
 from tests.support import wait_for
 from tests.support.pool_site import SLOW, Site
+from tests.support.variants import soaking
 
 FLOOD = 600
 BROADCAST = """
@@ -55,7 +56,7 @@ def started(project):
     return [entry["label"] for entry in project.journal("start")]
 
 
-@pytest.mark.parametrize("pools", [SLOW, {}], ids=["pool", "outside"])
+@pytest.mark.parametrize("pools", [*soaking(SLOW), {}], ids=["pool", "outside"])
 def test_a_flood_loses_and_repeats_no_more_than_celery_however_its_workers_end(
     site, redis_server, project, pools
 ):

@@ -155,6 +155,7 @@ def test_an_embedded_beat_runs_canvases_whole_and_sends_its_signals(project, red
     assert len(project.journal("embedded")) == 1
 
 
+@pytest.mark.newest
 def test_a_node_answers_ping_and_cleans_up_a_backend_that_does_not_expire(project, redis_url):
     settings = {"result_backend": "db+sqlite:///results.db", "beat_enable_remote_control": True}
     project.write(broker_url=redis_url, result_expires=86_400, **settings)

@@ -27,7 +27,12 @@ def test_the_wheel_holds_every_file_of_the_packages_and_no_other(tmp_path):
         for path in sources
         if path.is_file() and path.parent.name != "__pycache__"
     }
-    for needed in ("py.typed", "store/migrations/versions/0001", "flower/templates/", "flower/static/"):
+    for needed in (
+        "py.typed",
+        "store/migrations/versions/0001",
+        "flower/web/templates/",
+        "flower/web/static/",
+    ):
         assert any(name.startswith(f"celery_wheel/{needed}") for name in packed)
 
 
@@ -40,6 +45,7 @@ def test_a_redis_broker_without_its_extra_names_it(monkeypatch):
 
 def test_postgresql_without_its_extra_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
+    monkeypatch.delitem(sys.modules, "celery_wheel.db.drivers.postgresql", raising=False)
     app = Celery(set_as_current=False)
     app.conf.wheel_url = "postgresql://127.0.0.1:1/wheel"
 

@@ -1,5 +1,6 @@
 """What a real beat process refuses, and how it shows that it is dead."""
 
+import pytest
 from celery import Celery
 
 from tests.support import PASSWORD, wait_for
@@ -38,6 +39,7 @@ def test_mix_ups_are_refused_and_the_first_node_goes_on(
     assert PASSWORD not in first.log
 
 
+@pytest.mark.newest
 def test_a_blocked_node_fails_its_liveness_probe_and_stops_answering_ping(
     project, sqlite_url, redis_url, closing
 ):

@@ -10,6 +10,7 @@ from tests.chaos.rig import WATCHED, Rig
 from tests.chaos.trial import KILLABLE_BROKERS, SESSION_TIMEOUT_S, broken_promises, trial
 from tests.chaos.workloads import Fence, tally_of
 from tests.support import Ensemble, mysql_family
+from tests.support.variants import usually_on_broker
 
 
 def check_trial(project, closing, broker, instances, usual_seed, **faults):
@@ -22,6 +23,7 @@ def check_trial(project, closing, broker, instances, usual_seed, **faults):
     assert tallies["Occurrences"]["expected"] > 24
 
 
+@usually_on_broker("redis")
 def test_nothing_is_lost_early_or_started_twice(project, broker_url, closing):
     is_redis = broker_url.startswith("redis")
     check_trial(project, closing, broker_url, 2 if is_redis else 1, is_redis, faults=10, gap_s=0.8)

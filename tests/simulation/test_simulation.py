@@ -42,7 +42,7 @@ def test_a_seed_replays_exactly(tmp_path_factory):
 @pytest.mark.parametrize(
     ("where", "name", "spoiled", "finding"),
     [
-        (partitions, "fence", lambda *_: set(), "not fenced"),
+        (partitions, "fence", lambda *_: partitions.Fenced(set()), "not fenced"),
         (commit, "insert_runs", lambda *_: None, "lost"),
         (committer, "LEAST_LEAD_US", 5 * SECOND_US, "sent though withdrawn"),
     ],

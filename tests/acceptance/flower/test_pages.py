@@ -91,7 +91,7 @@ def test_a_schedule_is_paused_resumed_run_backfilled_and_deleted(page, api, name
 def test_a_blackout_is_created_excluded_edited_and_deleted(page, api, name):
     page.goto("wheel/blackouts")
     press(page, "New blackout")
-    page.get_by_label("Name").fill(name)
+    page.get_by_label("Name", exact=True).fill(name)
     page.get_by_label("Periods").fill("2090-01-01\n2090-01-02 to 2090-01-03")
     press(page, "Save")
     expect(page.locator(".toast")).to_have_text(f"Saved {name}.")
@@ -187,7 +187,8 @@ def test_names_arguments_and_errors_stay_text_and_every_page_fits_a_phone(page, 
     started = api("POST", f"/workflows/{quote(name, safe='')}/start", {"key": MARKUP})
     page.set_viewport_size({"width": 360, "height": 640})
     for route in ROUTES:
-        if route.kind == "page":
+        # A limit is named by the settings, and this app has none.
+        if route.kind == "page" and "/limits/" not in route.path:
             id = (started if "workflow" in route.path else run)["id"]
             shown = quote(MARKUP if "steps" in route.path else name, safe="")
             assert page.goto(route.path.format(name=shown, id=id)[1:]).status == 200

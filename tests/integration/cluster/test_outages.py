@@ -18,6 +18,7 @@ from tests.integration.cluster.members import (
     shared,
 )
 from tests.support import Ensemble, Process, ZooKeeper, wait_for
+from tests.support.variants import soaking
 
 # A leader that waits this long for absent owners outlasts any stall of a busy machine.
 PATIENT_S = 60
@@ -133,7 +134,7 @@ def test_stopping_does_not_wait_for_a_silent_server_and_leaves_no_thread(start, 
     wait_for(lambda: not [t for t in set(threading.enumerate()) - threads if "asyncio" not in t.name])
 
 
-@pytest.mark.parametrize("wipe", [False, True], ids=["restarted", "wiped"])
+@pytest.mark.parametrize("wipe", [*soaking(False), True], ids=["restarted", "wiped"])
 def test_nothing_moves_when_zookeeper_comes_back(start, closing, proxy, wipe):
     server, in_sql = closing(ZooKeeper()), {}
     late = proxy(server.hosts)

@@ -129,7 +129,11 @@ assert (last_run_at, row.total_run_count) == (schedule.last_run_at, schedule.fir
 
 @pytest.mark.parametrize(
     ("kind", "use_tz"),
-    [("mariadb", True), ("postgresql", False), pytest.param("sqlite", True, marks=pytest.mark.soak)],
+    [
+        ("mariadb", True),
+        pytest.param("postgresql", False, marks=pytest.mark.soak),
+        pytest.param("sqlite", True, marks=pytest.mark.soak),
+    ],
 )
 def test_the_rows_steer_the_schedules_and_show_their_runs(request, project, kind, use_tz):
     zone_settings = {"USE_TZ": use_tz, "DJANGO_CELERY_BEAT_TZ_AWARE": use_tz}

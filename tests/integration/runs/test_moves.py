@@ -69,6 +69,10 @@ def test_only_the_two_writers_set_a_runs_state():
     assert {name: ways for name, ways in found.items() if ways} == {
         "runs/sql/moves.py": {"update", "update_rows"},
         "runs/sql/rows.py": {"insert_rows"},
+        # These keep a log or a message in a locked row, or put back what is left of a cancelled run.
+        "runs/sql/attempts.py": {"update_rows"},
+        "runs/sql/claims.py": {"update_rows"},
+        "groups/sql.py": {"insert_rows"},
     }
 
 

@@ -149,6 +149,7 @@ def as_celery_fires(schedule, zone, after_us, count):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.newest
 def test_a_crontab_agrees_with_celery_over_any_fields(seed):
     chance = random.Random(seed)
     for _ in range(60):
@@ -165,6 +166,7 @@ def test_a_crontab_agrees_with_celery_over_any_fields(seed):
 
 
 @pytest.mark.parametrize(("zone", "change"), CLOCK_CHANGES)
+@pytest.mark.newest
 def test_a_crontab_agrees_with_celery_across_a_change_of_the_clocks_bar_the_correction(zone, change):
     chance = random.Random(change)
     for _ in range(40):

@@ -75,6 +75,7 @@ def test_a_relative_interval_under_a_second_is_not_rounded_and_so_still_advances
     assert upcoming(to_calendar(0.4, "UTC", relative=True), 0, 3) == [400_000, 800_000, 1_200_000]
 
 
+@pytest.mark.newest
 def test_years_of_a_relative_interval_are_counted_exactly():
     first_us, until_us = at("2020-01-01"), at("2040-07-01")
     minutely = to_calendar(60, "Europe/Paris", relative=True)

@@ -48,7 +48,8 @@ def random_rule(chance, frequency):
 )
 def test_random_rules_agree_with_dateutil(frequency):
     chance = random.Random(frequency)
-    for _ in range(40):
+    # dateutil is slow to search a yearly rule.
+    for _ in range(12 if frequency == "YEARLY" else 40):
         text = random_rule(chance, frequency)
         start = to_datetime(at("2020-01-01 00:00") + chance.randrange(2000 * 86_400) * 1_000_000)
         walked = takewhile(lambda one: one.year < 2200, rrulestr(text, dtstart=start))

@@ -14,6 +14,7 @@ from tests.unit.calendars.moments import HOUR_US, at, check_against, firings
 
 @pytest.mark.parametrize("event", sorted(solar._all_events))
 @pytest.mark.parametrize("place", [(48.85, 2.35), (-37.81, 144.96), (23.8, 90.4), (69.65, 18.96)])
+@pytest.mark.newest
 def test_a_solar_calendar_agrees_with_celery_to_the_second(event, place):
     calendar = to_calendar(solar(event, *place), "UTC")
     celerys = solar(event, *place, nowfun=lambda: to_datetime(0))
@@ -25,6 +26,7 @@ def test_a_solar_calendar_agrees_with_celery_to_the_second(event, place):
     check_against(calendar, found_us, random.Random(0))
 
 
+@pytest.mark.oldest
 def test_sunrise_waits_out_the_polar_night():
     assert firings(Solar("sunrise", 78.22, 15.65), "2026-11-15", 1)[0].startswith("2027-02-1")
 
