@@ -44,13 +44,13 @@ def test_a_blocked_node_fails_its_liveness_probe_and_stops_answering_ping(
     project, sqlite_url, redis_url, closing
 ):
     source = """
-        from celery.beat import BeatLazyFunc
+        from celery_wheel.node.node import Node
 
-        def wait_while_blocked():
+        def wait_while_blocked(node):
             while os.path.exists("blocked"):
                 time.sleep(0.05)
 
-        app.conf.beat_schedule = {"a": {"task": "a", "schedule": 0.2, "args": [BeatLazyFunc(wait_while_blocked)]}}
+        Node.notice_entries = wait_while_blocked
     """
     links = closing(Links([sqlite_url], redis_url))
     project.write(

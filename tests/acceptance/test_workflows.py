@@ -156,4 +156,6 @@ def test_a_schedule_in_code_starts_a_workflow_in_code_and_overlap_covers_all_of_
     assert finished(wheel, second).state == wheel.runs.get(second.id).state == "succeeded"
 
     wheel.workflows.resume(first.id)
-    assert finished(wheel, first).state == wheel.runs.get(first.id).state == "succeeded"
+    # It waits its turn if the schedule has fired again meanwhile.
+    wait_for(lambda: wheel.runs.get(first.id).state == "succeeded")
+    assert finished(wheel, first).state == "succeeded"

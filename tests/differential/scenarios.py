@@ -178,7 +178,8 @@ def chord_with_a_failed_member(case):
     case.wait_for_result(".body")
 
 
-@scenario("countdown")
+# Older Celery does not show a countdown in `query_task`, by which these know that it is held.
+@scenario("countdown", "celery 5.7")
 def chord_with_a_revoked_member(case):
     _chord(case, "echo", countdown=_LONG_S)
     case.wait_until_held(".1")
@@ -194,7 +195,7 @@ def stamps(case):
     case.wait()
 
 
-@scenario("countdown")
+@scenario("countdown", "celery 5.7")
 def revoked_while_it_waits(case):
     result = case.send("echo", "waiting", countdown=_LONG_S)
     state, shown = case.wait_until_held()
@@ -207,7 +208,7 @@ def revoked_while_it_waits(case):
     case.wait("task_revoked")
 
 
-@scenario("countdown", "protocol 2")
+@scenario("countdown", "protocol 2", "celery 5.7")
 def revoked_by_a_stamp(case):
     signature = case.signature("echo")
     signature.stamp(**{case.id.replace(".", "_"): "withdrawn"})

@@ -40,6 +40,7 @@ def test_the_granted_timeout_is_the_servers_and_no_password_is_logged(connect, z
 
 def test_a_client_remembers_its_last_transaction_until_told_to_forget_it(connect, zookeeper_hosts):
     client = connect(zookeeper_hosts)
+    wait_for(lambda: client.connected)
     client.ensure_path("/written")
     assert client.last_zxid > 0
     client.forget_last_transaction()
