@@ -23,7 +23,7 @@ from celery_wheel.compat.worker.pool import is_solo, keep_written_jobs
 from celery_wheel.runs.rules.tickets import Answer
 from celery_wheel.worker.delivery import Delivery
 from celery_wheel.worker.prefetch import PrefetchWidener
-from celery_wheel.worker.tracker import Tracker
+from celery_wheel.worker.tracking.tracker import Tracker
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from celery_wheel.db.database import Database
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sql import endings, rows
 from celery_wheel.worker.delivery import Delivery
-from celery_wheel.worker.tracker import Tracker
+from celery_wheel.worker.tracking.tracker import Tracker
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from celery_wheel.compat.slots import can_stop_tasks, slots
 from celery_wheel.compat.worker.consumer import is_shutting_down, running_tasks
 from celery_wheel.db.database import Database
 from celery_wheel.pools.worker.member import member_of
-from celery_wheel.worker.tracker import Tracker
+from celery_wheel.worker.tracking.tracker import Tracker
 
 
 class BrokerPresence(Service):

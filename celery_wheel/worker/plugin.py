@@ -13,12 +13,12 @@ from celery_wheel.context import Context
 from celery_wheel.pools import worker as pools
 from celery_wheel.worker import commands
 from celery_wheel.worker.cancel_watcher import CancelWatcher
-from celery_wheel.worker.claim_checker import ClaimChecker
 from celery_wheel.worker.countdowns import CountdownDiverter
 from celery_wheel.worker.heartbeat import BrokerPresence, Heartbeat
 from celery_wheel.worker.limits.arrivals import Arrivals
 from celery_wheel.worker.reception import Reception
-from celery_wheel.worker.tracker import Tracker
+from celery_wheel.worker.tracking.claim_checker import ClaimChecker
+from celery_wheel.worker.tracking.tracker import Tracker
 
 
 def install(worker: Any) -> None:

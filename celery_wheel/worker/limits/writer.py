@@ -23,9 +23,9 @@ from celery_wheel.runs.rules.states import HELD_BY_LIMIT
 from celery_wheel.runs.rules.tickets import Answer, Claim, Ticket, Verdict
 from celery_wheel.runs.sql import claims, rows
 from celery_wheel.runs.sql.endings import Ended
-from celery_wheel.worker.claim_writer import ClaimWriter, OnVerdicts
 from celery_wheel.worker.delivery import Delivery
 from celery_wheel.worker.limits.arrivals import LimitedCall
+from celery_wheel.worker.tracking.claim_writer import ClaimWriter, OnVerdicts
 
 # The answer to a new message whose ticket an earlier one has had. It must get another.
 REPEAT = Verdict(Answer.ASK_AGAIN, "belongs to an earlier task with the same id")

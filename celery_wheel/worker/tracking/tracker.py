@@ -16,12 +16,12 @@ from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import RunState
 from celery_wheel.runs.rules.tickets import Answer, Ticket, Verdict
-from celery_wheel.worker.claim_writer import ClaimWriter
 from celery_wheel.worker.delivery import Delivery
-from celery_wheel.worker.ending_writer import EndingWriter
 from celery_wheel.worker.limits.arrivals import adopt_anew
 from celery_wheel.worker.limits.writer import REPEAT, LimitWriter
-from celery_wheel.worker.returner import MessageReturner
+from celery_wheel.worker.tracking.claim_writer import ClaimWriter
+from celery_wheel.worker.tracking.ending_writer import EndingWriter
+from celery_wheel.worker.tracking.returner import MessageReturner
 
 _LAST_WRITES_S = 10.0
 _RELEASE_WAIT_S = 2.0

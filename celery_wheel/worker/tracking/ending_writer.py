@@ -15,7 +15,7 @@ from celery_wheel.runs.announcing import announce, is_news
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.sql import claims, endings
 from celery_wheel.schedules import outcomes
-from celery_wheel.worker.step_publisher import StepPublisher
+from celery_wheel.worker.tracking.step_publisher import StepPublisher
 from celery_wheel.workflows.sql import lifecycle
 from celery_wheel.workflows.sql.advancing import Outbox
 

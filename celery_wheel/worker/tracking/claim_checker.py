@@ -9,7 +9,7 @@ import time
 from celery_wheel.base.process.service import Service
 from celery_wheel.db.database import Database
 from celery_wheel.runs.sql import claims
-from celery_wheel.worker.tracker import Tracker
+from celery_wheel.worker.tracking.tracker import Tracker
 
 _SHORTEST_INTERVAL_S = 1.0
 _LONGEST_INTERVAL_S = 60.0
