@@ -20,7 +20,7 @@ from celery_wheel.worker.delivery import Delivery
 from celery_wheel.worker.limits.arrivals import Arrivals, adopt
 from celery_wheel.worker.limits.writer import REPEAT
 from celery_wheel.worker.results import tracer_for
-from celery_wheel.worker.tracker import Tracker
+from celery_wheel.worker.tracking.tracker import Tracker
 
 _ASK_AGAIN_US = SECOND_US
 

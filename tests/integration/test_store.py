@@ -78,6 +78,21 @@ def test_processes_that_start_at_once_agree_on_one_store(project, database_url, 
     assert ids == {open_store().id}
 
 
+def test_the_version_can_be_read_while_another_process_changes_its_table(mariadb_url):
+    engine = sa.create_engine(mariadb_url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    with engine.connect() as reader, engine.connect() as changer, ThreadPoolExecutor(1) as pool:
+        migrations.upgrade(reader, "the database")
+        # With any lock in hand, MariaDB fails a DESCRIBE that it would otherwise let wait.
+        reader.exec_driver_sql("SELECT GET_LOCK(DATABASE(), 1)")
+        rebuild = f"RENAME TABLE {migrations.REVISION_TABLE} TO aside, aside TO {migrations.REVISION_TABLE}"
+        changes = pool.submit(lambda: [changer.exec_driver_sql(rebuild) for _ in range(50)])
+        versions = {migrations.stored_version(reader)}
+        while not changes.done():
+            versions.add(migrations.stored_version(reader))
+
+    assert changes.result() and versions <= {"0001", migrations.HEAD}
+
+
 def test_the_tables_sit_beside_an_apps_own_and_its_alembic_history(plain, open_store):
     plain.exec_driver_sql("CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY)")
     plain.exec_driver_sql("INSERT INTO alembic_version VALUES ('theirs')")

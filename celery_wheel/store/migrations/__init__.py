@@ -42,7 +42,8 @@ def is_too_new(connection: Connection) -> bool:
 
 
 def _number_in(connection: Connection, name: str) -> str | None:
-    if not inspect(connection).has_table(name):
+    # `has_table` describes the table, which MariaDB refuses while another process is creating it.
+    if name not in inspect(connection).get_table_names():
         return None
     number: str | None = connection.scalar(select(table(name, column("version_num"))))
     return number
