@@ -110,8 +110,17 @@ def hold(self):
         time.sleep(0.05)
 
 
+class MarkingRequest(Request):
+    def on_accepted(self, *args):
+        super().on_accepted(*args)
+        Path(f"{self.id}.accepted").touch()
+
+
 def crash_once(self):
+    """Waits to be accepted first. If two processes die together, plain Celery may take one task for unstarted."""
     if _is_first_start(self.request.id):
+        while not Path(f"{self.request.id}.accepted").exists():
+            time.sleep(0.02)
         os._exit(1)
 
 
@@ -126,7 +135,7 @@ def retry(self, countdown, times, **options):
     return self.request.retries
 
 
-for _function in (echo, fail, hold, crash_once, reject, retry):
+for _function in (echo, fail, hold, reject, retry):
     task(_function)
     task(_function, name=f"{_function.__name__}_late", acks_late=True)
 
@@ -146,8 +155,13 @@ task(
     retry_backoff=1,
     retry_jitter=False,
 )
-task(crash_once, name="crash_once_requeued", acks_late=True, reject_on_worker_lost=True)
-task(crash_once, name="crash_once_retried", retry_on_worker_lost=True, default_retry_delay=1)
+for _name, _options in {
+    "crash_once": {},
+    "crash_once_late": {"acks_late": True},
+    "crash_once_requeued": {"acks_late": True, "reject_on_worker_lost": True},
+    "crash_once_retried": {"retry_on_worker_lost": True, "default_retry_delay": 1},
+}.items():
+    task(crash_once, name=_name, Request=MarkingRequest, **_options)
 
 
 @task
