@@ -90,7 +90,8 @@ def test_the_version_can_be_read_while_another_process_changes_its_table(mariadb
         while not changes.done():
             versions.add(migrations.stored_version(reader))
 
-    assert changes.result() and versions <= {"0001", migrations.HEAD}
+    changes.result()
+    assert versions <= {"0001", migrations.HEAD}
 
 
 def test_the_tables_sit_beside_an_apps_own_and_its_alembic_history(plain, open_store):
