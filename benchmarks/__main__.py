@@ -13,12 +13,15 @@ from benchmarks.harness import Bench, charts, machine, report
 from benchmarks.harness.figures import medians_of
 
 FOLDER = Path(__file__).parent
+# Each module in these folders is a benchmark, which the command knows by the module's own name.
+TOPICS = ("firing", "cluster", "workers", "workflows", "operating", "tricks")
+PATHS = {path.stem: path for topic in TOPICS for path in sorted(FOLDER.glob(f"{topic}/[!_]*.py"))}
 
 
 def discover():
     """Each benchmark's name and summary. Read, not imported, so that a broken import stops only its own."""
     found = {}
-    for path in sorted(FOLDER.glob("[!_]*.py")):
+    for path in PATHS.values():
         module = ast.parse(path.read_text())
         if any(isinstance(node, ast.FunctionDef) and node.name == "run" for node in module.body):
             found[path.stem] = (ast.get_docstring(module) or path.stem).splitlines()[0]
@@ -36,7 +39,7 @@ def run_here(name, summary, quick, only, output, repeats):
         with closing(bench):
             for _ in range(repeats):
                 with bench.trial():
-                    import_module(f"benchmarks.{name}").run(bench)
+                    import_module(f"benchmarks.{PATHS[name].parent.name}.{name}").run(bench)
         complete = True
     finally:
         bench.figures = medians_of(bench.figures)

@@ -1,7 +1,7 @@
 """Inserts and updates many rows with one statement.
 
 SQLAlchemy's handling of each row, and a driver's of each value, would cost more than all the rest of a burst's
-commit. So the statement is put together here, a column at a time. `benchmarks/statements.py` times both ways.
+commit. So the statement is put together here, a column at a time. The benchmark `statements` times both ways.
 
 In a transaction of ours, a small write that is not `strict` travels with the next statement or the COMMIT. It
 takes its locks then, and its failure is raised there.

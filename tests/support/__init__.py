@@ -4,10 +4,10 @@ from tests.support.messages import Message, Watcher, drain
 from tests.support.ports import free_port
 from tests.support.processes import Process
 from tests.support.project import Project
-from tests.support.proxy import Proxy
 from tests.support.servers.base import PASSWORD, USER
 from tests.support.servers.brokers import RabbitMQ, Redis
 from tests.support.servers.databases import MariaDB, MySQL, PostgreSQL, mysql_family
+from tests.support.servers.proxy import Proxy
 from tests.support.servers.zookeeper import Ensemble, ZooKeeper
 from tests.support.waiting import wait_for
 

@@ -5,7 +5,7 @@ import http.client
 import json
 
 from tests.support.ports import HOST, free_port
-from tests.support.proxy import Proxy
+from tests.support.servers.proxy import Proxy
 
 # Put this in an app, so that each of its processes can be given other settings.
 OWN_SETTINGS = 'app.conf.update(json.loads(os.environ.get("OWN_SETTINGS", "{}")))\n'

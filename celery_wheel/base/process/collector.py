@@ -23,7 +23,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def collect_seldom() -> None:
-    """Keep a node's pauses short. `benchmarks/tuning.py` times it."""
+    """Keep a node's pauses short. The benchmark `tuning` times it."""
     # A full collection would otherwise walk all that the app has imported, which takes tens of milliseconds.
     gc.collect()
     gc.freeze()

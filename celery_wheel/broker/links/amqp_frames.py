@@ -1,7 +1,7 @@
 """Encodes a message as the AMQP 0-9-1 frames that publish it, ahead of its time.
 
 py-amqp encodes as it sends, and takes longer over it than RabbitMQ takes to store the message.
-benchmarks/publishing.py times both ways.
+The benchmark `publishing` times both ways.
 """
 
 from functools import lru_cache

@@ -54,7 +54,7 @@ def sparser_index(
 
     A busy schedule's few failures are soonest found by their state, and a quiet one's by the schedule. Ever
     longer samples of both are read until one runs out. If neither does, the one that reaches further wins.
-    MySQL left to itself reads a busy schedule's whole history, as `benchmarks/paging.py` shows.
+    MySQL left to itself reads a busy schedule's whole history, as the benchmark `paging` shows.
     """
     name = next(iter(search.equal))
     query = _reaches(table, tuple(search.states), name, search.oldest_first)

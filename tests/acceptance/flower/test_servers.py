@@ -10,7 +10,7 @@ from tornado.web import create_signed_value
 from tests.acceptance.flower.conftest import APP
 from tests.support import PASSWORD, wait_for
 from tests.support.flower import PATIENT, Visitor
-from tests.support.http_service import reply, serving
+from tests.support.servers.http_service import reply, serving
 
 OPEN = {"FLOWER_UNAUTHENTICATED_API": "true"}
 

@@ -5,7 +5,7 @@ from celery.signals import task_retry
 from celery_wheel.contrib.http import register
 from celery_wheel.settings.connections import HTTP_TASK
 from tests.integration.http_task.credentials import SECRET
-from tests.support.http_service import serving
+from tests.support.servers.http_service import serving
 
 
 @pytest.fixture

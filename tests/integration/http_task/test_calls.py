@@ -11,7 +11,7 @@ from celery_wheel.base.errors import InvalidError
 from celery_wheel.contrib.http import HttpError, register
 from celery_wheel.settings.connections import HTTP_TASK, Call
 from tests.integration.http_task.credentials import BEARER, SECRET
-from tests.support.http_service import reply, serving
+from tests.support.servers.http_service import reply, serving
 
 
 def test_registering_is_idempotent_loads_nothing_and_a_missing_extra_is_named():

@@ -7,7 +7,7 @@ from itertools import repeat
 import pytest
 
 from celery_wheel.contrib.http import HttpError
-from tests.support.http_service import reply, serving
+from tests.support.servers.http_service import reply, serving
 
 
 @pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nX-Slow: ", b"HTTP/1.1 200 OK\r\n\r\n"])

@@ -9,7 +9,7 @@ import pytest
 
 from celery_wheel.contrib.http import HttpError, auth
 from tests.integration.http_task.credentials import ECHO, NAMED, SECRET, basic
-from tests.support.http_service import reply
+from tests.support.servers.http_service import reply
 
 
 @pytest.fixture

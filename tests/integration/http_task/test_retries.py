@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from celery_wheel.contrib.http import HttpError
-from tests.support.http_service import reply
+from tests.support.servers.http_service import reply
 
 
 def test_429_5xx_and_dropped_connections_are_retried_under_one_idempotency_key(service, connect, waits):

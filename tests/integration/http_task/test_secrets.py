@@ -8,7 +8,7 @@ import pytest
 from celery_wheel.base.errors import ConfigError
 from celery_wheel.contrib.http import HttpError
 from tests.integration.http_task.credentials import BEARER, ECHO, NAMED, SECRET, basic
-from tests.support.http_service import reply
+from tests.support.servers.http_service import reply
 
 
 @pytest.mark.parametrize(

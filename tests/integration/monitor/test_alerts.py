@@ -10,8 +10,8 @@ from celery_wheel.monitor.alerts.poster import AlertPoster
 from celery_wheel.monitor.rules.digest import MOST_GROUPS, Digest
 from celery_wheel.runs.rules.incidents import condensed, of_missed
 from celery_wheel.settings import read_settings
-from tests.support.http_service import reply, serving
 from tests.support.recording import make_app
+from tests.support.servers.http_service import reply, serving
 
 TOKEN, PATH = "token-that-is-secret", "/hooks/path-that-is-secret"
 

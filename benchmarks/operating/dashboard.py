@@ -6,7 +6,7 @@ from functools import partial
 
 import redis
 
-from benchmarks import steady
+from benchmarks.firing import steady
 from benchmarks.harness import percentile
 from benchmarks.scheduling.contenders import Variant
 from benchmarks.scheduling.stocked import StockedSite, took_ms, typical_ms

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from benchmarks.rowlock import RowLock
 from benchmarks.scheduling.contenders import Variant, Wheel
+from benchmarks.scheduling.rowlock import RowLock
 from benchmarks.scheduling.workloads import TASK
 from tests.support import Watcher
 
@@ -52,7 +52,9 @@ def measure(bench, kind, nodes, settle_s):
         watcher = bench.enter(Watcher(contender.broker_url))
         contender.start()
         if kind is Wheel:
-            program = f"from benchmarks.balance import Uneven; storing.in_wheel(app, {Uneven(time.time())!r}.entries())"
+            program = (
+                f"from {__name__} import Uneven; storing.in_wheel(app, {Uneven(time.time())!r}.entries())"
+            )
             contender.project.python(program)
         else:
             contender.store(Uneven(time.time()))

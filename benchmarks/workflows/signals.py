@@ -4,7 +4,7 @@ import time
 from statistics import median
 from types import SimpleNamespace
 
-from benchmarks import idle
+from benchmarks.firing import idle
 from benchmarks.scheduling.delaying import Site
 from benchmarks.scheduling.filling import Filler
 

@@ -10,7 +10,7 @@ import psutil
 
 from tests.support import wait_for
 
-EXAMPLE = Path(__file__).parents[2] / "example_project"
+EXAMPLE = Path(__file__).parents[3] / "example_project"
 
 
 def test_the_demo_shows_tasks_firing_and_ends_cleanly_on_ctrl_c(project, tmp_path):

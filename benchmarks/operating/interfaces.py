@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 from click.testing import CliRunner
 
-from benchmarks import tracked, workflows
 from benchmarks.scheduling.contenders import Variant
 from benchmarks.scheduling.delaying import Site
 from benchmarks.scheduling.features import features
 from benchmarks.scheduling.stocked import StockedSite, took_ms, typical_ms
+from benchmarks.workers import tracked
+from benchmarks.workflows import workflows
 from celery_wheel import cli
 from tests.support import wait_for
 

@@ -1,6 +1,6 @@
 """10,000 different recurrence rules with holidays, due at once, beside as many different cron lines."""
 
-from benchmarks.burst import measure
+from benchmarks.firing.burst import measure
 from benchmarks.scheduling.contenders import Variant, Wheel
 
 

@@ -24,7 +24,7 @@ from celery_wheel.cli import wheel
 from celery_wheel.settings import Settings
 from tests.support.manual import example
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGES = {
     path: path.read_text()
     for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md")))

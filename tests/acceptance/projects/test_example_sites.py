@@ -8,7 +8,7 @@ import pytest
 from tests.support import wait_for
 from tests.support.ports import HOST, free_port, is_listening
 
-EXAMPLE = Path(__file__).parents[2] / "example_project"
+EXAMPLE = Path(__file__).parents[3] / "example_project"
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from collections import Counter
 
 from celery_wheel import Wheel
 from tests.support import wait_for
-from tests.support.http_service import reply, serving
 from tests.support.recording import make_app
+from tests.support.servers.http_service import reply, serving
 
 APP = """
 from celery_wheel import Wheel

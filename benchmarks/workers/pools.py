@@ -5,9 +5,9 @@ import time
 from statistics import fmean
 
 from benchmarks.harness import percentile
-from benchmarks.rowlock import RowLock
 from benchmarks.scheduling.arrivals import sleep_until
 from benchmarks.scheduling.contenders import RedBeat, Variant, Wheel
+from benchmarks.scheduling.rowlock import RowLock
 from benchmarks.scheduling.video_site import MEAN_RUNTIME_S, VideoSite
 
 POOLS = {

@@ -5,8 +5,8 @@ import time
 
 from celery import Celery
 
-from benchmarks.creating import command_s
 from benchmarks.harness.turns import medians_by_turns
+from benchmarks.operating.creating import command_s
 from benchmarks.scheduling.contenders import Variant, Wheel
 from benchmarks.scheduling.workloads import TASK, Dormant
 from celery_wheel import Wheel as Client

@@ -6,7 +6,7 @@ from celery import Celery
 
 from celery_wheel.contrib.http import HttpError
 from celery_wheel.settings.connections import HTTP_TASK
-from tests.support.http_service import reply, serving
+from tests.support.servers.http_service import reply, serving
 
 
 @pytest.mark.parametrize("pool", ["prefork", "gevent"])

@@ -10,7 +10,7 @@ from celery import Celery
 
 from celery_wheel import ConfigError, Wheel, WheelScheduler
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def test_the_wheel_holds_every_file_of_the_packages_and_no_other(tmp_path):

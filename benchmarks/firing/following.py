@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 
 from benchmarks.harness import AtLeast, percentile
-from benchmarks.managing import client_of
+from benchmarks.operating.managing import client_of
 from benchmarks.scheduling.arrivals import Arrivals
 from benchmarks.scheduling.contenders import DjangoBeat, Variant, Wheel
 from benchmarks.scheduling.workloads import Dormant

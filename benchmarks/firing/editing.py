@@ -4,9 +4,9 @@ import sys
 import time
 from datetime import datetime, timezone
 
-from benchmarks import steady
+from benchmarks.firing import steady
 from benchmarks.harness import percentile
-from benchmarks.managing import client_of
+from benchmarks.operating.managing import client_of
 from benchmarks.scheduling.arrivals import Arrivals, sleep_until
 from benchmarks.scheduling.contenders import Variant, Wheel
 from benchmarks.scheduling.workloads import TASK, Dormant

@@ -1,6 +1,6 @@
 """A burst and a steady load with one thing changed at a time: database, broker, arguments, network, nodes."""
 
-from benchmarks import burst, steady
+from benchmarks.firing import burst, steady
 from benchmarks.harness import percentile
 from benchmarks.scheduling.contenders import Variant, Wheel
 

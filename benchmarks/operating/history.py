@@ -4,7 +4,7 @@ import statistics
 import time
 from functools import partial
 
-from benchmarks import steady
+from benchmarks.firing import steady
 from benchmarks.harness import percentile
 from benchmarks.scheduling.contenders import Variant
 from benchmarks.scheduling.features import run_lists

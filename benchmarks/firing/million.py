@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks import idle, steady
+from benchmarks.firing import idle, steady
 from benchmarks.scheduling.arrivals import Arrivals, sleep_until
 from benchmarks.scheduling.contenders import Variant, Wheel
 from benchmarks.scheduling.workloads import Dormant, Single

@@ -1,0 +1,1 @@
+"""How nodes share work, and what faults and long runs do to them."""

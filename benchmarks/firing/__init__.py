@@ -1,0 +1,1 @@
+"""How punctually a node fires, and what that costs."""

@@ -1,0 +1,1 @@
+"""Each trick for speed, against the plain way."""

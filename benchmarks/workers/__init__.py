@@ -1,0 +1,1 @@
+"""Delays, tracking, pools and limits."""

@@ -1,0 +1,1 @@
+"""Steps, maps and signals."""
