@@ -1,7 +1,6 @@
 """`celery wheel runs`."""
 
 import shlex
-from functools import partial
 from typing import Any
 
 import click
@@ -166,7 +165,7 @@ def mention_stored_tasks(app: Any, purged: list[str]) -> None:
     try:
         if not purged or not context.settings.url:
             return
-        counts = context.store.gather(partial(delays.count_waiting, queues=purged))
+        counts = context.store.gather(delays.count_waiting, queues=purged)
     except WheelError as error:
         click.echo(
             f"Countdowns that wait in the store were not purged, and cannot be counted. {error}", err=True

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection, Engine, Table, select, update
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
@@ -30,6 +30,9 @@ from celery_wheel.store.schema import runs
 from celery_wheel.store.transactions import ANSWER_TIMEOUT_S, transaction
 
 T = TypeVar("T")
+P = ParamSpec("P")
+# The shape of most functions in the `sql` modules.
+SqlFunction = Callable[Concatenate[Connection, "Database", P], T]
 
 # How often work is tried in all, by how it failed.
 _TRIES = {Failure.DEADLOCK: 8, Failure.READ_ONLY: 2}
@@ -146,6 +149,14 @@ class Database:
                 return work(connection)
 
         return self.execute(in_transaction)
+
+    def call(self, work: SqlFunction[P, T], /, *args: P.args, **keywords: P.kwargs) -> T:
+        """Call `work` with a connection, this database and these arguments, by way of `execute`."""
+        return self.call(work, *args, **keywords)
+
+    def call_in_transaction(self, work: SqlFunction[P, T], /, *args: P.args, **keywords: P.kwargs) -> T:
+        """Call `work` as `call` does, but by way of `transact`."""
+        return self.call_in_transaction(work, *args, **keywords)
 
     def on_commit(self, callback: Callable[[], object]) -> None:
         """Call `callback` once what the calling thread has written is committed, which here it already is."""

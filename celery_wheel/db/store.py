@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from sqlalchemy import Connection
 
@@ -16,12 +16,13 @@ from celery_wheel.base.clock import Clock
 from celery_wheel.base.errors import ConfigError, StoreError
 from celery_wheel.base.ids import partition_of
 from celery_wheel.db import placement
-from celery_wheel.db.database import CLOCK_STALE_S, Database
+from celery_wheel.db.database import CLOCK_STALE_S, Database, SqlFunction
 from celery_wheel.db.watchdog import in_background
 from celery_wheel.settings import Settings
 from celery_wheel.store import migrations
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 # How long the server lets any process but a node be silent in a transaction.
 CLIENT_PATIENCE_S = 60
@@ -82,9 +83,9 @@ class Store:
             shares[self.of_partition(partition(item))].append(item)
         return shares
 
-    def gather(self, read: Callable[[Connection, Database], Iterable[T]]) -> list[T]:
-        """Call `read` on every database, and return all that they answer in one list."""
-        return [one for database in self.databases for one in database.execute(partial(_on, read, database))]
+    def gather(self, read: SqlFunction[P, Iterable[T]], /, *args: P.args, **keywords: P.kwargs) -> list[T]:
+        """Call `read` on every database as `Database.call` does, and return all that they answer in one list."""
+        return [one for database in self.databases for one in database.call(read, *args, **keywords)]
 
     def transact(self, some: Iterable[Database], work: Callable[[Connection, Database], T]) -> list[T]:
         """Run `work` in a transaction in each of `some`. None commits until the work has succeeded in all."""
@@ -149,7 +150,3 @@ class Store:
             with suppress(StoreError):
                 return answer.result()
         return answers[0].result()
-
-
-def _on(work: Callable[[Connection, Database], T], database: Database, connection: Connection) -> T:
-    return work(connection, database)

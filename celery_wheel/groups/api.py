@@ -72,9 +72,9 @@ class Groups:
             Search(WORKFLOW_STATES, {"group": check_name(name, "group")}, is_of_any_state=True),
         )
         flows = Counter[str]()
-        for state, number in store.gather(partial(paging.count, table=schema.workflow_runs, search=search)):
+        for state, number in store.gather(paging.count, table=schema.workflow_runs, search=search):
             flows[state] += number
-        count = sum(store.gather(partial(sql.count_schedules, group=name)))
+        count = sum(store.gather(sql.count_schedules, group=name))
         return Group(name, count, len(self._workflows_in(name)), self._runs.count(group=name), dict(flows))
 
     def delete(self, name: str) -> GroupDeletion:
@@ -89,7 +89,7 @@ class Groups:
         store.now_us()
         workflows = self._workflows_in(name)
         for workflow in workflows:
-            for other in store.gather(partial(sql.outside_starters, group=name, workflow=workflow)):
+            for other in store.gather(sql.outside_starters, group=name, workflow=workflow):
                 raise ConflictError(
                     f"The group's workflow {workflow!r} is started by the schedule {other!r}, which is not in "
                     "the group. Delete that first."
@@ -108,12 +108,12 @@ class Groups:
         for database in store.databases:
             done.workflow_runs += self._erase_workflow_runs(database, name)
             done.runs += self._erase_runs(database, name)
-            database.execute(partial(sql.forget_name, database=database, group=name))
+            database.call(sql.forget_name, group=name)
         return done
 
     def _workflows_in(self, group: str) -> list[str]:
         database = self._context.store.databases[0]
-        return database.execute(partial(definitions.names_in, database=database, group=group))
+        return database.call(definitions.names_in, group=group)
 
     def _delete_schedules(self, database: Database, group: str) -> int:
         def delete(connection: Connection, names: list[str]) -> int:
@@ -152,9 +152,7 @@ class Groups:
 def _batches(database: Database, table: Table, group: str) -> Iterator[list[str]]:
     """Yield keys for the caller to delete. It ends at a short batch, so a busy producer cannot keep it going."""
     limit = _AT_ONCE[table]
-    while keys := database.execute(
-        partial(sql.some_keys, database=database, table=table, group=group, limit=limit)
-    ):
+    while keys := database.call(sql.some_keys, table=table, group=group, limit=limit):
         yield keys
         if len(keys) < limit:
             return
@@ -162,7 +160,7 @@ def _batches(database: Database, table: Table, group: str) -> Iterator[list[str]
 
 def _group_runs_of(database: Database, names: list[str], group: str) -> None:
     """Put the runs of these schedules in their group, where they are in none."""
-    while ids := database.execute(partial(sql.ungrouped_runs, database=database, names=names)):
+    while ids := database.call(sql.ungrouped_runs, names=names):
         for some in chunks(ids):
             database.transact(partial(sql.put_in_group, ids=some, group=group))
         if len(ids) < sql.MOST_UNGROUPED:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection
@@ -105,7 +104,7 @@ class Holds:
         counts = {}
         for name, table in (("schedules", schedules), ("runs", runs)):
             shares = (
-                database.execute(partial(sql.count_held, database=database, table=table, most=most))
+                database.call(sql.count_held, table=table, most=most)
                 for database in self._context.store.databases
             )
             counts[name] = min(sum(shares), most)
@@ -133,8 +132,8 @@ def _wait_for_workers(database: Database) -> None:
 
     A worker locks no partition. But it has locked the step that has ended by the time that it looks.
     """
-    ids = database.execute(partial(sql.running_steps, database=database))
+    ids = database.call(sql.running_steps)
     given_up_s = time.monotonic() + _WORKER_PATIENCE_S
     while ids and time.monotonic() < given_up_s:
-        if ids := database.execute(partial(claims.lock_what_is_free, database=database, ids=ids)):
+        if ids := database.call(claims.lock_what_is_free, ids=ids):
             time.sleep(_WORKER_RECHECK_S)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
 
 from sqlalchemy import Connection
 
@@ -162,9 +161,7 @@ class Overview:
         last = store.now_us() // step_us
         starts_us = [step * step_us for step in range(last - span_us // step_us + 1, last + 1)]
         database = store.databases[0]
-        rows = database.execute(
-            lambda connection: sql.sum_samples(connection, database, starts_us[0], step_us)
-        )
+        rows = database.call(sql.sum_samples, starts_us[0], step_us)
         periods = {at_us: Period(to_datetime(at_us), step_us / SECOND_US) for at_us in starts_us}
         for row in rows:
             if row.start_us in periods:
@@ -181,7 +178,7 @@ class Overview:
         """Return how each of these schedules' latest runs went, oldest first."""
         found: dict[str, list[Outcome]] = {name: [] for name in names}
         for database, some in self._context.store.spread(found, partition_of).items():
-            rows = database.execute(partial(sql.latest_runs, database=database, names=some, most=count))
+            rows = database.call(sql.latest_runs, names=some, most=count)
             for name, id, state, due_us in sorted(rows, key=lambda row: (row.due_us, row.id)):
                 found[name].append(Outcome(id, state, to_datetime(due_us)))
         return found

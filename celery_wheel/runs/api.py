@@ -83,7 +83,7 @@ class Runs:
         search = _search(state, since, until, key=key, schedule=schedule, group=group, task=task)
         search = search._replace(after=position_of(after), oldest_first=oldest_first)
         most = check_limit(limit) + 1
-        found = self._context.store.gather(partial(paging.page, table=runs, search=search, limit=most))
+        found = self._context.store.gather(paging.page, table=runs, search=search, limit=most)
         found.sort(key=lambda row: (row.due_us, row.id), reverse=not oldest_first)
         shown = [Run.from_row(row, self._context) for row in found[:most]]
         return Page.of(shown, limit, lambda run: Position.text_of(run.due_at, run.id))
@@ -101,7 +101,7 @@ class Runs:
         """Count the runs that `list` would give, by state. A state that has none is left out."""
         search = _search(state, since, until, schedule=schedule, group=group, task=task)
         counts = Counter[str]()
-        for found, number in self._context.store.gather(partial(paging.count, table=runs, search=search)):
+        for found, number in self._context.store.gather(paging.count, table=runs, search=search):
             counts[found] += number
         return {one: counts[one] for one in RUN_STATES if counts[one]}
 
@@ -181,7 +181,7 @@ class Runs:
         # Beforehand, since afterwards it could be the new result that is forgotten.
         if not isinstance(self._context.app.backend, DisabledBackend):
             for database, ids in shares.items():
-                found = database.execute(partial(history.replayable, database=database, ids=ids))
+                found = database.call(history.replayable, ids=ids)
                 self._forget_results([*filter(is_as_seen, found)])
         return sum(store.transact(shares, replay))
 
@@ -201,8 +201,8 @@ def find_run(context: Context, id: str) -> RunRecord:
     store, found = context.store, []
     if (partition := partition_of_run(check_name(id, "id"))) is not None:
         database = store.of_partition(partition)
-        found = database.execute(lambda connection: history.by_id(connection, database, [id]))
-    if not (found := found or store.gather(partial(history.by_task_id, task_id=id))):
+        found = database.call(history.by_id, [id])
+    if not (found := found or store.gather(history.by_task_id, task_id=id)):
         raise NotFoundError(f"There is no run with the id or task id {id!r}. It may have been pruned.")
     return max(found, key=lambda run: run.due_us)
 

@@ -46,7 +46,7 @@ class Arguments(NamedTuple):
 def read_arguments(context: Context, id: str) -> Arguments:
     """Read the arguments of a run. Raises `NotFoundError` if it is gone."""
     database = context.store.of_partition(partition_in(id))
-    if not (found := database.execute(lambda connection: history.with_call(connection, database, id))):
+    if not (found := database.call(history.with_call, id)):
         raise NotFoundError(f"There is no run with the id {id!r}. It may have been pruned.")
     run = found[0]
     with suppress(InvalidError, NotFoundError, *CORRUPT_ROW_ERRORS):

@@ -140,16 +140,14 @@ class Canceller:
         ):
             return False
         if tell_revoked(self._context, [run]):
-            database.execute(lambda connection: revocations.add(connection, database, [run], "tell"))
+            database.call(revocations.add, [run], "tell")
         return True
 
     def _end_now(self, database: Database, targets: Sequence[Any], states: Sequence[RunState]) -> int:
         """Cancel runs in a transaction of our own, and return how many of them were in these states."""
         now_us = database.clock.now_us()
         endings = [Ending(run.id, "cancelled", now_us, _CANCELLED, only_from=states) for run in targets]
-        ended = database.transact(
-            lambda connection: self._end_and_note(connection, database, endings, now_us)
-        )
+        ended = database.call_in_transaction(self._end_and_note, endings, now_us)
         announce(ended)
         self._try_to_settle(database)
         return len({run.id for run in targets} & {one.after.id for one in ended})

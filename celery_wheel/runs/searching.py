@@ -97,7 +97,7 @@ def read_page(context: Context, ids: Page[str]) -> Page[Run]:
     """Read the runs of a page of ids, in its order. One that was pruned meanwhile is left out."""
     found: dict[str, Run] = {}
     for database, some in context.store.spread(ids, lambda id: partition_of_run(id) or 0).items():
-        rows = database.execute(partial(history.by_id, database=database, ids=some))
+        rows = database.call(history.by_id, ids=some)
         found |= {row.id: Run.from_row(row) for row in rows}
     page = Page(found[id] for id in ids if id in found)
     page.next = ids.next

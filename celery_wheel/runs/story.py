@@ -35,4 +35,4 @@ class Story:
 
 def read_attempts(context: Context, id: str) -> list[Attempt]:
     database = context.store.of_partition(partition_in(id))
-    return [Attempt.of(one) for one in database.execute(lambda sql: attempts.read(sql, database, id))]
+    return [Attempt.of(one) for one in database.call(attempts.read, id)]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -72,7 +71,7 @@ class Schedules:
         database = self._database_of(name)
         new = StoredSchedule.create(draft, now_us := database.now_us())
         try:
-            database.transact(lambda connection: schedules.insert(connection, database, [new], now_us))
+            database.call_in_transaction(schedules.insert, [new], now_us)
         except RacedError:
             raise ConflictError(
                 f"There is a schedule {name!r} already. Edit it, or choose another name."
@@ -160,13 +159,13 @@ class Schedules:
     def get(self, name: str) -> Schedule:
         """Return a schedule as it stands now."""
         database = self._database_of(name)
-        found = database.execute(lambda connection: schedules.load(connection, database, [name]))
+        found = database.call(schedules.load, [name])
         return Schedule(self._one(name, found), database.clock.now_us())
 
     def history(self, name: str) -> ScheduleHistory:
         """Return when a schedule last succeeded, how long its runs take, and the latest, even once they are pruned."""
         database = self._database_of(self.get(name).name)
-        return database.execute(lambda connection: history.read(connection, database, name))
+        return database.call(history.read, name)
 
     def list(
         self,
@@ -198,10 +197,10 @@ class Schedules:
         until = None
         if contains and most_read is not None:
             count = check_limit(most_read, "most_read")
-            ends = store.gather(partial(schedules.nth_name, where=where, after=after, count=count))
+            ends = store.gather(schedules.nth_name, where=where, after=after, count=count)
             until = min(ends, default=None)
         where = replace(where, contains=contains, until=until)
-        found = store.gather(partial(schedules.page, where=where, after=after, limit=most + 1))
+        found = store.gather(schedules.page, where=where, after=after, limit=most + 1)
         found.sort(key=lambda one: one.definition.name)
         now_us = store.clock.now_us()
         page = Page.of([Schedule(one, now_us) for one in found], most, lambda schedule: schedule.name)
@@ -326,7 +325,7 @@ class Schedules:
     def _one(self, name: str, found: Sequence[T]) -> T:
         if found:
             return found[0]
-        near = self._context.store.gather(partial(schedules.names_around, name=name))
+        near = self._context.store.gather(schedules.names_around, name=name)
         raise NotFoundError(f"There is no schedule {name!r}.{suggest(name, near)}")
 
 

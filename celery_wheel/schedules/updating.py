@@ -1,7 +1,6 @@
 """Changing some keywords of a schedule, and leaving the others as they are."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection
@@ -36,7 +35,7 @@ def try_update(
     draft = Drafter(context).draft(updated_definition(schedule, keywords))
     database = context.store.of_name(schedule.name)
     database.now_us()
-    return database.transact(partial(_write, database=database, draft=draft, version=schedule.version))
+    return database.call_in_transaction(_write, draft=draft, version=schedule.version)
 
 
 def updated_definition(schedule: Schedule, keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class Driver:
     def _ask_custom_schedules(self) -> None:
         now_us = self._clock.at_us
         if names := [name for name, at_us in self._ask_at_us.items() if at_us <= now_us]:
-            for stored in self._database.execute(lambda c: schedules.load(c, self._database, names)):
+            for stored in self._database.call(schedules.load, names):
                 wait_us = round(self._services.custom_schedules.ask(stored) * SECOND_US)
                 self._ask_at_us[stored.definition.name] = now_us + max(wait_us, _SOONEST_US)
 
@@ -149,9 +149,7 @@ class Driver:
             ).sent
             if firing.schedule is None or firing.schedule.timetable.watches_previous:
                 break
-        self._database.execute(
-            lambda connection: record_sent(connection, self._database, sent, self._clock.at_us)
-        )
+        self._database.call(record_sent, sent, self._clock.at_us)
 
 
 def _horizon_us(stored: StoredSchedule, now_us: int, until_us: int) -> int:

@@ -42,7 +42,7 @@ class CancelWatcher(Service):
             )
         if watched := lasting - self._stopped:
             ids = [one.ticket.id for one in watched]
-            found = database.execute(lambda connection: rows.read(connection, database, ids))
+            found = database.call(rows.read, ids)
             for delivery in watched:
                 if run := found.get(delivery.ticket.id):
                     self._stop_if_withdrawn(delivery, run)

@@ -69,7 +69,7 @@ class Heartbeat(Service):
 
     def leave(self) -> None:
         database = self._database
-        database.execute(lambda connection: workers.remove(connection, database, [self._tracker.id]))
+        database.call(workers.remove, [self._tracker.id])
 
     def _write(self, connection: Connection, row: StoredWorker) -> None:
         # What was on its way here when the connection to the broker broke may be gone.

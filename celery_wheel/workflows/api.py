@@ -60,14 +60,12 @@ class Workflows:
     def get(self, name: str) -> Workflow:
         """Return the present version of a workflow."""
         database = self._context.store.of_name(check_name(name))
-        return Workflow.from_row(
-            database.execute(lambda connection: definitions.get(connection, database, name))
-        )
+        return Workflow.from_row(database.call(definitions.get, name))
 
     def list(self) -> builtins.list[Workflow]:
         """Return every workflow, in the order of their names."""
         database = self._context.store.databases[0]
-        found = database.execute(lambda connection: definitions.load(connection, database))
+        found = database.call(definitions.load)
         return [Workflow.from_row(one) for one in found.values()]
 
     def delete(self, name: str) -> None:
@@ -192,7 +190,7 @@ class Workflows:
         shards, database = self._step(id, step).shards, self._database_of(id)
         numbers = range(0 if after is None else int(after) + 1, shards or 0)[: check_limit(limit) + 1]
         ids = [step_run_id(id, step, shard) for shard in ((None,) if shards is None else numbers)]
-        rows = database.execute(lambda connection: history.by_id(connection, database, ids))
+        rows = database.call(history.by_id, ids)
         rows.sort(key=lambda row: row.shard or 0)
         return Page.of([Run.from_row(row, self._context) for row in rows], limit, lambda run: str(run.shard))
 

@@ -96,9 +96,7 @@ class Signaller:
         try:
             for some in chunks(steps, MOST_AT_ONCE):
                 sent = publish_steps(self._builder, self._publisher(), some)
-                database.execute(
-                    partial(record_sent, database=database, sent=sent, sent_us=database.clock.now_us())
-                )
+                database.call(record_sent, sent=sent, sent_us=database.clock.now_us())
         except Exception as error:  # The signal is committed, so its caller must not see it fail.
             self._rests_until_s = time.monotonic() + _BROKER_REST_S
             logger.warning("A node will send the steps that follow this signal. %s", error)

@@ -4,7 +4,6 @@ import random
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,9 +64,9 @@ class Starter:
         )
         while True:
             with suppress(KeyTakenError):
-                return database.transact(partial(_begin, database=database, start=start))
+                return database.call_in_transaction(_begin, start=start)
             # The run that had the key may have been pruned this instant.
-            if found := database.execute(partial(_run_with_key, database=database, start=start)):
+            if found := database.call(_run_with_key, start=start):
                 return found
 
     def _check_input(
@@ -110,7 +109,7 @@ class Starter:
 
     def _definition(self, database: Database, name: str) -> StoredWorkflow:
         self._store_from_code(name)
-        return database.execute(partial(definitions.get, database=database, name=name))
+        return database.call(definitions.get, name=name)
 
     def _store_from_code(self, name: str) -> None:
         """Store a workflow that this process defines in code, unless a process that started later has."""

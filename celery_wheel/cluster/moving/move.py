@@ -290,7 +290,7 @@ def _share(table: Table, database: Database, among: Sequence[Database]) -> Seque
 
 
 def _place(database: Database) -> Place | None:
-    return database.execute(partial(placement.read, database=database))
+    return database.call(placement.read)
 
 
 def _required_place(database: Database) -> Place:

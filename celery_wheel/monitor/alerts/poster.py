@@ -73,7 +73,7 @@ class AlertPoster(Service):
             return min(self._settings.heartbeat_interval, self._every_s)
         if taken := database.transact(self._take):
             after = self._try_to_post(taken)
-            database.execute(lambda connection: sql.replace(connection, database, taken, after))
+            database.call(sql.replace, taken, after)
         return 0
 
     def _take(self, connection: Connection) -> Outbox | None:

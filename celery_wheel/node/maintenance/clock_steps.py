@@ -36,7 +36,7 @@ class ClockStepCorrector:
 
     def _was_ahead(self) -> bool:
         """Whether it was set back while no node was running."""
-        seen_us = self._database.execute(partial(nodes.last_seen_us, database=self._database))
+        seen_us = self._database.call(nodes.last_seen_us)
         return (seen_us or 0) > self._database.clock.now_us() + CORRECTION_US
 
     def _rewind(self) -> None:

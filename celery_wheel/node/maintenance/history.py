@@ -40,17 +40,15 @@ class HistoryPruner:
         has_more = False
         for states, kept_s in self._kept_s.items():
             before_us = now_us - round(kept_s * SECOND_US)
-            if old := database.execute(
-                partial(sweeping.old_runs, database=database, states=states, before_us=before_us)
-            ):
+            if old := database.call(sweeping.old_runs, states=states, before_us=before_us):
                 database.transact(partial(self._prune, ids=old, before_us=before_us))
                 has_more |= len(old) == sweeping.PRUNED_AT_ONCE
             if self._has_workflows and (ends := [state for state in states if state in WORKFLOW_STATES]):
-                has_more |= database.transact(
-                    partial(workflow_runs.prune, database=database, states=ends, before_us=before_us)
+                has_more |= database.call_in_transaction(
+                    workflow_runs.prune, states=ends, before_us=before_us
                 )
         has_more |= database.execute(partial(self._prune_remnants, now_us=now_us))
-        has_more |= database.transact(lambda connection: keys.prune(connection, database, now_us))
+        has_more |= database.call_in_transaction(keys.prune, now_us)
         # Resting as long as it worked leaves the database to firing.
         return (database.clock.local_us() - began_us) / SECOND_US if has_more else self._every_s
 

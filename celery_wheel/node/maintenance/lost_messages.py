@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
@@ -62,7 +61,7 @@ class BrokerWatcher:
                 self._unnoted_us = clock.local_us()
         if self._unnoted_us is not None:
             at_us = database.now_us() - (clock.local_us() - self._unnoted_us)
-            database.execute(lambda connection: workers.note_possible_loss(connection, database, at_us))
+            database.call(workers.note_possible_loss, at_us)
             self._unnoted_us = None
         return self._interval_s
 
@@ -150,7 +149,7 @@ class LostMessageFinder:
 
     def _unclaimed(self, queue: str | None, before_us: int, held: set[str]) -> list[RunRecord]:
         database, limit = self._database, _MOST_AT_ONCE + len(held)
-        found = database.execute(lambda sql: sweeping.unclaimed(sql, database, queue, before_us, limit))
+        found = database.call(sweeping.unclaimed, queue, before_us, limit)
         return [run for run in found if run.id not in held]
 
     def _fates(
@@ -162,7 +161,7 @@ class LostMessageFinder:
         ids = [run.id for run in chosen if run.kind is RunKind.OCCURRENCE]
         expires_us: dict[str, int | None] = {}
         for some in chunks(ids, _READ_AT_ONCE):
-            found = self._database.execute(partial(sweeping.with_calls, database=self._database, ids=some))
+            found = self._database.call(sweeping.with_calls, ids=some)
             expires_us.update((run.id, _expires_us(run)) for run in found)
         return [
             (run, fate_of(run, evidence, run.id in look.missing, expires_us.get(run.id))) for run in chosen
@@ -171,22 +170,20 @@ class LostMessageFinder:
     def _carry_out(self, fates: list[tuple[RunRecord, Fate | None]], before_us: int) -> None:
         database, now_us = self._database, self._database.clock.now_us()
         again = [run.id for run, fate in fates if fate == "sent again"]
-        if count := database.execute(
-            lambda sql: sweeping.send_again(sql, database, again, before_us, now_us)
-        ):
+        if count := database.call(sweeping.send_again, again, before_us, now_us):
             logger.warning("%d runs seem to have vanished from the broker, and are sent again.", count)
         if ends := [
             Ending(run.id, fate, now_us, _WHY[fate], run.attempt, None, ["sent"])
             for run, fate in fates
             if fate == "untracked" or fate == "missed"
         ]:
-            announce(database.transact(lambda connection: lifecycle.end(connection, database, ends, now_us)))
+            announce(database.call_in_transaction(lifecycle.end, ends, now_us))
 
     def _after_roll_call(self, broker: Broker, queue: str | None, evidence: Evidence) -> Evidence:
         """Add what the broker knows of workers that the store does not."""
         now_us, database = evidence.now_us, self._database
         if self._is_roll_stale:
-            known = {one.id for one in database.execute(partial(workers.live, database=database, now_us=0))}
+            known = {one.id for one in database.call(workers.live, now_us=0)}
             others = {name: id for name, id in roll_call(self._app, broker).items() if id not in known}
             self._called_us, self._unreported, self._is_roll_stale = now_us, set(), False
             for name, queues in queues_of(self._app, broker, others).items():

@@ -16,7 +16,7 @@ class RemovedLimitReleaser:
     def run(self) -> float:
         home, known = self._home, self._context.settings.limits
         began_us, now_us = home.clock.local_us(), home.clock.now_us()
-        names = home.execute(lambda connection: sweeping.removed_limits(connection, home, known, now_us))
+        names = home.call(sweeping.removed_limits, known, now_us)
         if names and sweeping.let_go(self._context.store, names):
             return (home.clock.local_us() - began_us) / SECOND_US
         if names:

@@ -120,7 +120,7 @@ class Diversion:
         if self._context.clock.local_us() < until_us:
             return obstacle is None
         try:
-            seen_us = database.execute(lambda connection: nodes.last_seen_us(connection, database))
+            seen_us = database.call(nodes.last_seen_us)
         except (StoreError, ConfigError) as error:
             return self._note(database, str(error))
         is_alive = seen_us is not None and self._context.clock.now_us() - seen_us < LATELY_US

@@ -1,7 +1,6 @@
 """Searches that no index can answer, made cheap by reading only a bounded stretch of an index for each page."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Table, and_, case, func, or_, select
@@ -84,7 +83,7 @@ def _step(
         return connection.execute(together(queries)).all()
 
     def gather(narrow: Any) -> list[Position]:
-        rows = store.gather(partial(read, narrow=narrow))
+        rows = store.gather(read, narrow=narrow)
         return sorted((Position._make(row) for row in rows), reverse=not scan.oldest_first)
 
     # This reads the index alone. Stopping at the nearest of these keeps the rows in order across pages.

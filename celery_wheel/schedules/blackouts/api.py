@@ -93,7 +93,7 @@ class Blackouts:
     def list(self) -> builtins.list[Blackout]:
         """List all blackouts, in the order of their names."""
         database = self._context.store.databases[0]
-        return [Blackout.from_row(row) for row in database.execute(partial(sql.load, database=database))]
+        return [Blackout.from_row(row) for row in database.call(sql.load)]
 
     def delete(self, name: str) -> None:
         """Delete a blackout. Raises `ConflictError` while a schedule excludes it."""

@@ -26,6 +26,6 @@ class ClaimChecker(Service):
     def step(self) -> float:
         tracker, database, now_s = self._tracker, self._database, time.monotonic()
         if now_s - self._checked_s >= min(self._checked_s - tracker.unanswered_s, _LONGEST_INTERVAL_S):
-            tracker.release_unknown(database.execute(lambda sql: claims.held_by(sql, database, tracker.id)))
+            tracker.release_unknown(database.call(claims.held_by, tracker.id))
             self._checked_s = now_s
         return _SHORTEST_INTERVAL_S

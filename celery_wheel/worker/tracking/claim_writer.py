@@ -96,12 +96,10 @@ class ClaimWriter(Service):
         return verdicts
 
     def _take_plain(self, asked: list[Claim]) -> list[Claim]:
-        return self._database.execute(
-            lambda sql: claims.take_plain(sql, self._database, asked, self._worker_id)
-        )
+        return self._database.call(claims.take_plain, asked, self._worker_id)
 
     def _judge(self, batch: list[Delivery], asked: list[Claim]) -> tuple[list[Verdict], list[Ended]]:
-        return self._database.transact(lambda connection: self._settle(connection, self._database, asked))
+        return self._database.call_in_transaction(self._settle, asked)
 
     def _settle(
         self,
@@ -126,7 +124,7 @@ class ClaimWriter(Service):
     def _refuse_if_unused(self) -> None:
         """A run that is missing where no node has ever been was not pruned, so its message is left to others."""
         database = self._database
-        self._seems_wrong = not database.execute(lambda sql: partitions.were_ever_owned(sql, database))
+        self._seems_wrong = not database.call(partitions.were_ever_owned)
         if self._seems_wrong:
             raise StoreError(
                 f"It was sent runs that {database.label} does not have, and no scheduler has ever used the namespace "

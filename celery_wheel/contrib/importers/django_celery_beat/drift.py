@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from functools import partial
 
 from celery_wheel.base.errors import ConfigError, WheelError
 from celery_wheel.base.process.service import Service
@@ -30,16 +29,16 @@ def drift_warning(context: Context) -> str | None:
     """Say which rows differ from what was imported, if any do. Call it only where the app is installed in Django."""
     store, drafter = context.store, Drafter(context)
     known = dict(store.gather(lambda sql, database: receipts.receipts(sql, database, SOURCE).items()))
-    in_code = set(store.gather(partial(schedules.names_in, group=CODE_GROUP)))
+    in_code = set(store.gather(schedules.names_in, group=CODE_GROUP))
     with closing(Tables.of_django()) as tables:
         arrivals = [arrival_of(context.app, drafter, entry) for entry in tables.entries(store.now_us())]
     changed = [
         one.name for one in arrivals if has_changed(one, known.pop(one.name, None), one.name in in_code)
     ]
     deleted = [name for name in known if name not in in_code]
-    changed += (one.definition.name for one in store.gather(partial(schedules.load, names=deleted)))
+    changed += (one.definition.name for one in store.gather(schedules.load, names=deleted))
     mend = f'Set wheel_follow = "{SOURCE}", or run `celery wheel import {SOURCE} --prune`.'
-    if followed := store.gather(partial(schedules.names_in, group=FOLLOWED_GROUP)):
+    if followed := store.gather(schedules.names_in, group=FOLLOWED_GROUP):
         return (
             f"{show_count(len(followed), 'schedule')} came from {SOURCE}, which is no longer followed. {mend}"
         )

@@ -47,7 +47,7 @@ class WriteBack:
         database, now_us = self._database, self._database.clock.now_us()
         names, unwritten = self._watched.union(database.execute(partial(self._active, now_us=now_us))), set()
         for some in chunks(sorted(names & self._ids.keys()), _ROWS_AT_ONCE):
-            found = database.execute(partial(schedules.load, database=database, names=some))
+            found = database.call(schedules.load, names=some)
             unwritten |= {
                 one.definition.name for one in found if (one.progress.due_us or now_us + 1) <= now_us
             }
