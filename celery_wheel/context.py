@@ -11,6 +11,7 @@ from celery import Celery
 
 from celery_wheel.base.clock import Clock
 from celery_wheel.base.errors import ConfigError
+from celery_wheel.base.origin import origin_of
 from celery_wheel.broker.routing import install_routing
 from celery_wheel.settings import Settings, read_settings
 
@@ -71,6 +72,12 @@ class Context:
             with _lock:
                 self._store = self._store or Store(urls, self.settings, self.clock)
         return self._store
+
+    @property
+    def origin(self) -> str | None:
+        """What marks a message as this store's and this app's. It is None until a database has been reached."""
+        store_id = self._store and self._store.known_id
+        return origin_of(store_id, self.app.main) if store_id else None
 
     def with_store(self, store: "Store") -> "Context":
         """Return a copy that works through a store which is open already, as a node's is."""

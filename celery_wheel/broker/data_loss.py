@@ -8,11 +8,13 @@ from kombu import Connection
 from kombu.exceptions import ChannelError
 
 from celery_wheel.base.errors import BrokerError
+from celery_wheel.base.origin import is_other_store
 from celery_wheel.broker.queues import asking, look_at
 from celery_wheel.compat.publishing.redis_channel import borrowed_connection
 
-# The key under which a worker gives its id in `celery inspect stats`.
+# The keys under which a worker gives its id, and its origin if it can claim, in `celery inspect stats`.
 STATS_KEY = "wheel_worker"
+ORIGIN_KEY = "wheel_origin"
 
 _ANSWER_S = 1.0
 _RESOURCE_LOCKED = 405
@@ -96,9 +98,15 @@ def is_connected(app: Any, connection: Connection, worker: str, hostname: str | 
     return None
 
 
-def roll_call(app: Any, connection: Connection) -> dict[str, str | None]:
-    """Return the workers that answer, by name, each with its id. One without `wheel_url` has none."""
-    return {name: stats.get(STATS_KEY) for name, stats in _ask(app, connection, "stats").items()}
+def roll_call(app: Any, connection: Connection, origin: str | None) -> dict[str, str | None]:
+    """Return the workers that answer, by name, each with its id.
+
+    One has none if it runs the messages of `origin` and reports nothing: it lacks `wheel_url`, or has another store.
+    """
+    return {
+        name: None if is_other_store(stats.get(ORIGIN_KEY), origin) else stats.get(STATS_KEY)
+        for name, stats in _ask(app, connection, "stats").items()
+    }
 
 
 def queues_of(app: Any, connection: Connection, names: Collection[str]) -> dict[str, set[str]]:

@@ -58,6 +58,11 @@ class Store:
         assert self._id is not None
         return self._id
 
+    @property
+    def known_id(self) -> str | None:
+        """The same as `id`, but it asks no database, and so is None until one has been reached."""
+        return self._id
+
     def now_us(self) -> int:
         """Return the cluster's time, from the first database that answers."""
         if self.clock.age_s > CLOCK_STALE_S:

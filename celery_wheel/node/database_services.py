@@ -65,8 +65,9 @@ class DatabaseServices:
         self.custom_schedules = CustomSchedulePoller(
             node.scheduler, database, entries, self.ownership, self.committer.wake
         )
+        own_context = Context.of(app).with_store(store)
         self.maintenance = Maintenance(
-            app,
+            own_context,
             database,
             settings,
             self._is_caretaker,
@@ -77,7 +78,7 @@ class DatabaseServices:
         if settings.follow or has_django_celery_beat():
             # `contrib` builds on the node, so the node does not import it.
             make = symbol_by_name("celery_wheel.contrib.importers.django_celery_beat.service:services")
-            self._optional = make(Context.of(app).with_store(store), database, self._leads_for_contrib)
+            self._optional = make(own_context, database, self._leads_for_contrib)
         if settings.alerts:
             self._optional.append(AlertPoster(database, settings, app_name, self._is_caretaker))
 

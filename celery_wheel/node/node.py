@@ -66,7 +66,8 @@ class Node:
         self.store, self.clock, self.publisher = store, store.clock, publisher
         self.state = NodeState(self.environment.node_id, uses_zookeeper=settings.zookeeper is not None)
         self.meter = Meter()
-        builder = MessageBuilder(scheduler, entries, publisher, self.clock, tracked=bool(settings.url))
+        context = Context.of(scheduler.app).with_store(store)
+        builder = MessageBuilder(scheduler, entries, publisher, context, tracked=bool(settings.url))
         self.dispatcher = Dispatcher(publisher, builder, self.clock)
         self.per_database = [DatabaseServices(self, database) for database in store.databases]
         self.health_monitor = HealthMonitor(self)
@@ -75,7 +76,7 @@ class Node:
         self.services = [*of_databases, *self.sending, self.health_monitor]
         self._revision = entries.revision
         self._server: HealthServer | None = None
-        self._metrics = Metrics(Context.of(scheduler.app).with_store(store), self._describe)
+        self._metrics = Metrics(context, self._describe)
 
     def start(self) -> None:
         if self.settings.node_address:

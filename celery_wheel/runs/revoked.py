@@ -14,6 +14,7 @@ from celery_wheel.broker.publisher import Publisher
 from celery_wheel.context import Context
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import RUN_HEADER
+from celery_wheel.runs.rules.tickets import origin_header
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def tell_revoked(context: Context, cancelled: Sequence[RunRecord]) -> set[str]:
             logger.warning("Run %s is cancelled, but the result backend was not told yet: %r", run.id, error)
             return _send(context, notices) | {one.id for one in cancelled[index:]}
         if message is not None and _needs_worker(message):
-            notices[run.id] = _expired_copy(run, message)
+            notices[run.id] = _expired_copy(run, message).with_headers(**origin_header(context.origin))
     return _send(context, notices)
 
 

@@ -89,9 +89,11 @@ class CountdownDiverter(Service):
     def _row_of(self, consumer: Any, delivery: Any) -> Diverted | None:
         app, headers, source = self._context.app, delivery.headers, delivery.delivery_info or {}
         task_id = str(headers.get("id"))
-        ticket = ticket_of(headers, task_id, headers.get("retries"))
+        ticket = ticket_of(headers, task_id, headers.get("retries"), origin := self._context.origin)
         if (
             (ticket and ticket.kind == "run")
+            # It may be another store's retry, which has no run here to hold it.
+            or (ticket and ticket.kind == "retry" and origin is None)
             or is_revoked(task_id)
             or headers.get("task") not in consumer.strategies
             or reaches_many(source.get("exchange"), source.get("routing_key"), app.amqp.queues)

@@ -8,8 +8,8 @@ from typing import Any
 from celery_wheel.compat.worker import requests
 from celery_wheel.compat.worker.consumer import Handler
 from celery_wheel.compat.worker.requests import End, Withdrawal
-from celery_wheel.runs.rules.states import PART_HEADER, RETRY_HEADER, RUN_HEADER
-from celery_wheel.runs.rules.tickets import RETURNED_HEADER, Mark, Ticket, Verdict
+from celery_wheel.runs.rules.states import PART_HEADER, RESULT_HEADER, RETRY_HEADER, RUN_HEADER
+from celery_wheel.runs.rules.tickets import RETURNED_HEADER, Mark, Ticket, Verdict, is_foreign, origin_header
 from celery_wheel.worker.limits.arrivals import LimitedCall
 from celery_wheel.worker.results import StepResult, use_of_result
 
@@ -35,6 +35,8 @@ class Delivery:
     handle: Handler | None = None
     limited: LimitedCall | None = None
 
+    # This worker's own origin, which is known by the time that the claim is made.
+    origin: str | None = None
     # The store's answer, and when it came. It is None before the claim, and again if the claim is released.
     verdict: Verdict | None = None
     answered_s: float = 0.0
@@ -60,6 +62,11 @@ class Delivery:
         """The run's id and the attempt's number, which all copies of a message share."""
         return self.ticket.id, self.ticket.attempt
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it was sent by another store than this worker's."""
+        return is_foreign(self.message.headers, self.origin)
+
     def __str__(self) -> str:
         return f"{getattr(self.task, 'name', 'A task')}[{self.task_id}]"
 
@@ -67,7 +74,9 @@ class Delivery:
         """Make the request ready for the pool."""
         request, self.is_handed_on = self.request, True
         retry = self.ticket.for_retry(request.id, request.request_dict.get("retries") or 0)
-        requests.replace_headers(request, _OWN_HEADERS, {RETRY_HEADER: retry})
+        # Another store's step is an ordinary task here, whose result goes to no workflow.
+        removed = (*_OWN_HEADERS, RESULT_HEADER) if self.is_foreign else _OWN_HEADERS
+        requests.replace_headers(request, removed, {RETRY_HEADER: retry, **origin_header(self.origin)})
         requests.observe_success(request, self)
         if self.verdict and self.verdict.was_redelivered:
             request.delivery_info["redelivered"] = True

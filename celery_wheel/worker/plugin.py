@@ -7,7 +7,7 @@ from celery import bootsteps
 
 from celery_wheel.base.errors import StoreError
 from celery_wheel.base.process.service import Service
-from celery_wheel.broker.data_loss import STATS_KEY
+from celery_wheel.broker.data_loss import ORIGIN_KEY, STATS_KEY
 from celery_wheel.compat.worker.consumer import after_stopping
 from celery_wheel.context import Context
 from celery_wheel.pools import worker as pools
@@ -70,8 +70,10 @@ class Services(bootsteps.StartStopStep):  # type: ignore[misc]
         for heartbeat in self._heartbeats:
             heartbeat.wake()
 
-    def info(self, worker: Any) -> dict[str, str]:
-        return {STATS_KEY: self._tracker.id}
+    def info(self, worker: Any) -> dict[str, str | None]:
+        tracker = self._tracker
+        # One that gives messages back must not pass for another store's worker, which would have run them.
+        return {STATS_KEY: tracker.id, ORIGIN_KEY: None if tracker.is_any_stalled else tracker.context.origin}
 
     def _finish(self) -> None:
         self._is_settled = self._tracker.finish()

@@ -108,7 +108,7 @@ class Reception(bootsteps.StartStopStep):  # type: ignore[misc]
     def _delivery_of(self, message: Any) -> Delivery | None:
         headers, source, fields = message.headers, message.delivery_info or {}, _task_fields(message)
         task_id, mark = str(fields.get("id")), mark_of(headers, bool(source.get("redelivered")))
-        ticket = ticket_of(headers, task_id, fields.get("retries"))
+        ticket = ticket_of(headers, task_id, fields.get("retries"), self._tracker.context.origin)
         is_limited, limited = str(fields.get("task")) in self._limited, None
         if ticket is None and (mark == "redelivered" or is_limited) and (id := id_if_stored(message)):
             # A worker may have stored this countdown, and died before it could acknowledge.

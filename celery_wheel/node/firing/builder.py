@@ -10,7 +10,6 @@ from typing import Any
 
 from celery.beat import BeatLazyFunc
 
-from celery_wheel.base.clock import Clock
 from celery_wheel.base.errors import NotFoundError, StoreError
 from celery_wheel.base.instants import SECOND_US, to_datetime
 from celery_wheel.broker import tracing
@@ -65,10 +64,11 @@ class MessageBuilder:
     """Builds and packs firings. It is safe between threads. `scheduler` is the beat class."""
 
     def __init__(
-        self, scheduler: Any, entries: Entries, publisher: Publisher, clock: Clock, tracked: bool
+        self, scheduler: Any, entries: Entries, publisher: Publisher, context: Context, tracked: bool
     ) -> None:
         self._scheduler, self._app, self._entries = scheduler, scheduler.app, entries
-        self._publisher, self._clock, self._tracked = publisher, clock, tracked
+        self._publisher, self._context, self._clock = publisher, context, context.clock
+        self._tracked = tracked
         self._thread = _ThreadState()
         self._steps = StepBuilder(Context.of(self._app))
         self._celery_schedule = lru_cache(maxsize=1024)(lambda text: read_calendar(text).to_celery(self._app))
@@ -96,19 +96,19 @@ class MessageBuilder:
         if firing.packed is not None:
             self._retime(firing)
         elif run.message is not None:
-            firing.packed = pack_stored(self._publisher, run, self._clock.now_us())
+            firing.packed = pack_stored(self._publisher, run, self._context.origin, self._clock.now_us())
         elif run.is_step:
-            firing.packed = pack(self._publisher, run, [self._step_message(run)])
+            firing.packed = pack(self._publisher, run, [self._step_message(run)], self._context.origin)
         elif firing.only_checks_in:
             check_in(run._replace(state="running"))
-            firing.packed = pack(self._publisher, run, [])
+            firing.packed = pack(self._publisher, run, [], None)
         elif name := run.workflow:
             raise NotFoundError(f"There is no workflow {name!r}, or the schedule's kwargs cannot be read.")
         elif firing.build_time is BuildTime.WHEN_DUE:
             # A delayed canvas is no entry of beat's, for each of which a tracer would begin a trace.
             apply = self._scheduler.apply_entry if run.schedule else self._scheduler.apply_async
             messages = self._record(run, self._entry(run, firing.schedule), apply)
-            firing.packed = pack(self._publisher, run, messages, self._tracked)
+            firing.packed = pack(self._publisher, run, messages, self._context.origin, self._tracked)
         elif not self._build_ahead(firing):
             firing.build_time, firing.head_start_us = BuildTime.WHEN_DUE, 0
 
@@ -165,7 +165,7 @@ class MessageBuilder:
                 return False
             timing = Timing(self._clock.now_us(), has_countdown, not isinstance(expires, datetime | str), 0)
             messages[0] = self._timed(firing, messages[0], timing)
-        firing.packed = pack(self._publisher, run, messages, self._tracked)
+        firing.packed = pack(self._publisher, run, messages, self._context.origin, self._tracked)
         return True
 
     def _retime(self, firing: Firing) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from kombu import Connection as Broker
 from sqlalchemy import Connection
@@ -12,6 +11,7 @@ from celery_wheel.broker.queues import asking, queue_depth
 from celery_wheel.cluster.rules.workers import MISSES, MISSES_WHILE_CONNECTED, StoredWorker
 from celery_wheel.cluster.sql import workers
 from celery_wheel.compat.worker import unacked
+from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.rules.endings import MOST_DEATHS, Ending
@@ -30,8 +30,9 @@ _REDELIVERY_INTERVALS = 12
 class DeadWorkerReaper:
     """A run whose message the broker still has goes on. Only one whose message was acknowledged is lost."""
 
-    def __init__(self, app: Any, database: Database, interval_us: int) -> None:
-        self._app, self._database, self._interval_us = app, database, interval_us
+    def __init__(self, context: Context, database: Database, interval_us: int) -> None:
+        self._context, self._app = context, context.app
+        self._database, self._interval_us = database, interval_us
         # When each worker that still has runs was found dead.
         self._died_us: dict[str | None, int] = {}
 
@@ -43,7 +44,7 @@ class DeadWorkerReaper:
     def _reap(self, broker: Broker) -> None:
         database, now_us = self._database, self._database.clock.now_us()
         # One that is cut off only from the database still runs its tasks.
-        answering = set(roll_call(self._app, broker).values())
+        answering = set(roll_call(self._app, broker, self._context.origin).values())
         with database.connect() as connection:
             known = workers.live(connection, database, 0)
             orphans = sweeping.orphans(connection, database, now_us, MISSES * self._interval_us)
@@ -55,7 +56,7 @@ class DeadWorkerReaper:
             if id and id not in answering and not self._is_blocked(broker, id, known, now_us - since_us)
         }
         orphans = [run for run in orphans if run.worker in self._died_us]
-        tags = _unacknowledged(broker, orphans)
+        tags = _unacknowledged(broker, orphans, self._context.origin)
         # RabbitMQ redelivers at once. On other brokers, what a live worker holds is only a second copy.
         others = [one for one in known if one.id not in self._died_us and _redelivers_at_once(broker)]
         held = {id for one in others for id in one.status.holding}
@@ -128,7 +129,7 @@ def _ending(run: RunRecord, is_returned: bool, now_us: int) -> Ending:
     return ending._replace(outcome="returned") if is_returned else ending
 
 
-def _unacknowledged(broker: Broker, orphans: Collection[RunRecord]) -> dict[str, str]:
+def _unacknowledged(broker: Broker, orphans: Collection[RunRecord], origin: str | None) -> dict[str, str]:
     """Return the delivery tag of each of these runs whose message Redis still holds for a worker."""
     if not orphans or broker.transport.driver_type != "redis":
         return {}
@@ -136,6 +137,6 @@ def _unacknowledged(broker: Broker, orphans: Collection[RunRecord]) -> dict[str,
     return {
         ticket.id: tag
         for tag, headers in unacked.unacknowledged(broker.default_channel)
-        if (ticket := ticket_of(headers, headers.get("id"), headers.get("retries")))
+        if (ticket := ticket_of(headers, headers.get("id"), headers.get("retries"), origin))
         and (ticket.id, ticket.attempt) in attempts
     }

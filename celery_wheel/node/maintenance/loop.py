@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.process.service import Service
@@ -35,7 +34,7 @@ class Maintenance(Service):
 
     def __init__(
         self,
-        app: Any,
+        context: Context,
         database: Database,
         settings: Settings,
         is_caretaker: Callable[[], bool],
@@ -53,13 +52,13 @@ class Maintenance(Service):
         # Without wheel_url no worker claims or reports.
         if settings.url:
             interval_s = settings.heartbeat_interval
-            self._watcher = BrokerWatcher(app, database, interval_s)
+            self._watcher = BrokerWatcher(context.app, database, interval_s)
             self._jobs[:0] = (
                 _Job(self._watcher.run, is_caretakers=False),
-                _Job(Surveyor(app, database, interval_s, announce, is_broker_blocked).run),
+                _Job(Surveyor(context, database, interval_s, announce, is_broker_blocked).run),
             )
             if database.position == 0:
-                self._jobs.append(_Job(RemovedLimitReleaser(Context.of(app), database).run))
+                self._jobs.append(_Job(RemovedLimitReleaser(Context.of(context.app), database).run))
 
     def step(self) -> float:
         failure, waits_s = None, []

@@ -15,6 +15,7 @@ from celery_wheel.broker.data_loss import StandingConnection, queues_of, roll_ca
 from celery_wheel.broker.queues import asking, queue_depth
 from celery_wheel.cluster.rules.workers import MOST_LISTED, StoredWorker
 from celery_wheel.cluster.sql import workers
+from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import chunks
 from celery_wheel.runs.announcing import announce
@@ -37,7 +38,7 @@ _SPARING = 20
 # A worker without wheel_url may have run a task just before it left, so it is remembered for this many intervals.
 _PLAIN_WORKER_INTERVALS = 12
 _WHY = {
-    "untracked": "No worker claimed it. It was purged, or taken by a worker without wheel_url.",
+    "untracked": "No worker claimed it. It was purged, or taken by a worker without this store.",
     "missed": "Its message expired in the broker.",
 }
 
@@ -85,10 +86,11 @@ class _Look:
 class LostMessageFinder:
     """Gathers the evidence on which `fate_of` decides. A run that merely waits in a backlog is left alone."""
 
-    def __init__(self, app: Any, database: Database, interval_us: int) -> None:
-        self._app, self._database, self._interval_us = app, database, interval_us
+    def __init__(self, context: Context, database: Database, interval_us: int) -> None:
+        self._context, self._app = context, context.app
+        self._database, self._interval_us = database, interval_us
         self._looks: dict[str | None, _Look] = {}
-        # When a worker without wheel_url was last seen on each queue.
+        # When a worker without wheel_url, or with another store, was last seen on each queue.
         self._plain_workers_us: dict[str | None, int] = {}
         # The queues of workers that answered the last roll call, and have never reached the database.
         self._unreported: set[str] = set()
@@ -184,7 +186,8 @@ class LostMessageFinder:
         now_us, database = evidence.now_us, self._database
         if self._is_roll_stale:
             known = {one.id for one in database.call(workers.live, now_us=0)}
-            others = {name: id for name, id in roll_call(self._app, broker).items() if id not in known}
+            answering = roll_call(self._app, broker, self._context.origin)
+            others = {name: id for name, id in answering.items() if id not in known}
             self._called_us, self._unreported, self._is_roll_stale = now_us, set(), False
             for name, queues in queues_of(self._app, broker, others).items():
                 if others[name] is None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from celery_wheel.base.errors import BrokerError
 from celery_wheel.base.instants import SECOND_US
@@ -24,17 +23,17 @@ class Surveyor:
 
     def __init__(
         self,
-        app: Any,
+        context: Context,
         database: Database,
         interval_s: float,
         announce: Announce,
         is_blocked: Callable[[], bool],
     ) -> None:
         self._announce, self._is_blocked = announce, is_blocked
-        self._app, self._database = app, database
+        self._app, self._database = context.app, database
         self._interval_s, self._interval_us = interval_s, round(interval_s * SECOND_US)
-        self._reaper = DeadWorkerReaper(app, database, self._interval_us)
-        self._finder = LostMessageFinder(app, database, self._interval_us)
+        self._reaper = DeadWorkerReaper(context, database, self._interval_us)
+        self._finder = LostMessageFinder(context, database, self._interval_us)
         self._steady_since_us = 0
         self._expected_by_us: int | None = None
 

@@ -23,6 +23,8 @@ RUN_HEADER = "wheel_run"
 PART_HEADER = "wheel_part"
 # A running task has this one in their place, and Celery copies it to the task's retry.
 RETRY_HEADER = "wheel_retry"
+# Beside each of those three, the origin: the store that has the run, and the app. The first release sends none.
+ORIGIN_HEADER = "wheel_origin"
 # Asks the worker to hand the task's return value to whatever follows from the run's end. If it is
 # "needed", a value that cannot be stored fails the run.
 RESULT_HEADER = "wheel_result"

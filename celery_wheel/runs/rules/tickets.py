@@ -5,10 +5,11 @@ from enum import Enum, auto
 from hashlib import blake2b
 from typing import Any, Literal, NamedTuple
 
-from celery_wheel.base.ids import partition_in, partition_of, partition_of_run, run_id
+from celery_wheel.base.ids import due_of_run, partition_in, partition_of, partition_of_run, run_id
+from celery_wheel.base.origin import is_other_store
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.rules.states import PART_HEADER, RETRY_HEADER, RUN_HEADER
+from celery_wheel.runs.rules.states import ORIGIN_HEADER, PART_HEADER, RETRY_HEADER, RUN_HEADER
 
 # On a message that a worker has given back by publishing a copy. It holds the original's mark, which a copy lacks.
 RETURNED_HEADER = "wheel_returned"
@@ -38,6 +39,16 @@ class Ticket(NamedTuple):
         """Whether this is a task's retry that has come before the report of the attempt that sent it."""
         is_next = self.kind == "retry" and self.attempt == run.attempt + 1
         return is_next and run.state in Move.CLAIM_RETRY.sources
+
+    def in_another_store(self) -> "Ticket":
+        """Return the ticket under which the workers of another store run this message.
+
+        It is a part there, so that they too start only one copy, and apply their own limits.
+        """
+        if self.kind == "part":
+            return self
+        seed = f"{self.id}:{self.attempt}:{self.kind}"
+        return Ticket(run_id(due_of_run(self.id), self.partition, seed), 0, "part")
 
     def for_retry(self, task_id: str, retries: int) -> str:
         """Return a header for this task's next retry. Other tasks that inherit it find it invalid."""
@@ -100,7 +111,9 @@ class Circumstances(NamedTuple):
     obstacle: str | None = None
 
 
-NO_SUCH_RUN = Verdict(Answer.DROP, "has been pruned, or belongs to another wheel_url or wheel_namespace")
+NO_SUCH_RUN = Verdict(Answer.DROP, "has been pruned or erased")
+# The message came before its worker knew its own store, and turns out to be another's. It must get a new ticket.
+OTHER_STORE = Verdict(Answer.ASK_AGAIN, "belongs to another store")
 
 
 def judge(claim: Claim, run: RunRecord | None, around: Circumstances) -> Verdict:
@@ -150,8 +163,28 @@ def _in_its_turn(claim: Claim, run: RunRecord, around: Circumstances, move: Move
     return Verdict(Answer.ASK_AGAIN)
 
 
-def ticket_of(headers: Mapping[str, Any], task_id: object, retries: object) -> Ticket | None:
-    """Read a message's ticket. Returns None for an ordinary message, and for a malformed header."""
+def origin_header(origin: str | None) -> dict[str, str]:
+    """Return the header that goes beside a ticket, or none if the origin is unknown."""
+    return {ORIGIN_HEADER: origin} if origin else {}
+
+
+def is_foreign(headers: Mapping[str, Any], origin: str | None) -> bool:
+    """Whether a message is known to come from another store than that of `origin`."""
+    return is_other_store(headers.get(ORIGIN_HEADER), origin)
+
+
+def ticket_of(
+    headers: Mapping[str, Any], task_id: object, retries: object, origin: str | None = None
+) -> Ticket | None:
+    """Read a message's ticket, as it holds in the store of `origin`.
+
+    Returns None for an ordinary message, and for a malformed header.
+    """
+    ticket = _as_written(headers, task_id, retries)
+    return ticket.in_another_store() if ticket and is_foreign(headers, origin) else ticket
+
+
+def _as_written(headers: Mapping[str, Any], task_id: object, retries: object) -> Ticket | None:
     if RUN_HEADER in headers:
         id, _, attempt = str(headers[RUN_HEADER]).partition(":")
         return _checked(id, attempt, "run")

@@ -11,6 +11,7 @@ from celery_wheel.broker.publisher import Publisher
 from celery_wheel.runs.building import stored_message
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import DUE_HEADER, GROUP_HEADER, PART_HEADER, RUN_HEADER
+from celery_wheel.runs.rules.tickets import origin_header
 
 
 class PackedRun(NamedTuple):
@@ -25,7 +26,11 @@ class PackedRun(NamedTuple):
 
 
 def pack(
-    publisher: Publisher, run: RunRecord, messages: Sequence[Message], tracked: bool = True
+    publisher: Publisher,
+    run: RunRecord,
+    messages: Sequence[Message],
+    origin: str | None,
+    tracked: bool = True,
 ) -> PackedRun:
     """Pack what Celery built for a run. Of several tasks, each is a part that a worker tracks by itself."""
     marked = list(messages)
@@ -35,14 +40,14 @@ def pack(
         header = {RUN_HEADER: run.ticket} if is_claimable else {PART_HEADER: run.part_id(f"message {number}")}
         if run.group is not None and not is_claimable:
             header[GROUP_HEADER] = run.group
-        marked[index] = marked[index].with_headers(**header)
+        marked[index] = marked[index].with_headers(**header, **origin_header(origin))
     task_id, queue = (marked[tasks[0]].task_id, marked[tasks[0]].queue) if tasks else (None, None)
     return PackedRun(run, publisher.prepare(marked), task_id, queue, is_claimable)
 
 
-def pack_stored(publisher: Publisher, run: RunRecord, now_us: int) -> PackedRun:
+def pack_stored(publisher: Publisher, run: RunRecord, origin: str | None, now_us: int) -> PackedRun:
     """Pack a run whose finished message is stored with it, as a delay's is. None of the app's code is called."""
-    headers = {DUE_HEADER: due_header(run.due_us), RUN_HEADER: run.ticket}
+    headers = {DUE_HEADER: due_header(run.due_us), RUN_HEADER: run.ticket, **origin_header(origin)}
     message = stored_message(run, now_us).with_headers(**headers)
     return PackedRun(run, publisher.prepare([message]), message.task_id, message.queue, True)
 

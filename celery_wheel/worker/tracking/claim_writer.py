@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 
 from celery_wheel.base.errors import InvalidError, StoreError
 from celery_wheel.base.ids import due_of_run
+from celery_wheel.base.origin import is_same_app, origin_of
 from celery_wheel.base.priority import rank_of
 from celery_wheel.base.process.service import Service
 from celery_wheel.base.text import fit_name
@@ -21,8 +22,8 @@ from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.building import run_of
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.rules.states import GROUP_HEADER, SCHEDULE_HEADER
-from celery_wheel.runs.rules.tickets import NO_SUCH_RUN, Answer, Claim, Verdict
+from celery_wheel.runs.rules.states import GROUP_HEADER, ORIGIN_HEADER, SCHEDULE_HEADER
+from celery_wheel.runs.rules.tickets import NO_SUCH_RUN, OTHER_STORE, Answer, Claim, Verdict
 from celery_wheel.runs.sql import claims
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.worker.delivery import Delivery
@@ -49,7 +50,7 @@ class ClaimWriter(Service):
         self._database, self._context = database, context
         self._worker_id, self._on_verdicts = worker_id, on_verdicts
         self._patience_s = 2 * _STALLED_AFTER_S
-        self._seems_wrong = False
+        self._seems_wrong = self._has_had_node = False
 
     @property
     def is_stalled(self) -> bool:
@@ -59,9 +60,7 @@ class ClaimWriter(Service):
         if batch := [self.waiting.popleft() for _ in range(min(len(self.waiting), _MOST_AT_ONCE))]:
             verdicts: Sequence[Verdict | None] = [None] * len(batch)
             try:
-                if NO_SUCH_RUN in (written := self._write(batch)):
-                    self._refuse_if_unused()
-                verdicts = written
+                verdicts = self._answer(batch)
             finally:
                 self._on_verdicts(batch, verdicts)
             # A database that is always this slow must still get its claims through.
@@ -71,6 +70,23 @@ class ClaimWriter(Service):
         elif self.failure:
             self._database.execute(self._database.read_clock)
         return 0 if self.waiting else None
+
+    def _answer(self, batch: list[Delivery]) -> list[Verdict]:
+        """Claim a batch. A run that this store lacks is refused only if its message may be this store's."""
+        origin = origin_of(self._context.store.id, self._context.app.main)
+        for delivery in batch:
+            delivery.origin = origin
+        if any(one.is_foreign and is_same_app(one.message.headers[ORIGIN_HEADER], origin) for one in batch):
+            self._refuse_if_unused()
+        verdicts = self._write(batch)
+        for index, delivery in enumerate(batch):
+            if verdicts[index] is not NO_SUCH_RUN:
+                continue
+            if delivery.is_foreign and delivery.ticket.kind != "part":
+                verdicts[index] = OTHER_STORE
+            elif ORIGIN_HEADER not in delivery.message.headers:
+                self._refuse_if_unused()
+        return verdicts
 
     def _write(self, batch: list[Delivery]) -> list[Verdict]:
         asked = [self._claim_of(one) for one in batch]
@@ -122,13 +138,16 @@ class ClaimWriter(Service):
         return verdicts, lifecycle.end_runs(connection, database, late, "missed", now_us, why) if late else []
 
     def _refuse_if_unused(self) -> None:
-        """A run that is missing where no node has ever been was not pruned, so its message is left to others."""
+        """Leave messages to others if no node has ever been here, since this worker's settings must be wrong."""
         database = self._database
-        self._seems_wrong = not database.call(partitions.were_ever_owned)
+        if not self._has_had_node:
+            self._has_had_node = database.call(partitions.were_ever_owned)
+        self._seems_wrong = not self._has_had_node
         if self._seems_wrong:
             raise StoreError(
                 f"It was sent runs that {database.label} does not have, and no scheduler has ever used the namespace "
-                f"{database.namespace!r} there. Give this worker the scheduler's wheel_url and wheel_namespace."
+                f"{database.namespace!r} there. Give this worker the scheduler's wheel_url and wheel_namespace, "
+                "or if it belongs to another app, give that app another name."
             )
 
     def _claim_of(self, delivery: Delivery) -> Claim:
@@ -155,6 +174,9 @@ class ClaimWriter(Service):
             row = run_of(self._context, message, id, row.due_us)
         except InvalidError as error:
             row = row._replace(error=str(error))
+        if delivery.is_foreign:
+            # A schedule or a group of the same name in this store has nothing to do with it.
+            return row
         return row._replace(
             schedule=fit_name(headers.get(SCHEDULE_HEADER)), group=fit_name(headers.get(GROUP_HEADER))
         )

@@ -69,7 +69,7 @@ class StepPublisher(Service):
         for run in runs:
             with suppress(InvalidError):
                 if run.message is not None:
-                    packed = pack_stored(publisher, run, self._database.clock.now_us())
+                    packed = pack_stored(publisher, run, self._context.origin, self._database.clock.now_us())
                     limited.append(packed._replace(encoded=packed.encoded._replace(has_queued=True)))
         sent = publish(publisher, limited).sent
         sent += publish_steps(builder, publisher, [run for run in runs if run.message is None])

@@ -15,7 +15,7 @@ from celery_wheel.context import Context
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import RunState
-from celery_wheel.runs.rules.tickets import Answer, Ticket, Verdict
+from celery_wheel.runs.rules.tickets import OTHER_STORE, Answer, Ticket, Verdict
 from celery_wheel.worker.delivery import Delivery
 from celery_wheel.worker.limits.arrivals import adopt_anew
 from celery_wheel.worker.limits.writer import REPEAT, LimitWriter
@@ -244,6 +244,9 @@ class Tracker:
                 if verdict is REPEAT and delivery.limited:
                     self.received.discard(delivery.ticket.id)
                     delivery.ticket = adopt_anew(delivery.message, delivery.ticket, delivery.limited)
+                elif verdict is OTHER_STORE:
+                    self.received.discard(delivery.ticket.id)
+                    delivery.ticket = delivery.ticket.in_another_store()
                 if delivery.is_wanted:
                     delivery.verdict = verdict or _ASK_AGAIN
         self.on_answers()

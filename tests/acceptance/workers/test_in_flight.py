@@ -4,6 +4,7 @@ import signal
 from datetime import datetime, timedelta, timezone
 
 import pytest
+from redis import Redis
 
 from celery_wheel import every
 from celery_wheel.broker.queues import asking, queue_depth
@@ -121,6 +122,35 @@ def test_a_worker_with_the_wrong_store_leaves_runs_to_others(project, closing, s
     for run in runs:
         fleet.wait(run.id, "succeeded")
     assert sorted(fleet.echoed()) == list(range(10))
+
+
+def test_a_worker_of_another_app_and_store_runs_each_message_once_and_its_retries_too(
+    project, closing, sqlite_url, redis_url
+):
+    source = """
+    if os.environ.get("OTHER_WHEEL_URL"):
+        app.main = "other"
+    """
+    fleet = closing(Fleet(project, sqlite_url, redis_url, source))
+    project.beat()
+    fleet.wheel.schedules.put("one", "echo", every(seconds=0.2), args=["one"], overlap="skip", external=True)
+    copied, retrying = fleet.delay("echo", "copied"), fleet.delay("retry", 0.6, 2)
+    for run in (copied, retrying):
+        fleet.wait(run.id, "sent")
+    with Redis.from_url(redis_url) as redis:
+        (copy,) = (one for one in redis.lrange("celery", 0, -1) if b"copied" in one)
+        redis.lpush("celery", copy.replace(b'"delivery_tag": "', b'"delivery_tag": "again'))
+
+    other = project.worker(env={"OTHER_WHEEL_URL": f"sqlite:///{project.folder}/other.sqlite3"})
+
+    assert [entry["retries"] for entry in project.wait_for_journal("retry", 3)] == [0, 1, 2]
+    other.wait_for_log(f"echo[{copied.task_id}] is not run")
+    # The sender hears nothing, as from a worker without wheel_url. It neither repeats a run nor waits for it.
+    fleet.wait(copied.id, "untracked")
+    wait_for(lambda: fleet.echoed().count("one") >= 2)
+    ran = [entry["task_id"] for entry in project.journal("echo")]
+    assert copied.task_id in ran
+    assert len(ran) == len(set(ran))
 
 
 def test_a_purged_run_frees_its_schedule_although_the_queue_never_empties(

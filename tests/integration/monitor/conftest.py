@@ -73,7 +73,7 @@ class Stage(Wheel):
 
         signals.run_overdue.connect(receiver)
         try:
-            Surveyor(self.app, self.database, 5, lambda task, send: send(), lambda: True).run()
+            Surveyor(self.context, self.database, 5, lambda task, send: send(), lambda: True).run()
         finally:
             signals.run_overdue.disconnect(receiver)
         return heard
