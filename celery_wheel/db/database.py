@@ -152,11 +152,11 @@ class Database:
 
     def call(self, work: SqlFunction[P, T], /, *args: P.args, **keywords: P.kwargs) -> T:
         """Call `work` with a connection, this database and these arguments, by way of `execute`."""
-        return self.call(work, *args, **keywords)
+        return self.execute(lambda connection: work(connection, self, *args, **keywords))
 
     def call_in_transaction(self, work: SqlFunction[P, T], /, *args: P.args, **keywords: P.kwargs) -> T:
         """Call `work` as `call` does, but by way of `transact`."""
-        return self.call_in_transaction(work, *args, **keywords)
+        return self.transact(lambda connection: work(connection, self, *args, **keywords))
 
     def on_commit(self, callback: Callable[[], object]) -> None:
         """Call `callback` once what the calling thread has written is committed, which here it already is."""
