@@ -13,7 +13,8 @@ from celery_wheel.base.text import check_name
 from celery_wheel.base.validation import Instant, Seconds
 from celery_wheel.contrib.files.models import CallEntry, policy_fields
 from celery_wheel.flower.web.openapi import Batch, batch_of, page_of, paged
-from celery_wheel.flower.web.routing import Json, Limit, Routes, TaskField
+from celery_wheel.flower.web.redacting import TaskField, answer_of
+from celery_wheel.flower.web.routing import Json, Limit, Routes
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.runs.rules.policy import RunPolicy
 from celery_wheel.runs.run import Attempt, Run
@@ -61,7 +62,7 @@ def list_runs(
     page = wheel.runs.list(
         **where, since=since, until=until, oldest_first=oldest_first, after=after, limit=limit
     )
-    return paged(page) | {"items": [run.to_json() | _error_of(run) for run in page]}
+    return paged(page)
 
 
 @routes.rest("GET", "/runs/count", answer={"counts": dict[str, int]})
@@ -82,7 +83,7 @@ def count_runs(
 @routes.rest("POST", "/runs", answer=Run, takes=DelayEntry, status=201)
 def delay(wheel: Wheel, /, replace: bool = False, **item: Any) -> Json:
     """Delay a task."""
-    return wheel.delay(**_delay_of(wheel, Drafter(wheel.context), item), replace=replace).to_json()
+    return answer_of(wheel.delay(**_delay_of(wheel, Drafter(wheel.context), item), replace=replace))
 
 
 @routes.rest("POST", "/runs/batch", answer={"added": int}, status=201)
@@ -146,7 +147,7 @@ def get_run(wheel: Wheel, id: str) -> Json:
     story = Story.of(wheel.context, wheel.runs.get(id))
     field = partial(TaskField, story.run.task)
     arguments = {"args": field("args", story.args), "kwargs": field("kwargs", story.kwargs)}
-    return story.to_json() | arguments | _error_of(story.run) | {"attempts": _told(story.run, story.attempts)}
+    return answer_of(story.run) | arguments | {"attempts": _told(story.run, story.attempts)}
 
 
 @routes.rest("GET", "/runs/{id}/attempts", answer={"items": list[Attempt]})
@@ -158,7 +159,7 @@ def list_attempts(wheel: Wheel, id: str) -> Json:
 @routes.rest("POST", "/runs/{id}/replay", answer=Run)
 def replay_run(wheel: Wheel, id: str) -> Json:
     """Send a finished run again."""
-    return wheel.runs.replay(id).to_json()
+    return answer_of(wheel.runs.replay(id))
 
 
 def _told(run: Run, attempts: list[Attempt]) -> list[Json]:
@@ -168,10 +169,6 @@ def _told(run: Run, attempts: list[Attempt]) -> list[Json]:
         | {"error": field("exception", one.error), "traceback": field("traceback", one.traceback)}
         for one in attempts
     ]
-
-
-def _error_of(run: Run) -> Json:
-    return {"error": TaskField(run.task, "exception", run.error)}
 
 
 def _delay_of(wheel: Wheel, drafter: Drafter, item: Mapping[str, Any]) -> Json:

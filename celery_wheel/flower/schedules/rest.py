@@ -10,6 +10,7 @@ from celery_wheel.contrib.files import file_entry
 from celery_wheel.contrib.files.entries import changes_of, keywords_of
 from celery_wheel.contrib.files.models import CalendarEntry, ScheduleEntry, file_schema
 from celery_wheel.flower.web.openapi import Batch, batch_of, page_of, paged
+from celery_wheel.flower.web.redacting import answer_of
 from celery_wheel.flower.web.routing import Json, Limit, Routes
 from celery_wheel.runs.run import Run
 from celery_wheel.schedules.drafting import Drafter
@@ -59,9 +60,9 @@ def list_schedules(
 
 
 @routes.rest("POST", "/schedules", answer=ScheduleJson, takes=ScheduleEntry, status=201)
-def create_schedule(wheel: Wheel, /, name: str, **entry: Any) -> ScheduleJson:
+def create_schedule(wheel: Wheel, /, name: str, **entry: Any) -> Json:
     """Create a schedule, unless its name is taken."""
-    return wheel.schedules.create(name, **keywords_of(entry)).to_json()
+    return answer_of(wheel.schedules.create(name, **keywords_of(entry)))
 
 
 @routes.rest("PATCH", "/schedules", answer=_CHANGES)
@@ -71,9 +72,9 @@ def put_schedules(wheel: Wheel, schedules: Entries, dry_run: bool = False) -> Js
 
 
 @routes.rest("GET", "/schedules/{name}", answer=ScheduleJson)
-def get_schedule(wheel: Wheel, name: str) -> ScheduleJson:
+def get_schedule(wheel: Wheel, name: str) -> Json:
     """Get one schedule."""
-    return wheel.schedules.get(name).to_json()
+    return answer_of(wheel.schedules.get(name))
 
 
 @routes.rest("GET", "/schedules/{name}/history", answer=ScheduleHistory)
@@ -83,18 +84,18 @@ def get_schedule_history(wheel: Wheel, name: str) -> Json:
 
 
 @routes.rest("PUT", "/schedules/{name}", answer=ScheduleJson, takes=ScheduleEntry)
-def put_schedule(wheel: Wheel, /, name: str, dry_run: bool = False, **entry: Any) -> ScheduleJson:
+def put_schedule(wheel: Wheel, /, name: str, dry_run: bool = False, **entry: Any) -> Json:
     """Create a schedule, or replace the whole of its definition."""
     changes = wheel.schedules.put_many([keywords_of({"name": name, **entry})], dry_run=dry_run)
-    return changes.stored[0].to_json()
+    return answer_of(changes.stored[0])
 
 
 @routes.rest("PATCH", "/schedules/{name}", answer=ScheduleJson, takes=ScheduleEntry)
-def update_schedule(wheel: Wheel, /, name: str, if_version: str | None = None, **entry: Any) -> ScheduleJson:
+def update_schedule(wheel: Wheel, /, name: str, if_version: str | None = None, **entry: Any) -> Json:
     """Change only the given keys. Null restores a default. With if_version, it must still have that version."""
     found = wheel.schedules.get(name)
     keywords = changes_of({} if found.stored.spoilage() else file_entry(found), entry)
-    return wheel.schedules.update(name, if_version=if_version, **keywords).to_json()
+    return answer_of(wheel.schedules.update(name, if_version=if_version, **keywords))
 
 
 @routes.rest("DELETE", "/schedules/{name}", answer={"deleted": str})
@@ -105,21 +106,21 @@ def delete_schedule(wheel: Wheel, name: str, if_version: str | None = None) -> J
 
 
 @routes.rest("POST", "/schedules/{name}/pause", answer=ScheduleJson)
-def pause_schedule(wheel: Wheel, name: str, note: str = "") -> ScheduleJson:
+def pause_schedule(wheel: Wheel, name: str, note: str = "") -> Json:
     """Pause a schedule."""
-    return wheel.schedules.pause(name, note).to_json()
+    return answer_of(wheel.schedules.pause(name, note))
 
 
 @routes.rest("POST", "/schedules/{name}/resume", answer=ScheduleJson)
-def resume_schedule(wheel: Wheel, name: str) -> ScheduleJson:
+def resume_schedule(wheel: Wheel, name: str) -> Json:
     """Resume a schedule."""
-    return wheel.schedules.resume(name).to_json()
+    return answer_of(wheel.schedules.resume(name))
 
 
 @routes.rest("POST", "/schedules/{name}/trigger", answer=Run, status=201)
 def trigger_schedule(wheel: Wheel, name: str) -> Json:
     """Run a schedule now."""
-    return wheel.schedules.trigger(name).to_json()
+    return answer_of(wheel.schedules.trigger(name))
 
 
 @routes.rest("POST", "/schedules/{name}/backfill", answer={"added": int})

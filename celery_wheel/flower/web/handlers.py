@@ -14,7 +14,8 @@ from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError,
 from celery_wheel.compat import flower
 from celery_wheel.flower.web.calling import Caller, call, model_of
 from celery_wheel.flower.web.dialogs import Done, Fragment
-from celery_wheel.flower.web.routing import Json, Route, TaskField, name_in_path
+from celery_wheel.flower.web.redacting import TaskField
+from celery_wheel.flower.web.routing import Json, Route, name_in_path
 from celery_wheel.flower.web.view import View
 from celery_wheel.monitor import metrics
 
@@ -31,6 +32,13 @@ class _Routed(flower.Handler):
         given = self.request.query_arguments.items()
         values = {name: self.decode_argument(some[-1], name) for name, some in given}
         return {name: value for name, value in values.items() if value or self.request.method != "GET"}
+
+    def formatted(self, one: TaskField) -> Any:
+        """Return a value as it is, or else the text that `format_task` has made of it."""
+        # In Celery's events only errors are plain text. Arguments that are text here are an `argsrepr` already.
+        text = one.value if isinstance(one.value, str) and one.field != "result" else repr(one.value)
+        shown = self.redacted(one.task, one.field, text) if one.value else text
+        return one.value if shown == text else shown
 
     def why_locked(self) -> str | None:
         """Say why nothing can be changed through this Flower, if nothing can."""
@@ -121,11 +129,7 @@ class JsonHandler(_Routed, flower.ApiHandler):
         return None if is_ours else "A change cannot come from a page of another site."
 
     def _to_json(self, one: datetime | TaskField) -> Any:
-        if isinstance(one, datetime):
-            return one.isoformat()
-        text = one.value if isinstance(one.value, str) else repr(one.value)
-        shown = self.redacted(one.task, one.field, text) if one.value else text
-        return one.value if shown == text else shown
+        return one.isoformat() if isinstance(one, datetime) else self.formatted(one)
 
     def _for_script(self, answer: Done | Fragment) -> Json:
         ui = View(self)

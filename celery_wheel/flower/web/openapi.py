@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, create_mode
 from celery_wheel.base.page import Page
 from celery_wheel.base.validation import Model
 from celery_wheel.flower.web.calling import parameters_of
+from celery_wheel.flower.web.redacting import answer_of
 from celery_wheel.flower.web.routing import Json, Route
 
 _LARGEST_BATCH = Field(max_length=10_000)
@@ -43,7 +44,7 @@ def page_of(item: Any) -> Json:
 
 def paged(page: Page[Any], **options: Any) -> Json:
     """Turn a page of records into an answer. `options` are those of their `to_json`."""
-    return {"items": [one.to_json(**options) for one in page], "next": page.next}
+    return {"items": [answer_of(one, **options) for one in page], "next": page.next}
 
 
 def shape_of(record: type, **more: Any) -> type[BaseModel]:

@@ -6,7 +6,6 @@ It runs off the event loop. The handlers, the OpenAPI document and the tests of 
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -44,15 +43,6 @@ class Route(NamedTuple):
     def feature(self) -> str:
         """The name of the folder in which it is defined."""
         return self.function.__module__.split(".")[-2]
-
-
-@dataclass(frozen=True)
-class TaskField:
-    """A value in a REST answer that must pass through Flower's `format_task`, as this field of a task."""
-
-    task: str
-    field: Literal["args", "kwargs", "exception", "traceback"]
-    value: object
 
 
 class Routes(list[Route]):

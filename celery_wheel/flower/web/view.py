@@ -13,10 +13,15 @@ from tornado.web import StaticFileHandler
 
 from celery_wheel.base.durations import rough_duration
 from celery_wheel.base.instants import to_datetime
+from celery_wheel.base.secrets import hide_in_json
 from celery_wheel.base.wording import relative_time, show_count, time_taken
+from celery_wheel.flower.web.redacting import TaskField, error_of, note_of
 from celery_wheel.flower.web.routing import HOME, ROWS, path_of
 from celery_wheel.flower.web.sets import Listing
 from celery_wheel.monitor.rules.concerns import MOST_COUNTED
+from celery_wheel.runs.run import Run
+from celery_wheel.schedules.schedule import Schedule
+from celery_wheel.workflows.workflow import WorkflowRun
 
 STATIC = Path(__file__).with_name("static")
 MISSING = '<span class="value-missing">&mdash;</span>'
@@ -139,13 +144,19 @@ class View:
         return f'<code class="wheel-json">{escape(text)}</code>'
 
     def redacted(self, task: str, field: str, value: object, stand_in: str | None = None) -> str:
-        """Write `args`, `kwargs` or a `result`, hiding what Celery's `argsrepr` or Flower's `format_task` hides."""
-        shown = self._handler.redacted(task, field, stand_in or repr(value))
-        return self.json(value if shown == repr(value) else shown)
+        """Write `args`, `kwargs` or a `result`, without secrets or what `argsrepr` or `format_task` hides."""
+        return self.json(hide_in_json(self.formatted(task, field, stand_in or value)))
 
-    def formatted(self, task: str, field: str, text: str) -> Any:
-        """Return an `exception` or a `traceback` as Flower's `format_task` leaves it."""
-        return self._handler.redacted(task, field, text)
+    def formatted(self, task: str, field: Any, value: object) -> Any:
+        """Return a field of a task, such as its `exception`, as Flower's `format_task` leaves it."""
+        return self._handler.formatted(TaskField(task, field, value))
+
+    def error(self, run: Run | WorkflowRun) -> Any:
+        return self._handler.formatted(error_of(run))
+
+    def note(self, schedule: Schedule) -> Any:
+        note = note_of(schedule)
+        return self._handler.formatted(note) if isinstance(note, TaskField) else note
 
     def tone(self, state: str) -> str:
         return "wheel-" + next((tone for tone, states in _TONES.items() if state in states), "plain")

@@ -9,6 +9,7 @@ from celery_wheel.flower.runs.actions import RUNS
 from celery_wheel.flower.web.routing import ROWS, Json, Routes
 from celery_wheel.flower.workflows.actions import WORKFLOW_RUNS, find_workflow_runs
 from celery_wheel.flower.workflows.graph import lay_out
+from celery_wheel.runs.rules.call import plain_json
 from celery_wheel.runs.run import Run
 from celery_wheel.workflows.rules.progress import WORKFLOW_STATES, WorkflowState
 from celery_wheel.workflows.searching import failed_shards
@@ -69,7 +70,7 @@ def step(wheel: Wheel, id: str, name: str, failed: bool | None = None, after: st
     # The step says itself why it has none. One that is too large to read is reported.
     with suppress(ConflictError):
         try:
-            results.append(wheel.workflows.result(id, name))
+            results.append(plain_json(wheel.workflows.result(id, name)))
         except InvalidError as error:
             results.append(str(error))
     ends = [flow.steps[need].finished_at for need in found.needs]

@@ -6,6 +6,7 @@ from celery_wheel.api import Wheel
 from celery_wheel.base.validation import Instant
 from celery_wheel.contrib.files.models import StepEntries
 from celery_wheel.flower.web.openapi import described_as, page_of, paged, shape_of
+from celery_wheel.flower.web.redacting import TaskField, answer_of
 from celery_wheel.flower.web.routing import Json, Limit, Routes
 from celery_wheel.runs.rules.call import plain_json
 from celery_wheel.runs.run import Run
@@ -17,7 +18,8 @@ routes = Routes()
 Steps = Annotated[Json, described_as(StepEntries)]
 
 _WORKFLOW = shape_of(Workflow, steps=StepEntries)
-_RUN = shape_of(WorkflowRun, kwargs=Json)
+# Its input is text if `format_task` has changed it.
+_RUN = shape_of(WorkflowRun, kwargs=Json | str)
 
 
 @routes.rest("GET", "/workflows", answer={"items": list[_WORKFLOW]})  # type: ignore[valid-type]
@@ -50,7 +52,7 @@ def start_workflow(
     wheel: Wheel, name: str, kwargs: Json | None = None, key: str | None = None, group: str | None = None
 ) -> Json:
     """Start a run, unless one has the key. The answer's began tells which."""
-    return wheel.workflows.start(name, kwargs, key=key, group=group).to_json()
+    return answer_of(wheel.workflows.start(name, kwargs, key=key, group=group))
 
 
 @routes.rest("GET", "/workflows/{name}/find", answer=_RUN)
@@ -58,13 +60,13 @@ def find_workflow_run(wheel: Wheel, name: str, key: str) -> Json:
     """Get the run of a workflow that has a key. It starts nothing."""
     if (run := wheel.workflows.find(name, key)) is None:
         raise no_run_with_key(name, key)
-    return run.to_json()
+    return answer_of(run)
 
 
 @routes.rest("POST", "/workflows/{name}/cancel", answer=_RUN)
 def cancel_workflow_run_by_key(wheel: Wheel, name: str, key: str) -> Json:
     """Cancel the run of a workflow that has a key."""
-    return wheel.workflows.cancel(name, key=key).to_json()
+    return answer_of(wheel.workflows.cancel(name, key=key))
 
 
 @routes.rest("GET", "/workflow-runs", answer=page_of(_RUN))
@@ -86,7 +88,7 @@ def list_workflow_runs(
 @routes.rest("GET", "/workflow-runs/{id}", answer=_RUN)
 def get_workflow_run(wheel: Wheel, id: str) -> Json:
     """Get one workflow run."""
-    return wheel.workflows.get_run(id).to_json()
+    return answer_of(wheel.workflows.get_run(id))
 
 
 @routes.rest("POST", "/workflow-runs/{id}/signal", answer={"signalled": bool})
@@ -98,13 +100,13 @@ def signal_workflow_run(wheel: Wheel, id: str, event: str, data: Any = None) -> 
 @routes.rest("POST", "/workflow-runs/{id}/cancel", answer=_RUN)
 def cancel_workflow_run(wheel: Wheel, id: str) -> Json:
     """Cancel a workflow run."""
-    return wheel.workflows.cancel(id).to_json()
+    return answer_of(wheel.workflows.cancel(id))
 
 
 @routes.rest("POST", "/workflow-runs/{id}/resume", answer=_RUN)
 def resume_workflow_run(wheel: Wheel, id: str) -> Json:
     """Send failed and cancelled steps again."""
-    return wheel.workflows.resume(id).to_json()
+    return answer_of(wheel.workflows.resume(id))
 
 
 @routes.rest("GET", "/workflow-runs/{id}/steps/{step}/runs", answer=page_of(Run))
@@ -116,4 +118,5 @@ def list_step_runs(wheel: Wheel, id: str, step: str, after: str | None = None, l
 @routes.rest("GET", "/workflow-runs/{id}/steps/{step}/result", answer={"result": Any})
 def get_step_result(wheel: Wheel, id: str, step: str) -> Json:
     """Get what a step returned."""
-    return {"result": plain_json(wheel.workflows.result(id, step))}
+    result = plain_json(wheel.workflows.result(id, step))
+    return {"result": TaskField(wheel.workflows.get_run(id).steps[step].task, "result", result)}

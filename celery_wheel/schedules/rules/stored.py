@@ -13,6 +13,8 @@ from celery_wheel.schedules.rules.timetable import Progress, Timetable, read_tim
 
 ScheduleState = Literal["active", "paused", "flagged", "finished", "retired"]
 SCHEDULE_STATES: tuple[ScheduleState, ...] = get_args(ScheduleState)
+# In the note of a schedule that has paused itself, this comes before the error.
+LAST_ERROR = "The last error: "
 
 
 class Draft(NamedTuple):
@@ -148,9 +150,7 @@ class StoredSchedule(NamedTuple):
             return failed
         if limit is None or failed.failures < limit or self.is_paused:
             return failed
-        return failed.pause(
-            clip(f"It failed {failed.failures} times in a row. The last error: {error}"), now_us
-        )
+        return failed.pause(clip(f"It failed {failed.failures} times in a row. {LAST_ERROR}{error}"), now_us)
 
     def rewind(self, now_us: int) -> "StoredSchedule":
         """Come back from a future to which a wrong clock has led."""

@@ -12,6 +12,7 @@ from tests.support.flower import PATIENT, Visitor
 from tests.support.servers.base import program
 
 NOTE = {"task": "proj.note", "every": "1h"}
+LIMIT = "a_limit_with_the_longest_name".ljust(64, "x")
 APP = """
 @app.task
 def note(*args, **kwargs):
@@ -24,6 +25,10 @@ def fail_once(text):
     if not os.path.exists(current_task.request.id):
         open(current_task.request.id, "w").close()
         raise ValueError(text)
+
+
+@app.task
+def limited(customer, tenant): ...
 
 
 @app.task
@@ -55,6 +60,9 @@ def site(mariadb_server, tmp_path_factory):
             wheel_url=[mariadb_server.create_database() for _ in range(2)],
             wheel_node_address=node_address,
             wheel_pools={"reports": {"tasks": ["reports.*"]}},
+            wheel_limits={
+                LIMIT: {"tasks": ["proj.limited"], "rate": "1/h", "per": "customer", "fair_by": "tenant"}
+            },
             timezone="Europe/Paris",
         )
         project.beat()

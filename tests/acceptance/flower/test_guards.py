@@ -3,8 +3,10 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing as closed
+from datetime import date
 
 import pytest
+from kombu.utils.json import dumps
 from tornado.web import create_signed_value
 
 from celery_wheel import Wheel
@@ -25,7 +27,7 @@ READING = [route for route in ROUTES if route not in CHANGING]
 LET_IN = {200, 201, 400, 404}
 REDACTING = """
 def format_task(task):
-    for field in ("kwargs", "exception", "traceback"):
+    for field in ("kwargs", "result", "exception", "traceback"):
         setattr(task, field, (getattr(task, field) or "").replace("'pin': 'x4711'", "PIN HIDDEN"))
     return task
 """
@@ -100,6 +102,51 @@ def test_format_task_hides_parts_of_a_runs_story(project, visit, sqlite_url, clo
     assert "Traceback\n&lt;b&gt;PIN HIDDEN" in page
     lists = visitor.get("/wheel/runs").text + str(visitor.api("GET", "/runs"))
     assert not re.search("hunter2|x4711", page + str(told) + lists)
+
+
+def test_format_task_hides_parts_of_workflows_and_of_what_a_change_answers(
+    project, visit, sqlite_url, closing
+):
+    # It goes by the task's name, which a workflow run's error must therefore come with.
+    only_known = REDACTING.replace(
+        "    for", "    if task.name not in ('pay', 'workflow:order'):\n        return task\n    for"
+    )
+    (project.folder / "flowerconfig.py").write_text(only_known)
+    visitor, secret = visit(env={"FLOWER_UNAUTHENTICATED_API": "true"}), {"pin": "x4711"}
+    pay = {"task": "pay", "external": True}
+    visitor.api("PUT", "/workflows/order", {"steps": {"good": pay, "dated": pay, "bad": pay}})
+    visitor.api("PUT", "/schedules/a", {**pay, "every": "1h", "pause_after_failures": 1})
+    answers = [flow := visitor.api("POST", "/workflows/order/start", {"kwargs": secret, "key": "k"})]
+    ids = {name: step["run_id"] for name, step in flow["steps"].items()}
+    store = Wheel(make_app("memory://", wheel_url=sqlite_url)).context.store
+    (database,) = closing(closed(store)).databases
+    results = {"good": secret, "dated": {"on": date(2031, 1, 2), "token": "hunter2"}}
+    endings = [
+        Ending(ids[name], "succeeded", 1, None, 0, "w", result=dumps(one)) for name, one in results.items()
+    ]
+    for id in (ids["bad"], visitor.api("POST", "/schedules/a/trigger")["id"]):
+        endings.append(Ending(id, "failed", 1, f"KeyError: {secret}", 0, "w"))
+    assert all(claim(database, Ticket(one.id, 0)) for one in endings)
+    database.transact(lambda connection: lifecycle.end(connection, database, endings, 1))
+
+    run = f"/workflow-runs/{flow['id']}"
+    read = (
+        "/workflow-runs",
+        run,
+        f"{run}/steps/good/result",
+        f"{run}/steps/bad/runs",
+        "/schedules",
+        "/schedules/a",
+    )
+    answers += [visitor.api("GET", path) for path in read]
+    answers += [visitor.api("GET", "/workflows/order/find", key="k")]
+    shown = ("/workflows", run, f"{run}/steps/good", f"{run}/steps/bad", "/schedules", "/schedules/a")
+    answers += [visitor.get(f"/wheel{path}").text for path in shown]
+    answers += [visitor.api("POST", f"{run}/{change}") for change in ("resume", "cancel")]
+    assert [one for one in map(str, answers) if "x4711" in one or "PIN HIDDEN" not in one] == []
+    dated = visitor.get(f"/wheel{run}/steps/dated").raise_for_status().text
+    assert "2031-01-02" in dated
+    assert "hunter2" not in dated
 
 
 def test_an_open_api_still_refuses_changes_from_another_site(visit):

@@ -42,6 +42,7 @@ def test_a_firing_is_counted_without_its_name(scrape, api, name):
         "state",
         "kind",
         "severity",
+        "limit",
     }
     assert not re.search(f"{name}|proj|nightly", str(samples))
 

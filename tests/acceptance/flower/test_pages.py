@@ -8,7 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 from celery_wheel.flower.site import ROUTES
-from tests.acceptance.flower.conftest import NOTE, agree, press
+from tests.acceptance.flower.conftest import LIMIT, NOTE, agree, press
+from tests.support import wait_for
 
 MARKUP = "<img src=x onerror=alert(1)>\"'{{1}}"
 
@@ -185,14 +186,19 @@ def test_names_arguments_and_errors_stay_text_and_every_page_fits_a_phone(page, 
     run = await_run(api("POST", f"{path}/trigger")["id"], "failed")
     api("PUT", f"/workflows/{quote(name, safe='')}", {"steps": {MARKUP: "proj.note"}})
     started = api("POST", f"/workflows/{quote(name, safe='')}/start", {"key": MARKUP})
+    for _ in range(2):
+        api("POST", "/runs", {"task": "proj.limited", "args": [name, name]})
+    wait_for(lambda: api("GET", f"/limits/{LIMIT}/waiting")["items"], 60)
     page.set_viewport_size({"width": 360, "height": 640})
     for route in ROUTES:
-        # A limit is named by the settings, and this app has none.
-        if route.kind == "page" and "/limits/" not in route.path:
+        if route.kind == "page":
             id = (started if "workflow" in route.path else run)["id"]
-            shown = quote(MARKUP if "steps" in route.path else name, safe="")
+            shown = quote(
+                MARKUP if "steps" in route.path else LIMIT if "limits" in route.path else name, safe=""
+            )
             assert page.goto(route.path.format(name=shown, id=id)[1:]).status == 200
             assert page.locator("main img").count() == 0
             assert page.evaluate("document.documentElement.scrollWidth") == 360, route.path
             if "{" in route.path:
                 assert MARKUP in page.inner_text("main")
+    api("POST", "/runs/cancel-all", {"task": "proj.limited"})
