@@ -53,7 +53,7 @@ class Commit:
     # Firings that this node has in hand already, and now has more time to send.
     extended: list[Firing] = field(default_factory=list)
     missed: list[Missed] = field(default_factory=list)
-    # Runs without a message that have ended here, such as a step whose signal never came.
+    # Runs that have ended here, such as one that was replaced, or a step whose signal never came.
     ended: list[Ended] = field(default_factory=list)
     skipped: int = 0
     # How many of the candidates are no longer due.
@@ -82,7 +82,7 @@ class Commit:
                 replacements += (one.run for one in self.firings[before:])
 
         why = "A later occurrence replaced it."
-        lifecycle.end_runs(connection, database, replaced, "cancelled", self.now_us, why)
+        self.ended += lifecycle.end_runs(connection, database, replaced, "cancelled", self.now_us, why)
         if held := turns.hold_replacements(connection, database, replacements, self.now_us):
             self.firings = [one for one in self.firings if one.run.id not in held]
         advance_schedules(connection, database, updates)

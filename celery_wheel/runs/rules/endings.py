@@ -89,6 +89,12 @@ def replayed(run: RunRecord, now_us: int) -> RunRecord:
     return again._replace(replayed_attempt=again.attempt, stopping_until_us=None)
 
 
+def resumed(run: RunRecord, now_us: int) -> RunRecord:
+    """Return a finished occurrence as it runs again, because its workflow run does. That counts as a replay."""
+    again = _next_attempt(run, Move.OPEN, next_check_us=None, error=None, started_us=now_us, sent_us=now_us)
+    return again._replace(replayed_attempt=again.attempt, stopping_until_us=None, trace_id=run.trace_id)
+
+
 def _is_success_of_worker(run: RunRecord, ending: Ending) -> bool:
     """Whether a worker has done the run's work, even if it has since been taken for dead."""
     if ending.outcome != "succeeded" or ending.attempt is None:

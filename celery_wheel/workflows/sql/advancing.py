@@ -12,10 +12,10 @@ from sqlalchemy.exc import IntegrityError
 from celery_wheel.base.ids import partition_in
 from celery_wheel.db.bulk import insert_rows, update_rows
 from celery_wheel.db.database import Database
-from celery_wheel.runs.rules.endings import Ending, replayed
+from celery_wheel.runs.rules.endings import Ending, replayed, resumed
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.rules.states import GRACE_US
+from celery_wheel.runs.rules.states import FINISHED, GRACE_US
 from celery_wheel.runs.sql import history, moves, rows
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.runs.sql.moves import MoveStatement
@@ -273,6 +273,12 @@ class Advancer:
         ]
         # These had ended, and have been resumed or have heard late from a step.
         reopened = [flow for flow in started if self._ends_before.get(flow.id, flow.state) != flow.state]
+        scheduled = [flow.id for flow in reopened if flow.parent is None]
+        occurrences = rows.read(self._connection, self._database, scheduled, lock=True).values()
+        moves.save(
+            self._connection,
+            [(run, resumed(run, self._now_us)) for run in occurrences if run.state in FINISHED],
+        )
         self.open_occurrences([flow.id for flow in reopened])
         endings = [
             Ending(flow.id, flow.state, self._now_us, flow.error, only_from=["running"])

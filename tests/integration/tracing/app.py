@@ -133,12 +133,19 @@ def crons(timeline):
     put("bad", schedule=nine, workflow="bad", retries=1)
     put("excluded-flow", schedule=nine, workflow="good")
     put("workdays", schedule=nine, workflow="good", exclude=["holidays:FR"])
+    wheel.workflows.put("mended", {"a": step("mended", failures=1)})
+    put("resumed", schedule=nine, workflow="mended")
+    wheel.workflows.put("endless", {"a": {"wait_for": "nothing"}})
+    put("replaced", schedule=cron("0 9,10 * * *"), workflow="endless", overlap="replace")
     timeline.advance("12h", run=True)
+    wheel.workflows.resume(resumed := wheel.workflows.list_runs("mended")[0].id)
+    timeline.advance("1m", run=True)
+    attempts = [(one.number, one.state) for one in wheel.runs.attempts(resumed)]
     for name in ("quick", "excluded-quick"):
         put(name, "note", every("90s"), kwargs={"label": name})
     put("both-days", "note", crontab(0, 9, "fri", 13), kwargs={"label": "both"})
     checked = CliRunner().invoke(wheel_command, ["check"], obj=SimpleNamespace(app=app))
-    return {"check_ins": check_ins, "check": checked.output}
+    return {"check_ins": check_ins, "check": checked.output, "attempts of the resumed": attempts}
 
 
 found = {}

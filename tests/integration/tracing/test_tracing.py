@@ -88,6 +88,19 @@ def test_a_scheduled_workflow_checks_in_once_for_the_whole_of_it():
     assert statuses_of("excluded-flow") == statuses_of("workdays") == []
 
 
+def test_a_replaced_workflow_closes_its_check_in():
+    first, closing, second = check_ins_of("replaced")
+    assert statuses_of("replaced") == ["in_progress", "error", "in_progress"]
+    assert first["check_in_id"] == closing["check_in_id"] != second["check_in_id"]
+
+
+def test_a_resumed_workflow_is_a_new_attempt_with_a_new_check_in():
+    begun, failed, succeeded = (one["check_in_id"] for one in check_ins_of("resumed"))
+    assert statuses_of("resumed") == ["in_progress", "error", "ok"]
+    assert begun == failed != succeeded
+    assert report("sentry")["attempts of the resumed"] == [[0, "failed"], [1, "succeeded"]]
+
+
 def test_check_names_what_sentry_cannot_express():
     named = re.findall(r"Schedule '(.+?)': Sentry", report("sentry")["check"])
     assert sorted(named) == ["both-days", "quick", "workdays"]
