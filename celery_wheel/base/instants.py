@@ -29,14 +29,14 @@ def to_us(instant: object, field: str = "at") -> int:
 def read_instant(value: object, field: str = "the value") -> datetime:
     """Read an aware datetime, or ISO 8601 text with an offset, as a datetime in UTC."""
     try:
-        return to_datetime(to_us(_parse(value, field) if isinstance(value, str) else value, field))
+        return to_datetime(to_us(parse_time(value, field) if isinstance(value, str) else value, field))
     except OverflowError:
         raise InvalidError(f"{field} lies outside the years 1 to 9999.", field) from None
 
 
 def read_local_instant(value: str | datetime, zone: tzinfo, field: str) -> datetime:
     """Read a time. One without an offset is on the clock of `zone`, which must show it just once."""
-    at = _parse(value, field) if isinstance(value, str) else value
+    at = parse_time(value, field) if isinstance(value, str) else value
     if at.tzinfo is None:
         at = at.replace(tzinfo=zone)
         if at.utcoffset() != at.replace(fold=1).utcoffset():
@@ -66,7 +66,8 @@ def is_held(next_check_us: int | None) -> bool:
     return next_check_us is not None and next_check_us >= HELD_US
 
 
-def _parse(text: str, field: str) -> datetime:
+def parse_time(text: str, field: str) -> datetime:
+    """Read ISO 8601 text, with or without an offset."""
     try:
         return isoparse(text.strip())
     except (ValueError, OverflowError):

@@ -57,6 +57,12 @@ task("new york", last_run_at=NOON, crontab=CrontabSchedule.objects.create(
 task("sunset", last_run_at=NOON, solar=SolarSchedule.objects.create(event="sunset", latitude=60, longitude=25))
 task("bad args", **ran, args="['single quotes']")
 task("bad crontab", crontab=CrontabSchedule.objects.create(hour="25"))
+# Each database lets raw SQL store something that its driver cannot parse.
+task("bad date", interval=two_hours)
+never = {"sqlite": "'31/01/2031'", "postgresql": "'infinity'", "mysql": "'0000-00-00'"}[connection.vendor]
+if connection.vendor == "mysql":
+    connection.cursor().execute("SET sql_mode = ''")
+connection.cursor().execute(f"UPDATE django_celery_beat_periodictask SET expires = {never} WHERE name = 'bad date'")
 """
 NOON, HOUR = datetime(2031, 1, 6, 12, tzinfo=timezone.utc), timedelta(hours=1)
 
@@ -71,7 +77,7 @@ def test_each_kind_goes_on_where_it_was_left(project, database_url, closing):
     sent = timeline.advance("4h")
 
     assert {one.name: one.verdict for one in outcomes if one.verdict != "created"} == {
-        **dict.fromkeys(("bad args", "bad crontab"), "failed"),
+        **dict.fromkeys(("bad args", "bad crontab", "bad date"), "failed"),
         **dict.fromkeys(("expired", "one done", "one spent", "clocked done"), "skipped"),
     }
     assert {
@@ -89,6 +95,7 @@ def test_each_kind_goes_on_where_it_was_left(project, database_url, closing):
         "new york": [2],
         "sunset": [1.5],
     }
+    assert "which is not a time" in next(one.note for one in outcomes if one.name == "bad date")
     full = next(task for task in sent if task.schedule == "full")
     assert (full.args, full.kwargs, full.headers["h"], full.queue, full.priority) == (
         [1],

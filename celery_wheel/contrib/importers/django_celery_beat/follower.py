@@ -29,8 +29,9 @@ from celery_wheel.schedules.rules.stored import StoredSchedule
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.3
-# `update()` and raw SQL move no mark, and only a thorough look finds what they changed.
-_THOROUGH_EVERY_S = 5.0
+# `update()` and raw SQL move no mark, and only a thorough look finds what they changed. For that the database reads
+# every row, so it is as rare as the promise of ten seconds allows.
+_THOROUGH_EVERY_S = 8.0
 _WRITE_BACK_EVERY_S = 5.0
 # Few rows at a time, so that the threads which fire never wait long for the interpreter.
 _ROWS_AT_ONCE = 200

@@ -11,7 +11,7 @@ from kombu.utils import json
 from sqlalchemy import Column
 
 from celery_wheel.base.errors import InvalidError
-from celery_wheel.base.instants import optional_us, to_datetime, to_us
+from celery_wheel.base.instants import optional_us, parse_time, to_datetime, to_us
 from celery_wheel.base.text import clip
 from celery_wheel.calendars import once
 from celery_wheel.calendars.zones import checked_zone, load_zone
@@ -43,9 +43,10 @@ class Conventions:
         return cls(settings.USE_TZ, zone or "UTC", getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True))
 
     def instant(self, row: Row, column: str) -> datetime | None:
-        stored: datetime | None = row.get(column)
-        if stored is None:
+        """Read a time from the text that the database has made of it."""
+        if (text := row.get(column)) is None:
             return None
+        stored = parse_time(text, column)
         zone: tzinfo = load_zone(checked_zone(self.time_zone))
         stored = stored.astimezone(zone) if stored.tzinfo else stored.replace(tzinfo=zone)
         return stored.replace(tzinfo=timezone.utc) if self._is_naive_utc(column) else stored

@@ -8,7 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, MetaData, Table, func, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    DateTime,
+    MetaData,
+    Numeric,
+    Table,
+    Text,
+    cast,
+    func,
+    select,
+    update,
+)
 from sqlalchemy.exc import NoSuchTableError, SQLAlchemyError
 
 from celery_wheel.base.errors import ConfigError, StoreError
@@ -92,7 +104,7 @@ class Tables:
     def last_change(self) -> object:
         """Read the mark that the models move at each save and delete."""
         with self.connect() as connection:
-            return connection.scalar(select(func.max(self._changes.c.last_update)))
+            return connection.scalar(select(_unparsed(func.max(self._changes.c.last_update))))
 
     def rows(self, ids: Sequence[int] | None = None) -> list[TaskRow]:
         """Read these tasks, or all, with their schedules."""
@@ -129,7 +141,7 @@ class Tables:
 
         The scheduler saves only every few minutes, or when a row has changed, so this moves the mark as a save would.
         """
-        runs = select(func.sum(self.tasks.c.total_run_count), func.max(self.tasks.c.last_run_at))
+        runs = select(func.sum(self.tasks.c.total_run_count), _unparsed(func.max(self.tasks.c.last_run_at)))
         now = self.conventions.stored(datetime.now(timezone.utc), self._changes.c.last_update)
         with self.connect() as connection:
             before, until_s = connection.execute(runs).one(), time.monotonic() + _SAVES_WITHIN_S
@@ -153,10 +165,12 @@ class Tables:
             return Table(_PREFIX + name, self._metadata, autoload_with=connection, resolve_fks=False)
 
     def _read(self, table: Table, ids: Sequence[int] | None) -> dict[int, Row]:
-        queries = (
-            [table.select()]
-            if ids is None
-            else [table.select().where(table.c.id.in_(s)) for s in chunks(ids)]
-        )
+        every = select(*(_unparsed(column).label(column.name) for column in table.c))
+        queries = [every] if ids is None else [every.where(table.c.id.in_(some)) for some in chunks(ids)]
         with self.connect() as connection:
             return {row["id"]: dict(row) for query in queries for row in connection.execute(query).mappings()}
+
+
+def _unparsed(column: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Select a time or a decimal as text. A driver that could not parse one would fail all the rows of the query."""
+    return cast(column, Text) if isinstance(column.type, DateTime | Numeric) else column
