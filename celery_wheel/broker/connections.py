@@ -28,6 +28,11 @@ def connect(app: Any, timeout_s: float, transport_options: Mapping[str, Any] | N
     )
 
 
+def label_of_broker(connection: Connection) -> str:
+    """Return a broker's URL as it may be shown. kombu 5.7 would mask a password even where there is none."""
+    return str(connection.as_uri(mask="**" if connection.password else ""))
+
+
 def broker_error(app: Any, error: Exception) -> BrokerError:
     """Describe a failure of the app's broker, with no password."""
     configured, cause = app.connection_for_write(), f"{type(error).__name__}: {error}"
@@ -36,7 +41,7 @@ def broker_error(app: Any, error: Exception) -> BrokerError:
         if password and isinstance(password, str):
             cause = cause.replace(password, "**")
     return BrokerError(
-        f"The broker at {configured.as_uri()} failed ({cause}). "
+        f"The broker at {label_of_broker(configured)} failed ({cause}). "
         "Check that it is running, and that broker_url is right."
     )
 

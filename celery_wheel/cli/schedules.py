@@ -189,7 +189,7 @@ def backfill(name: str, start: datetime, end: datetime, as_json: bool) -> None:
 def delete(name: str, as_json: bool) -> None:
     """Delete a schedule, and cancel the runs that it has yet to send."""
     current_wheel().schedules.delete(name)
-    print_answer(as_json, {"name": name, "deleted": True}, f"Deleted {name!r}.")
+    print_answer(as_json, {"deleted": name}, f"Deleted {name!r}.")
 
 
 @schedules.command()

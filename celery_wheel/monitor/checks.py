@@ -12,6 +12,7 @@ from sqlalchemy import select
 from celery_wheel.base.errors import InvalidError, WheelError
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.broker.checks import broker_problems, check_broker_settings
+from celery_wheel.broker.connections import label_of_broker
 from celery_wheel.broker.priority_problems import Use, priority_problems
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.broker.routing import check_claims
@@ -149,7 +150,7 @@ class _Checker:
     def _broker(self) -> Results:
         with closing(Publisher(self._app)) as publisher:
             publisher.ping()
-        yield "ok", f"{self._app.connection_for_write().as_uri()} answers."
+        yield "ok", f"{label_of_broker(self._app.connection_for_write())} answers."
         for level, text in broker_problems(self._app, self._context.settings):
             if level == "error":
                 self._failed.add("broker")

@@ -38,6 +38,10 @@ def test_a_sound_cluster_passes_strictly(host, mariadb_url, rabbitmq_url, zookee
     assert subjects == ["settings", "entries", "broker", "database", "nodes", "zookeeper"]
 
 
+def test_a_broker_without_a_password_is_shown_with_none(sqlite_url, redis_url):
+    assert f" {redis_url} answers." in run(app_with(wheel_url=sqlite_url, broker_url=redis_url)).output
+
+
 def test_it_creates_nothing(database_url):
     app = app_with(wheel_url=database_url)
     assert "Start a node" in problems(app).pop("warning database")

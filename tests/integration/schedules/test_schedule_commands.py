@@ -37,7 +37,7 @@ def test_a_schedule_is_managed_from_first_to_last(wheel, command):
     assert (
         answer(command, "backfill", "morning", "--start", "2020-01-06", "--end", "2020-01-13")["added"] == 5
     )
-    command("schedules", "delete", "morning")
+    assert answer(command, "delete", "morning") == {"deleted": "morning"}
     assert (
         command("schedules", "show", "morning", code=1).stderr == "Error: There is no schedule 'morning'.\n"
     )
