@@ -1,12 +1,12 @@
 """Intervals, which keep the phase of their anchor and so never drift."""
 
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from celery_wheel.base.durations import Duration, duration_us, format_duration
 from celery_wheel.base.errors import InvalidError
-from celery_wheel.base.instants import SECOND_US, to_datetime
+from celery_wheel.base.instants import SECOND_US, to_datetime, to_us
 from celery_wheel.calendars.base import END_US, Calendar
 from celery_wheel.calendars.zones import DAY_S, checked_zone, load_zone, span_at
 
@@ -97,13 +97,25 @@ class Every(Calendar):
         return interval
 
     def _rounded_step(self, from_us: int) -> int:
-        from celery.utils.time import remaining
+        """Return the occurrence after the one at `from_us`, as Celery 5.7 finds it.
 
+        Celery's own function is not used. Before 5.7 it adds on the wall clock, so it skips an hour that is
+        repeated, or steps back from inside it. Nodes on different versions would also disagree.
+        """
         if not self.rounding:
             return from_us + self.period_us
-        start = to_datetime(from_us).astimezone(load_zone(self.zone or "UTC"))
-        wait: timedelta = remaining(start, timedelta(microseconds=self.period_us), start, relative=True)
-        return from_us + wait // timedelta(microseconds=1)
+        zone, (name, unit_us) = load_zone(self.zone or "UTC"), self.rounding
+        unit, end_us = timedelta(microseconds=unit_us), from_us + self.period_us
+        # Days are counted on the wall clock, and anything shorter as time that has passed.
+        if name == "day":
+            end = to_datetime(from_us).astimezone(zone) + timedelta(microseconds=self.period_us)
+        else:
+            end = to_datetime(end_us).astimezone(zone)
+        whole = end - (end.replace(tzinfo=None) - datetime.min) % unit  # noqa: DTZ901
+        # Where the clocks go back by part of a unit, rounding down can undo the whole step.
+        ahead_us = [at_us for at_us in _instants_of(whole) if at_us > from_us] or _instants_of(whole + unit)
+        in_time_us = [at_us for at_us in ahead_us if from_us < at_us <= end_us and name != "day"]
+        return max(in_time_us) if in_time_us else min(at_us for at_us in ahead_us if at_us > from_us)
 
     def _last_rounded(self, last_us: int, until_us: int) -> tuple[int, int]:
         stride_us = self.period_us - (self.period_us % self.rounding[1] if self.rounding else 0)
@@ -116,6 +128,12 @@ class Every(Calendar):
                 leaps = max(0, (min(until_us, even_until_us - self.period_us) - next_us) // stride_us)
             last_us, count = next_us + leaps * stride_us, count + 1 + leaps
         return last_us, count
+
+
+def _instants_of(wall: datetime) -> list[int]:
+    """Return when a zone's clocks show this time. One that they skip comes as much later as they jump."""
+    first_us, second_us = (to_us(wall.replace(fold=fold)) for fold in (0, 1))
+    return [first_us, second_us] if second_us > first_us else [first_us]
 
 
 def every(

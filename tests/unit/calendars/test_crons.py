@@ -140,16 +140,16 @@ def near_a_change(chance):
 
 
 def as_celery_fires(schedule, zone, after_us, count):
-    schedule.tz, schedule.nowfun = ZoneInfo(zone), lambda: to_datetime(0)
+    """Each time is asked for at the moment of the last, since before 5.7 the answer depends on the day."""
+    schedule.tz, schedule.nowfun = ZoneInfo(zone), lambda: to_datetime(after_us).astimezone(ZoneInfo(zone))
     found = []
     for _ in range(count):
-        after_us = schedule.remaining_estimate(to_datetime(after_us)) // timedelta(microseconds=1)
+        after_us += schedule.remaining_estimate(schedule.now()) // timedelta(microseconds=1)
         found.append(after_us)
     return found
 
 
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.newest
 def test_a_crontab_agrees_with_celery_over_any_fields(seed):
     chance = random.Random(seed)
     for _ in range(60):
@@ -166,7 +166,6 @@ def test_a_crontab_agrees_with_celery_over_any_fields(seed):
 
 
 @pytest.mark.parametrize(("zone", "change"), CLOCK_CHANGES)
-@pytest.mark.newest
 def test_a_crontab_agrees_with_celery_across_a_change_of_the_clocks_bar_the_correction(zone, change):
     chance = random.Random(change)
     for _ in range(40):

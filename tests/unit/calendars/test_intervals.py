@@ -59,6 +59,25 @@ def test_a_relative_interval_rounds_down_on_the_apps_clock():
     assert firings(relative, "2026-05-01 10:20", 1, "Asia/Kolkata") == ["2026-05-01 11:30"]
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("period_s", "last", "expected"),
+    [
+        (1800, "2026-10-25 00:15", ["2026-10-25 00:45", "2026-10-25 01:15", "2026-10-25 01:45"]),
+        (60, "2026-10-25 01:30", ["2026-10-25 01:31"]),
+        (7200, "2026-03-29 00:00", ["2026-03-29 02:00"]),
+        (86_400, "2026-10-24 22:00", ["2026-10-25 23:00"]),
+    ],
+    ids=["through the repeated hour", "from inside it", "over the skipped hour", "a day of 25 hours"],
+)
+def test_a_relative_interval_keeps_its_pace_when_the_clocks_change_on_any_celery(period_s, last, expected):
+    calendar = to_calendar(period_s, "Europe/Paris", relative=True)
+    last_us = at(last)
+    assert [last_us := calendar.next_after(last_us, last_us) for _ in expected] == list(map(at, expected))
+
+
+# Older Celery adds the period on the wall clock.
+@pytest.mark.newest
 @pytest.mark.parametrize(("zone", "change"), CLOCK_CHANGES)
 @pytest.mark.parametrize("period_s", [45, 60, 150, 3540, 3600, 5400, 25_200, 86_400, 129_600, 604_800])
 def test_a_relative_interval_agrees_with_celery_across_a_change_of_the_clocks(zone, change, period_s):
@@ -75,7 +94,6 @@ def test_a_relative_interval_under_a_second_is_not_rounded_and_so_still_advances
     assert upcoming(to_calendar(0.4, "UTC", relative=True), 0, 3) == [400_000, 800_000, 1_200_000]
 
 
-@pytest.mark.newest
 def test_years_of_a_relative_interval_are_counted_exactly():
     first_us, until_us = at("2020-01-01"), at("2040-07-01")
     minutely = to_calendar(60, "Europe/Paris", relative=True)

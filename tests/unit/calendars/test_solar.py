@@ -11,10 +11,12 @@ from celery_wheel.base.instants import to_datetime
 from celery_wheel.calendars import Solar, to_calendar, upcoming
 from tests.unit.calendars.moments import HOUR_US, at, check_against, firings
 
+# Older Celery raises TypeError on a day without the event.
+ARCTIC = pytest.param((69.65, 18.96), marks=pytest.mark.newest)
+
 
 @pytest.mark.parametrize("event", sorted(solar._all_events))
-@pytest.mark.parametrize("place", [(48.85, 2.35), (-37.81, 144.96), (23.8, 90.4), (69.65, 18.96)])
-@pytest.mark.newest
+@pytest.mark.parametrize("place", [(48.85, 2.35), (-37.81, 144.96), (23.8, 90.4), ARCTIC])
 def test_a_solar_calendar_agrees_with_celery_to_the_second(event, place):
     calendar = to_calendar(solar(event, *place), "UTC")
     celerys = solar(event, *place, nowfun=lambda: to_datetime(0))
