@@ -54,7 +54,12 @@ class DatabaseServices:
             self._on_entries_defined,
         )
         self.ownership = Ownership(
-            database, store.partitions_of(database), node.state, self.heartbeat, self._on_ownership_changed
+            database,
+            store.partitions_of(database),
+            node.state,
+            self.heartbeat,
+            node.environment.failure_detector(),
+            self._on_ownership_changed,
         )
         self.entry_sync = EntrySync(store, database, entries, self.heartbeat, self.ownership, node.last_runs)
         self.recorder = SendRecorder(database, node.meter)

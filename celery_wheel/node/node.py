@@ -14,6 +14,7 @@ from celery_wheel.base.process.usage import ResourceMonitor
 from celery_wheel.base.resources import Resources
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.cluster.rules.nodes import StoredNode
+from celery_wheel.cluster.rules.takeover import FailureDetector
 from celery_wheel.cluster.sql.sessions import mark_sessions
 from celery_wheel.cluster.zookeeper import Cluster
 from celery_wheel.context import Context
@@ -43,6 +44,7 @@ class Environment:
     runtime: Runtime = REAL_RUNTIME
     measure: Callable[[], Resources] = field(default_factory=lambda: ResourceMonitor().sample)
     cluster: Callable[..., Cluster] = Cluster
+    failure_detector: Callable[[], FailureDetector] = FailureDetector
 
 
 class Node:

@@ -81,6 +81,8 @@ def keep_stalling(world, host, runs_s=(0.1, 3), longest_s=2):
             world.kernel.sleep(world.rng.uniform(*runs_s))
             world.kernel.frozen.add(host)
             world.kernel.sleep(world.rng.uniform(0, longest_s))
+            while host.suffers("pause"):
+                world.kernel.sleep(0.01)
             world.kernel.frozen.discard(host)
 
     world.kernel.spawn(stall)
@@ -197,23 +199,53 @@ def test_partitions_do_not_swing_between_slow_nodes(tmp_path, mode, seed):
         assert most_moves(world, 30) == 0
 
 
+def run_short_of_cpu(world, host):
+    """As at a load of 20, every thread waits for tenths of a second."""
+    keep_stalling(world, host, runs_s=(0.002, 0.01), longest_s=0.3)
+
+
+def pause(world, host, seconds):
+    """Draw out a stalling host's next stall, as when its heartbeat must first open a connection."""
+    host.faults.add("pause")
+    world.kernel.run(seconds)
+    host.faults.discard("pause")
+
+
+@seeds(quick=2, soak=50)
 @pytest.mark.parametrize("mode", ["zookeeper", "no zookeeper"])
-def test_a_machine_that_suddenly_runs_short_of_cpu_moves_nothing(tmp_path, mode):
-    """Under some other seeds a node's own first delays happen to be short, and it does take over."""
-    with cluster(tmp_path, mode) as world:
-        add_load(world)
+def test_partitions_do_not_swing_on_a_machine_that_runs_short_of_cpu(tmp_path, caplog, mode, seed):
+    with cluster(tmp_path, mode, seed) as world:
+        add_load(world, count=4)
         world.kernel.run(1)
-        # As at a load of 20: every thread waits for tenths of a second, and one heartbeat for a new connection.
-        slowest, before = owner_of(world, "load 0"), world.epochs
+        before = world.epochs
         for host in world.running:
-            if host is not slowest:
-                keep_stalling(world, host, runs_s=(0.002, 0.01), longest_s=0.3)
+            run_short_of_cpu(world, host)
+        # Nodes that have yet to feel the load must take this for a freeze. That is rare, and happens once.
         world.kernel.run(1)
-        world.kernel.frozen.add(slowest)
+        pause(world, owner_of(world, "load 0"), 2)
         world.kernel.run(2)
-        keep_stalling(world, slowest, runs_s=(0.002, 0.01), longest_s=0.3)
-        world.kernel.run(15)
-        assert world.epochs == before
+        was_taken_over = "takes over" in caplog.text
+        caplog.clear()
+
+        for _ in range(4):
+            world.kernel.run(world.rng.uniform(3, 5))
+            pause(world, owner_of(world, "load 0"), 2)
+        assert "takes over" not in caplog.text
+        # The leader evens out the new load once, and gives a node that was taken over its share back.
+        allowed = (1 + 2 * was_taken_over) if mode == "zookeeper" else was_taken_over
+        assert max(new - old for old, new in zip(before, world.epochs, strict=True)) <= allowed
+
+
+@seeds(quick=1, soak=10)
+def test_a_node_that_dies_on_a_machine_that_is_short_of_cpu_is_still_taken_over(tmp_path, seed):
+    with cluster(tmp_path, "no zookeeper", seed) as world:
+        add_load(world, count=2)
+        for host in world.running:
+            run_short_of_cpu(world, host)
+        world.kernel.run(5)
+        (dead := owner_of(world, "load 0")).crash()
+        world.kernel.run(2 * world.session_timeout_s)
+        assert dead.name not in world.owners
 
 
 def test_a_node_that_is_slow_to_learn_of_a_new_assignment_does_not_take_its_partitions_back(tmp_path):

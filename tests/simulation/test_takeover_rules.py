@@ -42,6 +42,21 @@ def test_one_short_delay_makes_a_node_patient_at_once_and_only_for_seconds():
     assert patience_s == [2] * 15 + [0.8] * 3
 
 
+def patience_after(delays_ms):
+    """The patience, in seconds, of a node whose heartbeats are 200 ms apart and end this much behind plan."""
+    stalls = Stalls().after_progress(0, 2 * TENTH_US)
+    for delay_ms in delays_ms:
+        stalls = stalls.after_progress(stalls.planned_us + 1000 * delay_ms, 2 * TENTH_US)
+    return stalls.patience_us / SECOND_US
+
+
+def test_short_delays_add_up_for_ten_seconds_but_a_distant_database_makes_none():
+    assert patience_after([120, 10, 90, 110, 30, 100]) == 2.7
+    assert patience_after([120, 10, 90, 110, 30, 100] + [0] * 20) == 1.5
+    assert patience_after([120, 10, 90, 110, 30, 100] + [0] * 50) == 0.8
+    assert patience_after([50] * 100) == 0.8
+
+
 def test_probation_doubles_with_each_loss_up_to_a_limit():
     probation, stalls, at_us, lengths_s = Probation(), Stalls(0), 0, []
     for _ in range(5):

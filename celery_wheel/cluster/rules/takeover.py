@@ -25,7 +25,9 @@ SILENCE_US = 800_000
 STALL_US = 700_000
 
 _STALLS_COUNT_FOR_US = 60 * SECOND_US
-_DELAYS_COUNT_FOR_US = 3 * SECOND_US
+_ONE_DELAY_COUNTS_FOR_US, _DELAYS_COUNT_FOR_US = 3 * SECOND_US, 10 * SECOND_US
+# A healthy node's heartbeat can take this long, to a database that is far away.
+_USUAL_DELAY_US = 50_000
 # On a machine that is short of CPU, a heartbeat that must first open a connection takes as long as many delays.
 _SILENCE_PER_DELAY = 10
 # A node finds out within this time after a stall that it has lost partitions through it.
@@ -45,7 +47,7 @@ class Stall(NamedTuple):
 class Stalls:
     """The recent times at which this node could not write heartbeats: it was frozen, starved or cut off.
 
-    `delays` are the times at which it was behind its plan, even by too little to have stalled.
+    `delays` are the times at which it was further behind its plan than is usual, even by too little to have stalled.
     """
 
     progress_us: int | None = None
@@ -62,7 +64,7 @@ class Stalls:
         if self.progress_us is not None and local_us - self.progress_us > STALL_US:
             recent += (Stall(local_us, local_us - self.progress_us),)
         delays = tuple(one for one in self.delays if local_us - one.ended_us < _DELAYS_COUNT_FOR_US)
-        if self.planned_us is not None and local_us > self.planned_us:
+        if self.planned_us is not None and local_us - self.planned_us > _USUAL_DELAY_US:
             delays += (Stall(local_us, local_us - self.planned_us),)
         return Stalls(local_us, recent, local_us + wait_us, delays)
 
@@ -76,17 +78,25 @@ class Stalls:
 
         A node that keeps stalling would do no better than the other, and may share the cause with it. One
         stall alone says nothing of the next, so the longest is left out. Delays show much sooner than two stalls
-        that the machine or the database has become slow.
+        that the machine or the database has become slow. They are added up, because on a slow machine it is
+        chance how long any one of them is.
         """
-        lengths_us = sorted((one.length_us for one in self.recent), reverse=True)
-        delay_us = max((one.length_us for one in self.delays), default=0)
-        return max(SILENCE_US, 2 * max(lengths_us[1:], default=0), _SILENCE_PER_DELAY * delay_us)
+        since_us = (self.progress_us or 0) - _ONE_DELAY_COUNTS_FOR_US
+        delayed_us = max((one.length_us for one in self.delays if one.ended_us > since_us), default=0)
+        delayed_us += sum(length_us - _USUAL_DELAY_US for length_us in _all_but_longest(self.delays))
+        stall_us = max(_all_but_longest(self.recent), default=0)
+        return max(SILENCE_US, 2 * stall_us, _SILENCE_PER_DELAY * delayed_us)
+
+
+def _all_but_longest(stalls: Iterable[Stall]) -> list[int]:
+    return sorted(one.length_us for one in stalls)[:-1]
 
 
 class FailureDetector:
     """Follows the heartbeats of other nodes from one census to the next, and finds those that have stopped."""
 
-    def __init__(self) -> None:
+    def __init__(self, least_silence_us: int = SILENCE_US) -> None:
+        self._least_silence_us = least_silence_us
         # The last heartbeat of each node that has failed. It is trusted again as soon as it writes another.
         self.failed: dict[str, int] = {}
         # When each heartbeat, as a node's id and time, was first read during this alert.
@@ -97,6 +107,7 @@ class FailureDetector:
     ) -> None:
         """Learn from a census that was asked for and answered at these local times."""
         failed, first_read_us = {}, {}
+        patience_us = max(self._least_silence_us, stalls.patience_us)
         for node in others:
             heartbeat = (node.id, node.seen_us)
             if self.failed.get(node.id) == node.seen_us:
@@ -105,7 +116,7 @@ class FailureDetector:
                 first_read_us[heartbeat] = self._first_read_us.get(heartbeat, answered_us)
                 # What stalled this node, such as the database, may have stalled the other too.
                 since_us = max(first_read_us[heartbeat], stalls.last_ended_us or 0)
-                if asked_us - since_us >= stalls.patience_us + _slowest_answer_us(node):
+                if asked_us - since_us >= patience_us + _slowest_answer_us(node):
                     failed[node.id] = node.seen_us
         self.failed, self._first_read_us = failed, first_read_us
 

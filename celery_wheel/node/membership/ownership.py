@@ -54,6 +54,7 @@ class Ownership(Service):
         every_partition: range,
         state: NodeState,
         heartbeat: Heartbeat,
+        detector: FailureDetector,
         on_change: Callable[[], object],
     ) -> None:
         super().__init__("ownership watcher")
@@ -62,7 +63,7 @@ class Ownership(Service):
         self._database, self._all = database, frozenset(every_partition)
         self._state, self._heartbeat, self._on_change = state, heartbeat, on_change
         self._lock = threading.Lock()
-        self._detector, self._probation = FailureDetector(), Probation()
+        self._detector, self._probation = detector, Probation()
         # The failed nodes whose sessions and committed runs this one has dealt with.
         self._cleaned_up_after: Set[str] = frozenset()
         self._is_asked, self._is_alerted = True, False
