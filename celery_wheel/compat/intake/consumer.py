@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from celery_wheel.compat.intake.shortcuts import skip_needless_polling_calls, task_writer
+from celery_wheel.compat.intake.shortcuts import read_ends_with_starts, skip_needless_polling_calls, task_writer
 from celery_wheel.compat.worker.consumer import is_shutting_down
 
 Work = Callable[[], float | None]
@@ -23,6 +23,12 @@ def before_each_poll(consumer: Any, work: Work) -> Callable[[], None]:
     `work` returns the longest that the loop may then wait, or None for as long as it likes.
     """
     return (_before_hub_polls if consumer.hub else _before_draining)(consumer, work)
+
+
+def take_shortcuts(consumer: Any) -> Callable[[], None]:
+    """Give a loop that has no work to do before its polls the same savings. Returns a function that undoes this."""
+    has_use = consumer.hub and consumer.connection.transport.driver_type == "amqp"
+    return _before_hub_polls(consumer, lambda: None) if has_use else lambda: None
 
 
 def _before_draining(consumer: Any, work: Work) -> Callable[[], None]:
@@ -51,6 +57,7 @@ def _before_hub_polls(consumer: Any, work: Work) -> Callable[[], None]:
     # and before the ticks in which the pool writes its tasks and the transport sends its BRPOP.
     hub = consumer.hub
     fire_timers, write_tasks = hub.fire_timers, task_writer(consumer)
+    read_ends_with_starts(consumer)
     stop_skipping = skip_needless_polling_calls(consumer)
 
     def work_and_fire(*args: Any, **options: Any) -> float:

@@ -7,6 +7,7 @@ import inspect
 import select
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery.concurrency.asynpool import AsynPool
@@ -37,6 +38,38 @@ def _join_header_and_body(job: Any) -> None:
     header, body, size = job._payload
     if size and len(header) + size <= select.PIPE_BUF:
         job._payload = memoryview(bytes(header) + bytes(body)), body, 0
+
+
+def read_ends_with_starts(consumer: Any) -> None:
+    """Have the loop read two messages from a child when both are there, as a short task's start and end are.
+
+    Celery reads one in each turn, and registers the pipe with the poller again after it.
+    """
+    hub, pool = consumer.hub, getattr(consumer.pool, "_pool", None)
+    if not isinstance(pool, AsynPool) or "_recv_message" in vars(handler := pool._result_handler):
+        return
+    make_reader, receive = handler._make_process_result, handler._recv_message
+
+    def is_between_messages(fd: int) -> bool:
+        return bool(hub.readers.get(fd) == (handler.handle_event, (fd,)))
+
+    def add_reader_if_new(fd: int, *callback: Any) -> None:
+        if not is_between_messages(fd):
+            hub.add_reader(fd, *callback)
+
+    def read_up_to_two(read: Callable[[int], object], fd: int) -> None:
+        read(fd)
+        if is_between_messages(fd) and _is_readable(fd):
+            read(fd)
+
+    handler._recv_message = lambda _add_reader, *rest: receive(add_reader_if_new, *rest)
+    handler._make_process_result = lambda hub: partial(read_up_to_two, make_reader(hub))
+
+
+def _is_readable(fd: int) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 def skip_needless_polling_calls(consumer: Any) -> Callable[[], None]:

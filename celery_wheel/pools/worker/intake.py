@@ -13,7 +13,7 @@ from celery.concurrency import solo
 from celery.worker import state
 from kombu.common import ignore_errors
 
-from celery_wheel.compat.intake.consumer import before_each_poll
+from celery_wheel.compat.intake.consumer import before_each_poll, take_shortcuts
 from celery_wheel.compat.intake.gate import Gate
 from celery_wheel.compat.slots import on_slot_freed
 from celery_wheel.compat.worker.consumer import Handler, is_shutting_down
@@ -91,6 +91,7 @@ class Intake:
             self._waker.register()
         self._gate = self._capacity.open_gate(consumer)
         if self._gate is None:
+            self._on_disconnect.callback(take_shortcuts(consumer))
             return
         if not self._is_wrapped:
             # By now every other step has wrapped the handler, so none sees a message that goes back.
