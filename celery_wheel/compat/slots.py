@@ -25,13 +25,18 @@ def can_stop_tasks(pool: Any) -> bool:
 
 def on_slot_freed(pool: Any, receiver: Callable[[Any], object]) -> None:
     """`receiver` gets (failed, value, runtime) or the pool's error, on any thread, after Celery has seen it."""
+    if (receivers := vars(pool).get("wheel_receivers")) is not None:
+        receivers.append(receiver)
+        return
+    pool.wheel_receivers = receivers = [receiver]
     apply_async = pool.apply_async
 
     def freed(callback: Callable[..., Any], outcome: Any, **options: Any) -> Any:
         try:
             return callback(outcome, **options)
         finally:
-            receiver(outcome)
+            for one in receivers:
+                one(outcome)
 
     def apply_and_tell(*args: Any, **options: Any) -> Any:
         for name in ("callback", "error_callback"):
