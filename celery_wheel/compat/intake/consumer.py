@@ -8,7 +8,11 @@ from typing import Any
 
 import click
 
-from celery_wheel.compat.intake.shortcuts import read_ends_with_starts, skip_needless_polling_calls, task_writer
+from celery_wheel.compat.intake.shortcuts import (
+    read_ends_with_starts,
+    skip_needless_polling_calls,
+    task_writer,
+)
 from celery_wheel.compat.worker.consumer import is_shutting_down
 
 Work = Callable[[], float | None]
