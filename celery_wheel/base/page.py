@@ -26,3 +26,8 @@ def check_limit(limit: object, field: str = "limit") -> int:
     if type(limit) is not int or not 1 <= limit < 2**31:
         raise InvalidError(f"{field} is {limit!r}, but must be a whole number above zero.", field)
     return limit
+
+
+def bad_cursor(after: object) -> InvalidError:
+    """Make the error for an `after` that no page gave."""
+    return InvalidError(f"after is {after!r}, but must be the `next` of an earlier page.", "after")

@@ -11,15 +11,22 @@ UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
-def check_name(name: object, field: str = "name") -> str:
+def check_name(name: object, field: str = "name", longest: int = LONGEST_NAME) -> str:
     """Return a key, or the name of a schedule, group, task or workflow. A bad one raises `InvalidError`."""
     if not isinstance(name, str) or not name or name.isspace():
         raise InvalidError(f"{field} must be text that is not blank, not {name!r}.", field)
-    if len(name) > LONGEST_NAME:
-        raise InvalidError(f"{field} has {len(name)} characters, and the limit is {LONGEST_NAME}.", field)
+    if len(name) > longest:
+        raise InvalidError(f"{field} has {len(name)} characters, and the limit is {longest}.", field)
     if found := UNPRINTABLE.search(name):
         raise InvalidError(f"{field} {name!r} holds the unprintable character {found[0]!r}.", field)
     return name
+
+
+def check_note(note: object) -> str:
+    """Return the note of a pause or a hold, fit to be stored."""
+    if not isinstance(note, str):
+        raise InvalidError(f"note must be text, not {note!r}.", "note")
+    return clip(note)
 
 
 def fit_name(name: object) -> str | None:

@@ -1,6 +1,7 @@
 """The base of every validated definition, and its errors in plain words."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -53,6 +54,21 @@ Instant = Annotated[datetime, BeforeValidator(read_instant), WithJsonSchema({"ty
 CheckedPriority = Annotated[
     Priority, BeforeValidator(check_priority), WithJsonSchema({**_PRIORITY_SCHEMA, KIND: "priority"})
 ]
+
+
+# Lets one name be given where a list of them is taken.
+OneOrMany = BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
+# The name of a namespace, a pool or a limit.
+SHORT_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
+
+
+def check_short_names(names: Iterable[str], noun: str) -> None:
+    """Raise `ValueError` for the first that is no `SHORT_NAME`."""
+    for name in names:
+        if not re.fullmatch(SHORT_NAME, name):
+            raise ValueError(
+                f"{name!r} cannot name a {noun}. Use up to 64 letters, digits, '_', '.' and '-'."
+            )
 
 
 def validate(model: type[M], values: Mapping[str, Any], prefix: str = "") -> M:

@@ -6,13 +6,14 @@ from typing import Any
 import click
 
 from celery_wheel.base.errors import WheelError
+from celery_wheel.base.records import public_fields
 from celery_wheel.base.wording import show_count, time_taken
 from celery_wheel.cli.given import current_wheel, json_option, options, page_options, period_options
 from celery_wheel.cli.output import print_answer, print_fields, print_json, print_line, print_runs
 from celery_wheel.context import Context
 from celery_wheel.interception import canceller
 from celery_wheel.runs.rules.states import RUN_STATES, RunState
-from celery_wheel.runs.run import Attempt, Run, field_values
+from celery_wheel.runs.run import Attempt, Run
 from celery_wheel.runs.sql import delays
 from celery_wheel.runs.story import Story
 
@@ -180,7 +181,7 @@ def mention_stored_tasks(app: Any, purged: list[str]) -> None:
 
 
 def _labelled(record: Run | Attempt) -> dict[str, object]:
-    values = field_values(record).items()
+    values = public_fields(record).items()
     fields = {
         name.removesuffix("_at").replace("_", " ").capitalize(): value
         for name, value in values

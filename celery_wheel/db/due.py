@@ -26,7 +26,7 @@ class Scope(NamedTuple):
         """Limit a query to these partitions."""
         if self.partitions is None:
             return query
-        return query.where(table.c.partition.bool_op("IN")(_listed(self.partitions)))
+        return query.where(table.c.partition.bool_op("IN")(as_literals(self.partitions)))
 
 
 def candidates(
@@ -47,7 +47,7 @@ def soonest(connection: Connection, database: Database, table: Table, limit: int
 def due_in(table: Table, scope: Scope, *columns: Any, until: Any = _UNTIL) -> Query:
     """Select from the rows that are due by `until_us`. That and `namespace` are parameters."""
     query = using(select(*columns, *range_stop(table)), table, "look").where(
-        table.c.rank.bool_op("IN")(_listed(range(scope.ranks))),
+        table.c.rank.bool_op("IN")(as_literals(range(scope.ranks))),
         table.c.namespace == bindparam("namespace"),
         table.c.next_check_us <= until,
     )
@@ -80,6 +80,6 @@ def _candidates(table: Table, scope: Scope) -> Query:
     return query.limit(bindparam("limit")).offset(bindparam("offset"))
 
 
-def _listed(numbers: Collection[int]) -> Any:
+def as_literals(numbers: Collection[int]) -> Any:
     """Write numbers into the statement, so that it is compiled once and not at each probe."""
     return literal_column(f"({','.join(f'{number:d}' for number in sorted(numbers))})")

@@ -5,13 +5,13 @@ whether it is still working. Time is counted in ticks of waiting, so a process t
 blame the database.
 """
 
-import threading
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from itertools import count
 from typing import TypeVar
 
+from celery_wheel.base.process.runtime import REAL_RUNTIME
 from celery_wheel.db.breaker import Breaker
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def in_background(call: Callable[[], T]) -> Future[T]:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="wheel-database", daemon=True).start()
+    REAL_RUNTIME.start_thread(run, "database")
     return future
 
 

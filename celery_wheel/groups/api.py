@@ -1,6 +1,5 @@
 """`wheel.groups`: all that one tenant has in the store."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -16,7 +15,7 @@ from celery_wheel.db.queries import chunks
 from celery_wheel.groups import sql
 from celery_wheel.runs.announcing import announce
 from celery_wheel.runs.api import Runs
-from celery_wheel.runs.rules.search import Search
+from celery_wheel.runs.rules.search import search_of
 from celery_wheel.runs.rules.states import RunState
 from celery_wheel.runs.sql import paging
 from celery_wheel.runs.sql.transactions import refuse_in_open_transaction
@@ -67,13 +66,9 @@ class Groups:
 
     def get(self, name: str) -> Group:
         """Count what a group has. One that was never used has nothing."""
-        store, search = (
-            self._context.store,
-            Search(WORKFLOW_STATES, {"group": check_name(name, "group")}, is_of_any_state=True),
-        )
-        flows = Counter[str]()
-        for state, number in store.gather(paging.count, table=schema.workflow_runs, search=search):
-            flows[state] += number
+        store = self._context.store
+        search = search_of(None, WORKFLOW_STATES, None, None, group=check_name(name, "group"))
+        flows = paging.count(store, schema.workflow_runs, search)
         count = sum(store.gather(sql.count_schedules, group=name))
         return Group(name, count, len(self._workflows_in(name)), self._runs.count(group=name), dict(flows))
 
@@ -89,7 +84,7 @@ class Groups:
         store.now_us()
         workflows = self._workflows_in(name)
         for workflow in workflows:
-            for other in store.gather(sql.outside_starters, group=name, workflow=workflow):
+            for other in store.gather(definitions.starters, workflow, outside=name):
                 raise ConflictError(
                     f"The group's workflow {workflow!r} is started by the schedule {other!r}, which is not in "
                     "the group. Delete that first."

@@ -8,7 +8,7 @@ from celery_wheel.base.instants import HELD_US
 from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, chunks, using
-from celery_wheel.runs.rules.record import RunRecord, task_of_workflow
+from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import FINISHED
 from celery_wheel.runs.sql import rows, sweeping
 from celery_wheel.runs.sql.endings import Ended
@@ -28,17 +28,6 @@ def some_keys(connection: Connection, database: Database, table: Table, group: s
     """Return the names of some of a group's schedules, or the ids of some of its runs or workflow runs."""
     key = table.c.name if table is schedules else table.c.id
     return list(connection.scalars(_in_group(select(key), database, table, group).limit(limit)))
-
-
-def outside_starters(connection: Connection, database: Database, group: str, workflow: str) -> list[str]:
-    """Name a schedule outside the group that may yet start a workflow, if there is one."""
-    query = using(select(schedules.c.name), schedules, "task").where(
-        database.holds(schedules),
-        schedules.c.task == task_of_workflow(workflow),
-        schedules.c.state.not_in(("retired", "finished")),
-        schedules.c.group.is_distinct_from(group),
-    )
-    return list(connection.scalars(query.limit(1)))
 
 
 def ungrouped_runs(connection: Connection, database: Database, names: Sequence[str]) -> list[str]:

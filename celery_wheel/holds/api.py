@@ -10,9 +10,10 @@ from typing import Any
 from sqlalchemy import Connection
 
 from celery_wheel.base.durations import Duration
-from celery_wheel.base.errors import ConflictError, InvalidError
+from celery_wheel.base.errors import ConflictError
 from celery_wheel.base.instants import optional_datetime, to_datetime
-from celery_wheel.base.text import clip
+from celery_wheel.base.records import json_fields
+from celery_wheel.base.text import check_note
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.holds import sql
@@ -47,10 +48,7 @@ class Hold:
         return str(Target(self.kind, self.name))
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            name: value.isoformat() if isinstance(value, datetime) else value
-            for name, value in vars(self).items()
-        }
+        return json_fields(self)
 
 
 class Holds:
@@ -61,10 +59,9 @@ class Holds:
 
     def place(self, target: Target, until: datetime | Duration | None, note: str) -> Hold:
         """Add a hold, or return the one that is just like it."""
-        if not isinstance(note, str):
-            raise InvalidError(f"note must be text, not {note!r}.", "note")
+        note = check_note(note)
         store, now_us = self._context.store, self._context.store.now_us()
-        new = StoredHold(now_us, *target, clip(note), end_us_of(until, now_us))
+        new = StoredHold(now_us, *target, note, end_us_of(until, now_us))
 
         def add(connection: Connection, database: Database) -> None:
             nonlocal new

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from itertools import accumulate
 
 from prometheus_client import Metric
@@ -12,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from celery_wheel.base.errors import WheelError
 from celery_wheel.base.ids import PARTITIONS
+from celery_wheel.base.process.runtime import REAL_RUNTIME
 from celery_wheel.cluster.rules.nodes import LATENESS_BOUNDS_S, StoredNode
 from celery_wheel.context import Context
 from celery_wheel.holds.api import Holds
@@ -98,9 +100,7 @@ class Metrics(Collector):
             if self._reading is None or self._reading.done():
                 self._reading = Reading()
                 self._reading.set_running_or_notify_cancel()
-                threading.Thread(
-                    target=self._fill, args=[self._reading], name="wheel-metrics", daemon=True
-                ).start()
+                REAL_RUNTIME.start_thread(partial(self._fill, self._reading), "metrics")
             return self._reading
 
     def collect(self) -> Iterator[Metric]:

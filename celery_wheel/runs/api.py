@@ -2,7 +2,6 @@
 
 import builtins
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
@@ -13,7 +12,6 @@ from sqlalchemy import Connection
 
 from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError
 from celery_wheel.base.ids import partition_of_run
-from celery_wheel.base.instants import optional_us
 from celery_wheel.base.page import Page, check_limit
 from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
@@ -21,7 +19,7 @@ from celery_wheel.db.database import Database
 from celery_wheel.runs.cancelling import Canceller, states_to_cancel
 from celery_wheel.runs.rules.endings import may_be_replayed
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.rules.search import Position, Search, position_of, states_of
+from celery_wheel.runs.rules.search import Position, position_of, search_of
 from celery_wheel.runs.rules.states import FINISHED, RUN_STATES, RunState
 from celery_wheel.runs.run import Attempt, Run
 from celery_wheel.runs.sql import history, paging
@@ -80,7 +78,9 @@ class Runs:
         limit: int = 100,
     ) -> Page[Run]:
         """Return one page of runs by due time, the latest first. `since` and `until` are inclusive."""
-        search = _search(state, since, until, key=key, schedule=schedule, group=group, task=task)
+        search = search_of(
+            state, RUN_STATES, since, until, key=key, schedule=schedule, group=group, task=task
+        )
         search = search._replace(after=position_of(after), oldest_first=oldest_first)
         most = check_limit(limit) + 1
         found = self._context.store.gather(paging.page, table=runs, search=search, limit=most)
@@ -99,10 +99,8 @@ class Runs:
         until: datetime | None = None,
     ) -> dict[RunState, int]:
         """Count the runs that `list` would give, by state. A state that has none is left out."""
-        search = _search(state, since, until, schedule=schedule, group=group, task=task)
-        counts = Counter[str]()
-        for found, number in self._context.store.gather(paging.count, table=runs, search=search):
-            counts[found] += number
+        search = search_of(state, RUN_STATES, since, until, schedule=schedule, group=group, task=task)
+        counts = paging.count(self._context.store, runs, search)
         return {one: counts[one] for one in RUN_STATES if counts[one]}
 
     def cancel_all(
@@ -205,18 +203,6 @@ def find_run(context: Context, id: str) -> RunRecord:
     if not (found := found or store.gather(history.by_task_id, task_id=id)):
         raise NotFoundError(f"There is no run with the id or task id {id!r}. It may have been pruned.")
     return max(found, key=lambda run: run.due_us)
-
-
-def _search(
-    state: RunState | Sequence[RunState] | None,
-    since: datetime | None,
-    until: datetime | None,
-    **equal: str | None,
-) -> Search:
-    """Check the filters of a list. Name the columns from the narrowest to the widest."""
-    named = {name: check_name(value, name) for name, value in equal.items() if value is not None}
-    span = optional_us(since, "since"), optional_us(until, "until")
-    return Search(states_of(state, RUN_STATES), named, *span, is_of_any_state=not state)
 
 
 def _partition(id: str) -> int:

@@ -1,6 +1,6 @@
 """A run and its attempts, as users see them."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from celery import current_app
 
 from celery_wheel.base.instants import is_held, optional_datetime, to_datetime
+from celery_wheel.base.records import json_fields, public_fields
 from celery_wheel.context import Context
 from celery_wheel.runs.rules.attempts import AttemptRecord, AttemptState
 from celery_wheel.runs.rules.states import UNFINISHED, RunState
@@ -93,11 +94,11 @@ class Run:
         return self.state not in UNFINISHED
 
     def to_json(self) -> dict[str, Any]:
-        return _to_json(self)
+        return json_fields(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the context out of a pickle."""
-        return field_values(self)
+        return public_fields(self)
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,4 @@ class Attempt:
         return cls(one.number, one.state, one.worker, *times, one.error, one.traceback, one.trace_id)
 
     def to_json(self) -> dict[str, Any]:
-        return _to_json(self)
-
-
-def field_values(record: Run | Attempt) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in fields(record)}
-
-
-def _to_json(record: Run | Attempt) -> dict[str, Any]:
-    values = field_values(record).items()
-    return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in values}
+        return json_fields(self)

@@ -15,7 +15,7 @@ from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError,
 from celery_wheel.base.ids import partition_of
 from celery_wheel.base.instants import to_us
 from celery_wheel.base.page import Page, check_limit
-from celery_wheel.base.text import check_name, clip
+from celery_wheel.base.text import check_name, check_note
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import CHUNK
@@ -216,8 +216,7 @@ class Schedules:
 
     def pause(self, name: str, note: str = "") -> Schedule:
         """Stop a schedule, and cancel the runs that it has not sent. The pause outlives edits and deploys."""
-        if not isinstance(note, str):
-            raise InvalidError(f"note must be text, not {note!r}.", "note")
+        note = check_note(note)
         database = self._database_of(name)
         database.now_us()
 
@@ -226,10 +225,7 @@ class Schedules:
             stored, has_unsent = schedules.lock_with_unsent(connection, database, name, now_us)
             if has_unsent:
                 outcomes.withdraw(connection, database, [name], now_us, PAUSED)
-            return [
-                self._saved(connection, database, one, one.pause(clip(note), now_us), now_us)
-                for one in stored
-            ]
+            return [self._saved(connection, database, one, one.pause(note, now_us), now_us) for one in stored]
 
         return self._one(name, database.transact(pause))
 

@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 
 from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.instants import optional_datetime, to_datetime
+from celery_wheel.base.records import load_for_browsers
 from celery_wheel.calendars import Calendar
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
@@ -100,7 +101,7 @@ class Schedule:
 
     @property
     def paused(self) -> bool:
-        return self.stored.note is not None
+        return self.stored.is_paused
 
     @property
     def note(self) -> str | None:
@@ -191,8 +192,7 @@ class Schedule:
         """Return all that is known of it, as plain JSON values."""
         definition = None
         if not self.stored.spoilage():
-            # JSON has no NaN, and a browser would refuse the whole text.
-            definition = json.loads(json.dumps(self.to_dict(markers=True)), parse_constant=str)
+            definition = load_for_browsers(json.dumps(self.to_dict(markers=True)))
         firings = [at.isoformat() for at in self.upcoming(max(upcoming, 1))]
         return {
             "name": self.name,

@@ -29,6 +29,7 @@ _READ = (*Definition._fields, *Progress._fields, *_OWN)
 _definition_in, _progress_in, _own_in = (
     itemgetter(*map(_READ.index, names)) for names in (Definition._fields, Progress._fields, _OWN)
 )
+IS_NAMED = schedules.c.name.in_(bindparam("names")) & (schedules.c.namespace == bindparam("space"))
 # The runs that a pause or a deletion withdraws.
 IS_UNSENT = (runs.c.state == "waiting", runs.c.attempt == 0)
 

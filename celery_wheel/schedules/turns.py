@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, func, select, update
+from sqlalchemy import Connection, func, select, update
 
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.db.bulk import update_rows
@@ -20,22 +20,22 @@ from celery_wheel.runs.rules.states import GRACE_US, UNFINISHED
 from celery_wheel.runs.sql import rows
 from celery_wheel.schedules.rules.timetable import HELD_RECHECK_US, Previous
 from celery_wheel.schedules.rules.turns import is_in_flight, takes_turns, whose_turn
+from celery_wheel.schedules.sql import IS_NAMED
 from celery_wheel.store.schema import runs, schedules
 
 # Only the first in line is looked at every second. The others are woken when they become the first.
 _BEHIND_RECHECK_US = 600 * SECOND_US
 _RECHECK_PER_SHARD_US = 1000
 
-_IS_NAMED = schedules.c.name.in_(bindparam("names")) & (schedules.c.namespace == bindparam("space"))
-_POLICIES = using(select(*schedules.c["name", "calendar", "policy"]), schedules).where(_IS_NAMED)
-_LOCK = using(select(schedules.c.name, schedules.c.has_held_runs), schedules).where(_IS_NAMED)
+_POLICIES = using(select(*schedules.c["name", "calendar", "policy"]), schedules).where(IS_NAMED)
+_LOCK = using(select(schedules.c.name, schedules.c.has_held_runs), schedules).where(IS_NAMED)
 _OF_SCHEDULE = (runs.c.schedule == schedules.c.name) & (runs.c.namespace == schedules.c.namespace)
 _LAST_US = func.coalesce(schedules.c.last_us, 0)
 _STANDING = ("id", "schedule", "due_us", "shard", "state", "sent_us", "finished_us", "stopping_until_us")
 _RECENT = together(
     using(using(select(*runs.c[_STANDING]), schedules), runs, "schedule")
     .join_from(schedules, runs, _OF_SCHEDULE & is_recent)
-    .where(_IS_NAMED)
+    .where(IS_NAMED)
     for is_recent in (
         runs.c.due_us >= _LAST_US,
         (runs.c.due_us == schedules.c.turn_us) & (schedules.c.turn_us < _LAST_US),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from celery_wheel.base.errors import ConfigError, InvalidError, suggest
-from celery_wheel.base.validation import Model, Seconds, validate
+from celery_wheel.base.validation import SHORT_NAME, Model, Seconds, validate
 from celery_wheel.settings.alerts import Alerts
 from celery_wheel.settings.connections import Connection
 from celery_wheel.settings.limits import Limits
@@ -47,7 +47,7 @@ class Settings(Model):
     )
     namespace: str = Field(
         "default",
-        pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$",
+        pattern=f"^{SHORT_NAME}$",
         description="The name that separates apps which share a database or a ZooKeeper ensemble.",
     )
     zookeeper: str | None = Field(

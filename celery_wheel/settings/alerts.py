@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import Field, SecretStr
 
-from celery_wheel.base.errors import InvalidError, suggest
+from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.validation import Model, Seconds
-from celery_wheel.settings.connections import Connection
+from celery_wheel.settings.connections import Connection, connection_named
 from celery_wheel.settings.urls import url_under
 
 
@@ -21,12 +21,7 @@ class Alerts(Model):
 
     def check_against(self, connections: Mapping[str, Connection]) -> None:
         """Raise `ValueError` unless the connection exists and the path lies under its base URL."""
-        if self.connection not in connections:
-            mend = suggest(self.connection, connections) or " Add it there."
-            raise ValueError(
-                f"wheel_alerts.connection: there is no connection {self.connection!r} in wheel_connections.{mend}"
-            )
         try:
-            url_under(connections[self.connection].base_url, self.path.get_secret_value())
+            url_under(connection_named(connections, self.connection).base_url, self.path.get_secret_value())
         except InvalidError as error:
-            raise ValueError(f"wheel_alerts.path: {error}") from None
+            raise ValueError(f"wheel_alerts.{error.field or 'path'}: {error}") from None

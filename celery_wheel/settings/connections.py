@@ -236,13 +236,16 @@ def check_call(connections: Mapping[str, Connection], args: Sequence[Any], kwarg
     return call
 
 
+def connection_named(connections: Mapping[str, Connection], name: str) -> Connection:
+    """Return one of `wheel_connections`, or raise `InvalidError`."""
+    if name not in connections:
+        mend = suggest(name, connections) or " Add it there."
+        raise InvalidError(f"there is no connection {name!r} in wheel_connections.{mend}", "connection")
+    return connections[name]
+
+
 def _check_against(connections: Mapping[str, Connection], call: Call) -> None:
-    if call.connection not in connections:
-        mend = suggest(call.connection, connections) or " Add it there."
-        raise InvalidError(
-            f"there is no connection {call.connection!r} in wheel_connections.{mend}", "connection"
-        )
-    connection = connections[call.connection]
+    connection = connection_named(connections, call.connection)
     connection.refuse_secret_headers(call.headers or {})
     try:
         url_under(connection.base_url, call.path)

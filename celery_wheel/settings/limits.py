@@ -10,9 +10,8 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from celery_wheel.base.durations import duration_us
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.instants import SECOND_US
-from celery_wheel.base.validation import Model
+from celery_wheel.base.validation import Model, OneOrMany, check_short_names
 
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _RATE = re.compile(r"\s*(\d{1,9}(?:\.\d{1,6})?)\s*/\s*(\d?)(.+)")
 _MOST_PER_SECOND = 10_000
 _LONGEST_PERIOD_US = 366 * 86_400 * SECOND_US
@@ -47,7 +46,9 @@ def read_rate(text: str) -> Rate:
 class Limit(Model):
     """One entry of `wheel_limits`."""
 
-    tasks: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=255)], ...], Field(min_length=1)]
+    tasks: Annotated[
+        tuple[Annotated[str, Field(min_length=1, max_length=255)], ...], Field(min_length=1), OneOrMany
+    ]
     rate: str | None = None
     concurrency: Annotated[int, Field(ge=1, le=1_000_000, strict=True)] | None = None
     per: str | None = None
@@ -59,11 +60,6 @@ class Limit(Model):
 
     def matches(self, task: str) -> bool:
         return any(fnmatchcase(task, pattern) for pattern in self.tasks)
-
-    @field_validator("tasks", mode="before")
-    @classmethod
-    def _one_or_many(cls, names: object) -> object:
-        return [names] if isinstance(names, str) else names
 
     @field_validator("rate", mode="before")
     @classmethod
@@ -93,9 +89,7 @@ class Limit(Model):
 
 
 def _check_names(limits: dict[str, Limit]) -> dict[str, Limit]:
-    for name in limits:
-        if not _NAME.fullmatch(name):
-            raise ValueError(f"{name!r} cannot name a limit. Use up to 64 letters, digits, '_', '.' and '-'.")
+    check_short_names(limits, "limit")
     return limits
 
 

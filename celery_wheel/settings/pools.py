@@ -10,11 +10,10 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator, model_validator
 
 from celery_wheel.base.errors import ConfigError, suggest
-from celery_wheel.base.validation import CheckedPriority, Model, Seconds
+from celery_wheel.base.validation import CheckedPriority, Model, OneOrMany, Seconds, check_short_names
 
 DEFAULT_POOL = "default"
 
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _SMALLEST_MEMORY_LIMIT_BYTES = 10**6
 # Celery accepts these keys' options with any pool type, and silently ignores them with the others.
 _POOL_TYPES_THAT_HONOUR = {
@@ -45,16 +44,17 @@ def _not_a_flag(value: object) -> object:
 Words = Annotated[tuple[str, ...], BeforeValidator(_words), Field(repr=False)]
 Percent = Annotated[float, Field(ge=1, le=100), BeforeValidator(_percent)]
 Count = Annotated[int, Field(ge=1, le=10_000), BeforeValidator(_not_a_flag)]
+TaskPatterns = Annotated[tuple[Annotated[str, Field(min_length=1, max_length=255)], ...], OneOrMany]
 TimeLimit = Annotated[Seconds, Field(gt=0)]
 
 
 class Pool(Model):
     """One entry of `wheel_pools`."""
 
-    tasks: tuple[Annotated[str, Field(min_length=1, max_length=255)], ...] = ()
+    tasks: TaskPatterns = ()
     queue: str | None = None
     priority: CheckedPriority | None = None
-    helps: tuple[str, ...] = ()
+    helps: Annotated[tuple[str, ...], OneOrMany] = ()
 
     pool: Literal["prefork", "threads", "gevent", "eventlet", "solo"] | None = None
     concurrency: Count | None = None
@@ -77,11 +77,6 @@ class Pool(Model):
     def sandbox(self) -> tuple[object, ...]:
         """Everything that says what the pool's workers run inside, for comparing two pools."""
         return self.prefix, self.image, self.engine, self.engine_options
-
-    @field_validator("tasks", "helps", mode="before")
-    @classmethod
-    def _one_or_many(cls, names: object) -> object:
-        return [names] if isinstance(names, str) else names
 
     @field_validator("queue")
     @classmethod
@@ -118,9 +113,7 @@ class Pool(Model):
 
 
 def _check_pools(pools: dict[str, Pool]) -> dict[str, Pool]:
-    for name in pools:
-        if not _NAME.fullmatch(name):
-            raise ValueError(f"{name!r} cannot name a pool. Use up to 64 letters, digits, '_', '.' and '-'.")
+    check_short_names(pools, "pool")
     if DEFAULT_POOL in pools and pools[DEFAULT_POOL].queue:
         raise ValueError("the default pool serves Celery's default queue. Name it in task_default_queue.")
     for (name, pool), (other_name, other) in permutations(pools.items(), 2):

@@ -12,6 +12,7 @@ from celery_wheel.base.instants import SECOND_US
 from celery_wheel.broker.links.link import EncodedMessages
 from celery_wheel.broker.message import Message
 from celery_wheel.calendars import Custom
+from celery_wheel.cluster.sql.nodes import LATELY_US
 from celery_wheel.db import due
 from celery_wheel.db.queries import CHUNK
 from celery_wheel.holds.checking import NO_HOLDS
@@ -22,7 +23,6 @@ from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.firing.recorder import SendRecorder
 from celery_wheel.node.node import Node
 from celery_wheel.runs.announcing import announce
-from celery_wheel.runs.delays.countdowns import LATELY_US
 from celery_wheel.runs.sending.publishing import publish
 from celery_wheel.runs.sending.recording import record_sent
 from celery_wheel.schedules import sql as schedules

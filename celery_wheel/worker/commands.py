@@ -14,6 +14,7 @@ from sqlalchemy import Connection
 
 from celery_wheel.base.errors import InvalidError, WheelError
 from celery_wheel.base.instants import is_held, to_datetime
+from celery_wheel.base.process.runtime import REAL_RUNTIME
 from celery_wheel.base.text import fit_name
 from celery_wheel.broker.message import Message
 from celery_wheel.cluster.sql import workers
@@ -84,9 +85,7 @@ def _read(worker: Any, read: Read) -> list[RunRecord]:
             _reading.release()
 
     if _reading.acquire(blocking=False):
-        thread = threading.Thread(target=gather, name="wheel-inspect", daemon=True)
-        thread.start()
-        thread.join(_ANSWER_S)
+        REAL_RUNTIME.start_thread(gather, "inspect").join(_ANSWER_S)
     return list(found)
 
 

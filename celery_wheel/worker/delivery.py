@@ -1,6 +1,5 @@
 """One message of a run, from its arrival in this worker to its end."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,6 @@ from celery_wheel.runs.rules.states import PART_HEADER, RESULT_HEADER, RETRY_HEA
 from celery_wheel.runs.rules.tickets import RETURNED_HEADER, Mark, Ticket, Verdict, is_foreign, origin_header
 from celery_wheel.worker.limits.arrivals import LimitedCall
 from celery_wheel.worker.results import StepResult, use_of_result
-
-logger = logging.getLogger(__name__)
 
 _OWN_HEADERS = (RUN_HEADER, PART_HEADER, RETURNED_HEADER)
 

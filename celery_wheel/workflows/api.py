@@ -7,16 +7,15 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from celery_wheel.base.errors import ConflictError, InvalidError, NotFoundError, suggest
+from celery_wheel.base.errors import ConflictError, NotFoundError, suggest
 from celery_wheel.base.ids import partition_of_run
-from celery_wheel.base.instants import optional_us
-from celery_wheel.base.page import Page, check_limit
+from celery_wheel.base.page import Page, bad_cursor, check_limit
 from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
 from celery_wheel.db.breaker import fail_fast
 from celery_wheel.db.database import Database
 from celery_wheel.runs.announcing import announce
-from celery_wheel.runs.rules.search import Position, Search, position_of, states_of
+from celery_wheel.runs.rules.search import Position, position_of, search_of
 from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import endings, history, paging
 from celery_wheel.schedules.drafting import Drafter
@@ -127,15 +126,8 @@ class Workflows:
         limit: int = 100,
     ) -> Page[WorkflowRun]:
         """Return one page of runs by creation time, the latest first. `since` and `until` are inclusive."""
-        given = {"group": group, "workflow": workflow}
-        search = Search(
-            states_of(state, WORKFLOW_STATES),
-            {name: check_name(value, name) for name, value in given.items() if value is not None},
-            optional_us(since, "since"),
-            optional_us(until, "until"),
-            position_of(after),
-            is_of_any_state=not state,
-        )
+        search = search_of(state, WORKFLOW_STATES, since, until, group=group, workflow=workflow)
+        search = search._replace(after=position_of(after))
         most = check_limit(limit) + 1
 
         def read(connection: Connection, database: Database) -> builtins.list[WorkflowRun]:
@@ -186,7 +178,7 @@ class Workflows:
     def step_runs(self, id: str, step: str, *, after: str | None = None, limit: int = 100) -> Page[Run]:
         """Return the run of a step, or one page of those of its shards or elements, in their order."""
         if after is not None and not (str(after).isdecimal() and len(str(after)) < 10):
-            raise InvalidError(f"after is {after!r}, but must be the `next` of an earlier page.", "after")
+            raise bad_cursor(after)
         shards, database = self._step(id, step).shards, self._database_of(id)
         numbers = range(0 if after is None else int(after) + 1, shards or 0)[: check_limit(limit) + 1]
         ids = [step_run_id(id, step, shard) for shard in ((None,) if shards is None else numbers)]

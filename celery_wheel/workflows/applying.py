@@ -74,7 +74,7 @@ class WorkflowSync(Sync[WorkflowDraft, StoredWorkflow]):
 
     def _remove(self, names: Sequence[str]) -> None:
         for name in names:
-            if schedule := definitions.schedule_of(self.connection, self.database, name):
+            for schedule in definitions.starters(self.connection, self.database, name):
                 raise ConflictError(
                     f"Workflow {name!r} is started by the schedule {schedule!r}. Delete that first."
                 )

@@ -93,7 +93,8 @@ def _step(drafter: Drafter, name: str, fields: Any) -> Step:
         task = task_of_workflow(check_workflow_name(fields["workflow"], "workflow"))
         call = Call.of(kwargs=fields.get("kwargs"))
     else:
-        task, call = WAIT_PREFIX + _event(fields["wait_for"]), Call.of()
+        event = check_name(fields["wait_for"], "wait_for", LONGEST_NAME - len(WAIT_PREFIX))
+        task, call = WAIT_PREFIX + event, Call.of()
     needs = _needs(fields.get("needs"))
     if (source := fields.get("map")) is not None:
         needs = _with_source(needs, source, policy.shards, call)
@@ -136,13 +137,6 @@ def _task_call(drafter: Drafter, fields: Mapping[str, Any], external: bool) -> t
         raise InvalidError(f"options cannot have {option}. {_OWN_OPTIONS[option]}", "options")
     drafter.check_task(task, call, external, is_partial=True)
     return task, call
-
-
-def _event(given: object) -> str:
-    event, longest = check_name(given, "wait_for"), LONGEST_NAME - len(WAIT_PREFIX)
-    if len(event) > longest:
-        raise InvalidError(f"wait_for has {len(event)} characters, and the limit is {longest}.", "wait_for")
-    return event
 
 
 def _at_most_us(given: Any) -> int | None:

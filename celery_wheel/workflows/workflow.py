@@ -9,6 +9,7 @@ from typing import Any, Literal
 from kombu.utils import json as kombu_json
 
 from celery_wheel.base.instants import SECOND_US, optional_datetime, to_datetime
+from celery_wheel.base.records import json_fields, load_for_browsers
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.workflows.rules.calls import step_run_id
@@ -36,7 +37,7 @@ class Workflow:
         return cls(row.name, row.version, steps, row.group, to_datetime(row.changed_us))
 
     def to_json(self) -> dict[str, Any]:
-        return _plain(self) | {"steps": _for_browsers(json.dumps(self.steps))}
+        return json_fields(self) | {"steps": load_for_browsers(json.dumps(self.steps))}
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class StepRun:
         return f"waiting for {self.wait_for}" if self.wait_for and self.state == "waiting" else self.state
 
     def to_json(self) -> dict[str, Any]:
-        return _plain(self) | {"needs": list(self.needs)}
+        return json_fields(self) | {"needs": list(self.needs)}
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class WorkflowRun:
 
     def to_json(self) -> dict[str, Any]:
         steps = {name: step.to_json() for name, step in self.steps.items()}
-        return _plain(self) | {"steps": steps, "kwargs": _for_browsers(self._input)}
+        return json_fields(self) | {"steps": steps, "kwargs": load_for_browsers(self._input)}
 
 
 def first_run_ids(row: Any) -> list[str]:
@@ -154,12 +155,7 @@ def _first_run_id(id: str, step: Step) -> str:
 
 
 def _step_run(step: Step, state: StepState) -> StepRun:
-    kind: dict[str, Any] = {
-        "map": step.map,
-        "when": step.when,
-        "workflow": step.workflow,
-        "wait_for": step.wait_for,
-    }
+    kind = {name: getattr(step, name) for name in ("map", "when", "workflow", "wait_for")}
     return StepRun(step.name, step.task, step.needs, step.shards, state, **kind)
 
 
@@ -195,16 +191,3 @@ def _keywords(step: Step) -> dict[str, Any]:
         "at_most": (step.at_most_us or 0) / SECOND_US,
     }
     return {name: value for name, value in optional.items() if value} | dict(json.loads(step.policy))
-
-
-def _plain(record: object) -> dict[str, Any]:
-    return {
-        name: value.isoformat() if isinstance(value, datetime) else value
-        for name, value in vars(record).items()
-        if not name.startswith("_")
-    }
-
-
-def _for_browsers(text: str) -> Any:
-    """JSON has no NaN, and a browser would refuse the whole text."""
-    return json.loads(text, parse_constant=str)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from hashlib import blake2b
 from itertools import product
 from uuid import uuid4
 
@@ -16,6 +15,7 @@ from sqlalchemy import Connection, Table, update
 
 from celery_wheel.base.clock import Clock
 from celery_wheel.base.errors import ConfigError, ConflictError, StoreError
+from celery_wheel.base.ids import digest_of
 from celery_wheel.cluster.moving import rows
 from celery_wheel.cluster.moving.rows import PARTITIONED, TABLES
 from celery_wheel.cluster.sql import nodes, workers
@@ -67,7 +67,7 @@ class StoreMove:
             raise ConfigError(
                 "--to is the same list as wheel_url. Run the move with wheel_url as it was before."
             )
-        self._id = blake2b(repr(labels).encode(), digest_size=16).hexdigest()
+        self._id = digest_of(repr(labels))
         self._token = uuid4().hex
         # For each database of the new list that is also in the old one, its entry there.
         self._same: dict[Database, Database] = {}

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, and_, bindparam, delete, func, insert, select, update
 
 from celery_wheel.base.errors import ConfigError
+from celery_wheel.base.instants import SECOND_US
 from celery_wheel.cluster.rules.nodes import NodeStatus, Sample, StoredNode
 from celery_wheel.cluster.sql.overdue import OVERDUE_AFTER_US, any_unsent
 from celery_wheel.db.bulk import insert_rows
@@ -24,6 +25,8 @@ _OWNED = (
 # A heartbeat from the future was written before the clock was set back, perhaps by a node that is long dead.
 _LIVE = and_(nodes.c.expires_us > bindparam("now_us"), nodes.c.seen_us < bindparam("future_us"))
 _FUTURE_US = 5_000_000
+# A restart or a deploy of the scheduler takes less than this.
+LATELY_US = 60 * SECOND_US
 _CENSUS = (
     select(
         DatabaseNow().label("clock_us"),
@@ -97,6 +100,12 @@ def last_seen_us(connection: Connection, database: Database) -> int | None:
     return seen_us
 
 
+def any_alive_lately(connection: Connection, database: Database) -> bool:
+    """Whether a node can be relied on to send what is stored now."""
+    seen_us = last_seen_us(connection, database)
+    return seen_us is not None and database.clock.now_us() - seen_us < LATELY_US
+
+
 def leave(connection: Connection, database: Database, node_id: str, now_us: int) -> None:
     """End a node's heartbeat. Its row stays for a while, so that producers can tell a restart from an absence."""
     connection.execute(_HEARTBEAT, {"space": database.namespace, "node": node_id, "expires_us": now_us})
@@ -131,12 +140,9 @@ def check_app(connection: Connection, database: Database, name: str | None) -> s
     return owner
 
 
-def lock_namespace(connection: Connection, database: Database) -> str | None:
-    """Lock the namespace's row, and return the name of the app that it belongs to."""
-    app: str | None = connection.scalar(
-        select(namespaces.c.app).where(database.holds(namespaces)).with_for_update()
-    )
-    return app
+def lock_namespace(connection: Connection, database: Database) -> None:
+    """Lock the namespace's row until the transaction ends."""
+    connection.scalar(select(namespaces.c.app).where(database.holds(namespaces)).with_for_update())
 
 
 def update_namespace(connection: Connection, database: Database, **values: str | None) -> None:

@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, case, func, literal_column, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Table, case, func, or_, select, update
 
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.base.priority import RANKS
 from celery_wheel.cluster.rules.takeover import ALERT_LASTS_US
 from celery_wheel.db.database import Database
+from celery_wheel.db.due import as_literals
 from celery_wheel.db.queries import Query, chunks, using
 from celery_wheel.store.schema import nodes, runs, schedules
 
@@ -38,9 +39,8 @@ def any_unsent(namespace: Any, before_us: Any) -> ColumnElement[bool]:
     """
 
     def uncommitted(table: Table) -> Query:
-        ranks: Any = literal_column(f"({','.join(f'{rank:d}' for rank in RANKS)})")
         query = using(select(table.c.created_us), table, "look").where(
-            table.c.rank.bool_op("IN")(ranks),
+            table.c.rank.bool_op("IN")(as_literals(RANKS)),
             table.c.namespace == namespace,
             table.c.next_check_us <= before_us,
         )

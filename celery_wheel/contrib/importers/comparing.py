@@ -38,7 +38,7 @@ def compare(
     )
     for stored in schedules:
         timetable, name, due_us = stored.timetable, stored.definition.name, stored.progress.due_us
-        if stored.note is not None or due_us is None:
+        if stored.is_paused or due_us is None:
             continue
         calendar, start_us = timetable.calendar, timetable.start_us
         if starts_at_once and start_us and now_us < start_us < min(due_us, until_us):

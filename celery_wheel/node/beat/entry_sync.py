@@ -102,7 +102,7 @@ class _CodeApplication(Application):
     def edited(self, stored: StoredSchedule, draft: Draft) -> StoredSchedule:
         if stored.group in (CODE_GROUP, FOLLOWED_GROUP):
             # `paused` says how an entry begins. After that it is the operator's to say.
-            if draft.paused and stored.note is None:
+            if draft.paused and not stored.is_paused:
                 logger.warning(
                     "The entry %r goes on firing: in code, paused says only how a new entry begins. "
                     "Stop it with `celery wheel schedules pause`, or remove the key.",

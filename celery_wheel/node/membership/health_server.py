@@ -2,7 +2,6 @@
 
 import logging
 import socket
-import threading
 from collections.abc import Callable
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
@@ -11,6 +10,7 @@ from typing import Any
 from prometheus_client import MetricsHandler
 
 from celery_wheel.base.errors import ConfigError
+from celery_wheel.base.process.runtime import REAL_RUNTIME
 from celery_wheel.cluster.rules.nodes import Health, split_address
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class HealthServer(ThreadingTCPServer):
             raise ConfigError(
                 f"Cannot listen on {address}: {error}. Give each node on a host its own wheel_node_address."
             ) from None
-        threading.Thread(target=self.serve_forever, name="wheel-health", daemon=True).start()
+        REAL_RUNTIME.start_thread(self.serve_forever, "health")
 
     def stop(self) -> None:
         self.shutdown()

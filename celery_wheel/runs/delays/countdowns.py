@@ -27,8 +27,6 @@ from celery_wheel.runs.sql import claims, rows
 
 logger = logging.getLogger(__name__)
 
-# A restart or a deploy of the scheduler takes less than this.
-LATELY_US = 60 * SECOND_US
 _ASK_AGAIN_US = 2 * SECOND_US
 _ONE_MORE_TRY = {"max_retries": 1, "interval_start": 0, "interval_step": 0}
 
@@ -120,10 +118,9 @@ class Diversion:
         if self._context.clock.local_us() < until_us:
             return obstacle is None
         try:
-            seen_us = database.call(nodes.last_seen_us)
+            is_alive = database.call(nodes.any_alive_lately)
         except (StoreError, ConfigError) as error:
             return self._note(database, str(error))
-        is_alive = seen_us is not None and self._context.clock.now_us() - seen_us < LATELY_US
         return self._note(database, None if is_alive else "No scheduler has been alive in the last minute.")
 
     def keep(self, database: Database, diverted: Sequence[Diverted]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from kombu.utils import json as kombu_json
 
 from celery_wheel.base.errors import InvalidError
+from celery_wheel.base.records import load_for_browsers
 
 LARGEST_CALL_BYTES = 1_000_000
 DEEPEST_NESTING = 100
@@ -64,8 +65,8 @@ def to_json(value: list[Any] | dict[str, Any], field: str) -> str:
 
 
 def plain_json(value: object) -> Any:
-    """Return a value as kombu's JSON has it. NaN becomes text, since a browser would refuse the whole answer."""
-    return json.loads(_encode(value), parse_constant=str)
+    """Return a value as kombu's JSON has it, fit for a browser."""
+    return load_for_browsers(_encode(value))
 
 
 def _is_too_deep(value: object) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from celery.canvas import Signature
 from typing_extensions import TypedDict
 
-from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.text import LONGEST_NAME, check_name
 from celery_wheel.base.validation import validate
 from celery_wheel.runs.rules.call import Call
@@ -50,10 +49,7 @@ def check_policy(model: type[P], fields: Mapping[str, Any]) -> tuple[P, str]:
 
 def check_workflow_name(name: object, field: str = "name") -> str:
     """Check a workflow's name, which must also fit where a schedule stores it as its task."""
-    checked, longest = check_name(name, field), LONGEST_NAME - len(task_of_workflow(""))
-    if len(checked) > longest:
-        raise InvalidError(f"{field} has {len(checked)} characters, and the limit is {longest}.", field)
-    return checked
+    return check_name(name, field, LONGEST_NAME - len(task_of_workflow("")))
 
 
 @lru_cache

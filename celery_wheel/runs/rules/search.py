@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from celery_wheel.base.errors import InvalidError, suggest
-from celery_wheel.base.instants import to_us
-
-S = TypeVar("S", bound=str)
+from celery_wheel.base.instants import optional_us, to_us
+from celery_wheel.base.page import bad_cursor
+from celery_wheel.base.text import check_name
 
 
 class Position(NamedTuple):
@@ -37,16 +37,24 @@ class Search(NamedTuple):
     is_of_any_state: bool = False
 
 
-def states_of(given: S | Sequence[S] | None, every: Sequence[S]) -> list[S]:
-    """Check the states that a user asked for. None stands for all."""
-    states: Sequence[str] = [given] if isinstance(given, str) else given or every
-    for state in states:
-        if state not in every:
+def search_of(
+    state: str | Sequence[str] | None,
+    every: Sequence[str],
+    since: datetime | None,
+    until: datetime | None,
+    **equal: str | None,
+) -> Search:
+    """Check the filters of a list. No `state` stands for `every` one. Name the columns from the narrowest on."""
+    states = [state] if isinstance(state, str) else state or every
+    for one in states:
+        if one not in every:
             known = ", ".join(every)
             raise InvalidError(
-                f"state is {state!r}, but must be one of {known}.{suggest(str(state), every)}", "state"
+                f"state is {one!r}, but must be one of {known}.{suggest(str(one), every)}", "state"
             )
-    return [state for state in every if state in states]
+    named = {name: check_name(value, name) for name, value in equal.items() if value is not None}
+    span = optional_us(since, "since"), optional_us(until, "until")
+    return Search([one for one in every if one in states], named, *span, is_of_any_state=not state)
 
 
 def position_of(after: str | None) -> Position | None:
@@ -54,5 +62,5 @@ def position_of(after: str | None) -> Position | None:
     if after is None:
         return None
     if not (found := re.fullmatch(r"(-?\d{1,18})_([0-9a-f-]{36})", str(after))):
-        raise InvalidError(f"after is {after!r}, but must be the `next` of an earlier page.", "after")
+        raise bad_cursor(after)
     return Position(int(found[1]), found[2])

@@ -19,8 +19,6 @@ from celery_wheel.runs.sql import rows
 from celery_wheel.runs.sql.moves import MoveStatement, save
 from celery_wheel.store.schema import CAN_BE_SENT, pruned_parts, runs, schedules
 
-# A node that has been seen this lately can be relied on to send a run again.
-_LATELY_US = 60 * SECOND_US
 _TURN_CHECK_US = SECOND_US
 
 # Says whether a run's limits let it start, and counts the start or gives it a place in line.
@@ -47,7 +45,6 @@ _TAKE_PLAIN = MoveStatement(
     skip_locked=True,
     **_TAKEN,
 )
-_LOCK_FREE = using(rows.SELECT_SMALL, runs).where(rows.IS_LISTED).with_for_update(skip_locked=True)
 _LOCK_FREE_IDS = using(select(runs.c.id), runs).where(rows.IS_LISTED).with_for_update(skip_locked=True)
 _SENDABLE = using(select(runs.c.id), runs).where(rows.IS_LISTED, CAN_BE_SENT)
 
@@ -83,10 +80,10 @@ def settle(
     """
     now_us, ids = database.clock.now_us(), {claim.ticket.id for claim in claims}
     add_parts(connection, database, [claim.part for claim in claims if claim.part], None)
-    before = {run.id: run for run in rows.by_ids(connection, database, _LOCK_FREE, ids)}
+    before = {run.id: run for run in rows.by_ids(connection, database, rows.LOCK_IF_FREE, ids)}
     locked = set(rows.read(connection, database, ids - before.keys()))
     found, verdicts = dict(before), []
-    turns = _Turns(connection, database, before.values(), now_us)
+    turns = _Turns(connection, database, before.values())
     # Most locks on a schedule are gone in a moment. After that, the run waits in the store.
     locked |= {one.ticket.id for one in claims if one.ticket.id in turns.unknown and not one.has_waited}
     for claim in claims:
@@ -95,9 +92,9 @@ def settle(
             around = around._replace(
                 holder_is_alive=workers.is_alive(connection, database, run.worker, now_us)
             )
-            around = around._replace(can_be_resent=_can_be_resent(connection, database, run, now_us))
+            around = around._replace(can_be_resent=_can_be_resent(connection, database, run))
         elif run and (obstacle := turns.obstacle(run)):
-            can_be_resent = _can_be_resent(connection, database, run, now_us)
+            can_be_resent = _can_be_resent(connection, database, run)
             around = around._replace(obstacle=obstacle, can_be_resent=can_be_resent)
         verdict = LOCKED if claim.ticket.id in locked else judge(claim, run, around)
         if (
@@ -153,9 +150,7 @@ class _Turns:
     A node holds back the runs of a schedule that forbids overlap, but cannot know what the broker will bring back.
     """
 
-    def __init__(
-        self, connection: Connection, database: Database, asked: Collection[RunRecord], now_us: int
-    ) -> None:
+    def __init__(self, connection: Connection, database: Database, asked: Collection[RunRecord]) -> None:
         # For each such schedule, the due time of each of its runs that is executing. Shards share theirs.
         self._running: dict[str | None, dict[str, int]] = defaultdict(dict)
         # The runs whose turn cannot be judged, since another transaction has locked their schedule.
@@ -184,8 +179,8 @@ class _Turns:
             self._running[run.schedule][run.id] = run.due_us
 
 
-def _can_be_resent(connection: Connection, database: Database, run: RunRecord, now_us: int) -> bool:
-    has_node = (nodes.last_seen_us(connection, database) or 0) > now_us - _LATELY_US
+def _can_be_resent(connection: Connection, database: Database, run: RunRecord) -> bool:
+    has_node = nodes.any_alive_lately(connection, database)
     return has_node and bool(connection.scalar(_SENDABLE, {"ids": [run.id], "space": database.namespace}))
 
 

@@ -16,11 +16,7 @@ from celery_wheel.runs.sql.transactions import Transaction
 from celery_wheel.store.schema import runs
 
 # A run with the message of its present attempt, unless that has left the store.
-_UNSENT_MESSAGE = case(
-    (runs.c.sent_us.is_not(None), None),
-    (runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message),
-    else_=runs.c.message,
-)
+_UNSENT_MESSAGE = case((runs.c.sent_us.is_not(None), None), else_=rows.PRESENT_MESSAGE)
 WITH_MESSAGE: Query = rows.SELECT_SMALL.add_columns(_UNSENT_MESSAGE.label("message"))
 
 _IN_NAMESPACE = runs.c.namespace == bindparam("space")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, bindparam, case, select
+from sqlalchemy import Connection, bindparam, select
 
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import using
@@ -12,7 +12,6 @@ from celery_wheel.runs.sql import rows
 from celery_wheel.runs.sql.moves import MoveStatement
 from celery_wheel.store.schema import runs
 
-_MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message)
 # What it takes to decide whether a run is sent, and to build its message.
 _NEEDED = (
     *("id", "partition", "rank", "attempt", "due_us", "schedule", "shard", "task", "policy", "call"),
@@ -20,12 +19,14 @@ _NEEDED = (
     *("retry_attempt", "replayed_attempt", "expires_after_us", "trace"),
 )
 _DUE_RUNS = (
-    using(select(*runs.c[_NEEDED], _MESSAGE.label("message")), runs)
+    using(select(*runs.c[_NEEDED], rows.PRESENT_MESSAGE.label("message")), runs)
     .where(rows.IS_LISTED, runs.c.next_check_us <= bindparam("until_us"))
     .with_for_update(skip_locked=True)
 )
 _FREE_RUNS = (
-    using(select(*runs.c[_NEEDED], runs.c.held_by, runs.c.worker, _MESSAGE.label("message")), runs)
+    using(
+        select(*runs.c[_NEEDED], runs.c.held_by, runs.c.worker, rows.PRESENT_MESSAGE.label("message")), runs
+    )
     .where(rows.IS_LISTED)
     .with_for_update(skip_locked=True)
 )

@@ -1,4 +1,4 @@
-"""Finds runs by their task's id, and sends finished ones again."""
+"""Finds runs by their id or their task's, and those that can be sent again."""
 
 from collections.abc import Collection, Sequence
 
@@ -6,10 +6,10 @@ from sqlalchemy import Connection
 
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import using
-from celery_wheel.runs.rules.endings import may_be_replayed, replayed
+from celery_wheel.runs.rules.endings import may_be_replayed
 from celery_wheel.runs.rules.moves import Move
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.sql import moves, rows
+from celery_wheel.runs.sql import rows
 from celery_wheel.store.schema import CAN_BE_SENT, runs
 
 _REPLAYABLE = using(rows.SELECT_SMALL, runs).where(
@@ -42,8 +42,3 @@ def replayable(connection: Connection, database: Database, ids: Collection[str])
 def lock_replayable(connection: Connection, database: Database, ids: Collection[str]) -> list[RunRecord]:
     """Lock and return those of these runs that can be sent again."""
     return list(filter(may_be_replayed, rows.by_ids(connection, database, _LOCK_REPLAYABLE, ids)))
-
-
-def replay(connection: Connection, locked: Sequence[RunRecord], now_us: int) -> None:
-    """Make finished runs wait to be sent again. Only `lifecycle.replay` also lets their workflow runs know."""
-    moves.save(connection, [(run, replayed(run, now_us)) for run in locked])

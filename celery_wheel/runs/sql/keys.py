@@ -8,11 +8,11 @@ out of the unique index. The key's row then names it.
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
-from hashlib import blake2b
 
 from sqlalchemy import Connection, bindparam, delete, select, true, update
 from sqlalchemy.exc import OperationalError
 
+from celery_wheel.base.ids import digest_of
 from celery_wheel.base.instants import SECOND_US
 from celery_wheel.db.bulk import update_rows
 from celery_wheel.db.database import Database
@@ -74,7 +74,7 @@ def place(tx: Transaction, new: Sequence[RunRecord], reused: Collection[str]) ->
     # The first release finds a holder only in the unique index, so a run goes there whenever that is harmless.
     if len(reused) == 1 and not tx.is_callers and _lock_next_entry(tx.connection, *reused):
         return list(new)
-    named = [{"digest": _digest(run.key), "run": run.id} for run in new if run.key and run.key in reused]
+    named = [{"digest": digest_of(run.key), "run": run.id} for run in new if run.key and run.key in reused]
     update_rows(tx.connection, key_locks, named, namespace=tx.database.namespace)
     return [run._replace(pending=None) if run.key in reused else run for run in new]
 
@@ -134,9 +134,5 @@ def _renew(connection: Connection, database: Database, digests: Iterable[str]) -
     update_rows(connection, key_locks, named, namespace=database.namespace, used_us=database.clock.now_us())
 
 
-def _digest(key: str) -> str:
-    return blake2b(key.encode(), digest_size=16).hexdigest()
-
-
 def _digests(keys: Iterable[str]) -> list[str]:
-    return sorted(set(map(_digest, keys)))
+    return sorted(set(map(digest_of, keys)))

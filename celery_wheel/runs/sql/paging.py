@@ -1,5 +1,6 @@
 """Reads pages of runs and of workflow runs, in order of time. Both tables are indexed alike."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,6 +9,7 @@ from sqlalchemy import Connection, Row, Table, bindparam, func, or_, select
 
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, together, using
+from celery_wheel.db.store import Store
 from celery_wheel.runs.rules.search import Position, Search
 from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs, workflow_runs
 
@@ -27,12 +29,16 @@ def page(
     return list(connection.execute(query, {**_values(database, search), "limit": limit}))
 
 
-def count(connection: Connection, database: Database, table: Table, search: Search) -> list[tuple[str, int]]:
-    """Count the rows of a search, for each state."""
+def count(store: Store, table: Table, search: Search) -> Counter[str]:
+    """Count the rows of a search in every database, for each state."""
+    return sum((database.call(_count, table, search) for database in store.databases), Counter())
+
+
+def _count(connection: Connection, database: Database, table: Table, search: Search) -> Counter[str]:
     index, state = _best_index(connection, database, table, search), table.c.state
     query = _in_span(table, index, state, func.count()).where(state.in_(search.states))
     query = query.where(*(table.c[name] == bindparam(name) for name in search.equal)).group_by(state)
-    return [(found, number) for found, number in connection.execute(query, _values(database, search))]
+    return Counter(dict(connection.execute(query, _values(database, search)).all()))
 
 
 def _best_index(connection: Connection, database: Database, table: Table, search: Search) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Result, bindparam, select
+from sqlalchemy import Connection, Result, bindparam, case, select
 
 from celery_wheel.db.bulk import insert_rows
 from celery_wheel.db.database import Database
@@ -17,6 +17,8 @@ from celery_wheel.store.schema import SMALL_RUN_COLUMNS, runs
 SELECT_SMALL: Query = select(*(column for column in SMALL_RUN_COLUMNS if column.key in RunRecord._fields))
 IS_LISTED = runs.c.id.in_(bindparam("ids")) & (runs.c.namespace == bindparam("space"))
 
+# The stored message of a run's present attempt.
+PRESENT_MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message)
 _READ = using(SELECT_SMALL, runs).where(IS_LISTED)
 _LOCK = _READ.order_by(runs.c.id).with_for_update()
 LOCK_IF_FREE = _READ.with_for_update(skip_locked=True)

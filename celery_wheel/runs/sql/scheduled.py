@@ -14,11 +14,10 @@ MOST_LISTED = 1000
 # A longer message is not read, so its task is listed without arguments.
 _LONGEST_READ_BYTES = 16_000
 
-_MESSAGE = case((runs.c.retry_attempt == runs.c.attempt, runs.c.retry_message), else_=runs.c.message)
 _WAITING = select(
     *runs.c["id", "task", "task_id", "queue", "due_us", "next_check_us"],
-    case((func.length(_MESSAGE) <= _LONGEST_READ_BYTES, _MESSAGE)).label("message"),
-).where(runs.c.state == "waiting", _MESSAGE.is_not(None), runs.c.next_check_us.is_not(None))
+    case((func.length(rows.PRESENT_MESSAGE) <= _LONGEST_READ_BYTES, rows.PRESENT_MESSAGE)).label("message"),
+).where(runs.c.state == "waiting", rows.PRESENT_MESSAGE.is_not(None), runs.c.next_check_us.is_not(None))
 
 
 def soonest(connection: Connection, database: Database) -> list[RunRecord]:

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Table, and_, case, func, or_, select
 
-from celery_wheel.base.errors import InvalidError
-from celery_wheel.base.page import Page
+from celery_wheel.base.page import Page, bad_cursor
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, together, using
 from celery_wheel.db.store import Store
@@ -49,7 +48,7 @@ def find_ids(store: Store, scans: Sequence[Scan], after: str | None, limit: int)
     """
     cursors = [""] * len(scans) if after is None else after.split("~")
     if len(cursors) != len(scans):
-        raise InvalidError(f"after is {after!r}, but must be the `next` of an earlier page.", "after")
+        raise bad_cursor(after)
     page = Page[str]()
     for number, scan in enumerate(scans):
         if cursors[number] != _ENDED:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from celery_wheel.base.durations import rough_duration
 from celery_wheel.base.instants import SECOND_US, optional_datetime, to_datetime
+from celery_wheel.base.records import json_fields
 from celery_wheel.runs.rules.states import RunState
 
 # So many of the latest runs outlive their rows, and so many of the latest successes.
@@ -58,7 +59,7 @@ class ScheduleHistory:
 
     def to_json(self) -> dict[str, Any]:
         """Return it as plain JSON values."""
-        return _plain(self) | {"runs": [_plain(run) for run in self.runs]}
+        return json_fields(self) | {"runs": [json_fields(run) for run in self.runs]}
 
 
 def history_of(present: Iterable[BriefRun], kept: Iterable[BriefRun]) -> ScheduleHistory:
@@ -102,7 +103,3 @@ def kept_with(text: str | None, pruned: Iterable[BriefRun]) -> str:
 def _latest_first(runs: Iterable[BriefRun]) -> list[BriefRun]:
     """Sort runs by their due times. Of several with one id, the last counts."""
     return sorted({run.id: run for run in runs}.values(), key=lambda run: (run.due_us, run.id), reverse=True)
-
-
-def _plain(record: object) -> dict[str, Any]:
-    return {name: one.isoformat() if isinstance(one, datetime) else one for name, one in vars(record).items()}

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, delete, select, update
 from celery_wheel.base.errors import NotFoundError, suggest
 from celery_wheel.db.bulk import insert_rows, update_rows
 from celery_wheel.db.database import Database
-from celery_wheel.db.queries import chunks
+from celery_wheel.db.queries import chunks, using
 from celery_wheel.runs.rules.record import task_of_workflow
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.store.schema import schedules, workflows
@@ -89,11 +89,13 @@ def remove(connection: Connection, database: Database, name: str) -> None:
     connection.execute(delete(workflows).where(database.holds(workflows), workflows.c.name == name))
 
 
-def schedule_of(connection: Connection, database: Database, name: str) -> str | None:
-    """Find one of this database's schedules that may yet start the workflow."""
-    query = select(schedules.c.name).where(
+def starters(connection: Connection, database: Database, name: str, outside: str | None = None) -> list[str]:
+    """Name a schedule that may yet start the workflow, if there is one. Those of the group `outside` do not count."""
+    query = using(select(schedules.c.name), schedules, "task").where(
         database.holds(schedules),
         schedules.c.task == task_of_workflow(name),
         schedules.c.state.not_in(("retired", "finished")),
     )
-    return connection.scalars(query.limit(1)).first()
+    if outside is not None:
+        query = query.where(schedules.c.group.is_distinct_from(outside))
+    return list(connection.scalars(query.limit(1)))
