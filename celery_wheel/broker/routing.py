@@ -58,7 +58,7 @@ def named_priority(
 
 
 def name_of_priority(app: Celery, number: object) -> PriorityName | None:
-    """The name that stands for this number on the app's broker, if one does."""
+    """Return the name that stands for this number on the app's broker, if one does."""
     routing = getattr(app.amqp, "wheel_routing", None)
     numbers = routing.numbers if routing else priority_numbers(app)
     return next((name for name, known in numbers.items() if known == number), None)

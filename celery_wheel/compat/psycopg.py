@@ -25,7 +25,7 @@ class WatchedConnection(psycopg.Connection[Any]):
         return super().wait(self._watched(gen), *arguments, **keywords)
 
     def _watched(self, operation: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """An operation yields what it waits for. It is resumed when that is ready, or after 0.1 s."""
+        """Pass on an operation's waits, and report each silence. A wait ends when it is ready, or after 0.1 s."""
         ticks = 0
         try:
             awaited = next(operation)

@@ -14,5 +14,5 @@ def replace_factories(amqp: Any, make_queues: Callable[..., Any], make_router: C
 
 
 def built_queues(amqp: Any) -> Any:
-    """The table of queues if Celery has built it, else None. Asking Celery would load the app's settings."""
+    """Return the table of queues if Celery has built it, else None. Asking Celery would load the app's settings."""
     return vars(amqp).get("queues")

@@ -21,14 +21,14 @@ _PROBE_EVERY_S = 0.25
 
 
 @dataclass
-class Limit:
+class WaitBudget:
     """The terms of one `fail_fast` block, and how long it has waited for databases so far."""
 
     has_fallback: bool
     waited_s: float = 0.0
 
 
-current_limit: ContextVar[Limit | None] = ContextVar("celery_wheel_limit", default=None)
+current_budget: ContextVar[WaitBudget | None] = ContextVar("celery_wheel_budget", default=None)
 
 
 @contextmanager
@@ -38,21 +38,21 @@ def fail_fast(*, has_fallback: bool = False) -> Iterator[None]:
     A statement that the server is working on, or that waits for a lock, is still waited for. A caller that
     `has_fallback` waits for nothing beyond the timeout, which then counts for the whole block.
     """
-    token = current_limit.set(current_limit.get() or Limit(has_fallback))
+    token = current_budget.set(current_budget.get() or WaitBudget(has_fallback))
     try:
         yield
     finally:
-        current_limit.reset(token)
+        current_budget.reset(token)
 
 
 @contextmanager
 def unlimited() -> Iterator[None]:
     """Suspend `fail_fast`, for work that must not be broken off."""
-    token = current_limit.set(None)
+    token = current_budget.set(None)
     try:
         yield
     finally:
-        current_limit.reset(token)
+        current_budget.reset(token)
 
 
 class Breaker:
@@ -67,9 +67,9 @@ class Breaker:
         self.reset()
 
     @property
-    def limit(self) -> Limit | None:
-        """The limit that the calling thread is under, if any."""
-        return None if self.timeout_s is None else current_limit.get()
+    def budget(self) -> WaitBudget | None:
+        """The budget that the calling thread is under, if any."""
+        return None if self.timeout_s is None else current_budget.get()
 
     def reset(self) -> None:
         """Forget any fault and stop probing. A forked process calls this, since it has no probing thread."""
@@ -83,15 +83,15 @@ class Breaker:
 
         A database that is only slow is still tried by callers who have nothing to fall back on.
         """
-        if self._prober and (limit := self.limit) and (limit.has_fallback or self._is_silent):
+        if self._prober and (budget := self.budget) and (budget.has_fallback or self._is_silent):
             raise StoreError(f"The database {self._label} failed, and has not yet recovered: {self._cause}")
 
     def spend(self, waited_s: float) -> bool:
         """Count a wait against a caller that has a fallback. If its time is up, open the breaker and say so."""
-        if not ((limit := self.limit) and limit.has_fallback and self.timeout_s):
+        if not ((budget := self.budget) and budget.has_fallback and self.timeout_s):
             return False
-        limit.waited_s += waited_s
-        if is_up := limit.waited_s > self.timeout_s + waited_s / 2:
+        budget.waited_s += waited_s
+        if is_up := budget.waited_s > self.timeout_s + waited_s / 2:
             self.trip(f"it took over {self.timeout_s:g} s", is_silent=False)
         return is_up
 

@@ -259,9 +259,9 @@ class Database:
 
     def _await_first_use(self) -> None:
         """Prepare the database. A migration is never broken off, but a caller with a fallback stops waiting."""
-        if limit := self._breaker.limit:
+        if budget := self._breaker.budget:
             self._take_from_pool().close()
-        if not (limit and limit.has_fallback):
+        if not (budget and budget.has_fallback):
             with unlimited():
                 self._first_use()
             return
@@ -291,8 +291,8 @@ class Database:
     @contextmanager
     def _limiting_sqlite(self, connection: Connection) -> Iterator[None]:
         """Hold a caller with a fallback to its timeout. SQLite waits for a lock where no watchdog sees it."""
-        limit, timeout_s = self._breaker.limit, self._breaker.timeout_s
-        if not (limit and limit.has_fallback and timeout_s and connection.dialect.name == "sqlite"):
+        budget, timeout_s = self._breaker.budget, self._breaker.timeout_s
+        if not (budget and budget.has_fallback and timeout_s and connection.dialect.name == "sqlite"):
             yield
             return
         raw: Any = connection.connection.dbapi_connection

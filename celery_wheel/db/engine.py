@@ -135,7 +135,7 @@ def _connect(
     try:
         timeout_s = float(keywords.pop("read_timeout", None) or ANSWER_TIMEOUT_S)
         open_watched = partial(open_with, Watchdog(breaker, timeout_s, is_working))
-        if not breaker or not breaker.limit or url.get_backend_name() == "sqlite":
+        if not breaker or not breaker.budget or url.get_backend_name() == "sqlite":
             return open_watched()
         breaker.check()
         # No library's own timeout covers looking up the name, connecting and logging in together.

@@ -49,10 +49,10 @@ class Watchdog:
     def on_silence(self, ticks: int) -> None:
         """Raise `TimeoutError` if the wait is to be given up. `ticks` counts from 1 in each wait."""
         breaker = self._breaker
-        limit = breaker and breaker.limit
-        limit_s = breaker.timeout_s if breaker and limit else None
+        budget = breaker and breaker.budget
+        budget_s = breaker.timeout_s if breaker and budget else None
         if ticks == 1:
-            self._allowed_s = min(self._timeout_s, limit_s or self._timeout_s)
+            self._allowed_s = min(self._timeout_s, budget_s or self._timeout_s)
             self._last_sign_tick, self._answer = 0, None
         answer = self._answer
         if answer and answer.done() and not answer.exception() and answer.result():
@@ -62,11 +62,11 @@ class Watchdog:
         silent_s = (ticks - self._last_sign_tick) * TICK_S
         if silent_s >= self._allowed_s:
             cause = f"no answer for {self._allowed_s:g} s"
-            if breaker and limit:
+            if breaker and budget:
                 breaker.trip(cause, is_silent=True)
             raise TimeoutError(cause)
         if breaker and breaker.spend(TICK_S):
-            raise TimeoutError(f"it took over {limit_s:g} s")
+            raise TimeoutError(f"it took over {budget_s:g} s")
         if self._is_working and not self._answer and silent_s >= self._allowed_s * _ASK_AFTER:
             self._answer = in_background(self._is_working)
 

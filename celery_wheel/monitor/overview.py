@@ -89,10 +89,10 @@ class Overview:
             backlog=self.backlog(),
             schedule_counts=self.schedule_counts(),
             unstarted=trouble.unstarted(store, now_us),
-            overdue=trouble.tally(store, "overdue", now_us),
-            failed=trouble.tally(store, "failed", now_us),
-            lost=trouble.tally(store, "lost", now_us),
-            missed=trouble.tally(store, "missed", now_us),
+            overdue=trouble.named_count(store, "overdue", now_us),
+            failed=trouble.named_count(store, "failed", now_us),
+            lost=trouble.named_count(store, "lost", now_us),
+            missed=trouble.named_count(store, "missed", now_us),
             alert_error=min(store.gather(last_error), default=None) if context.settings.alerts else None,
         )
 

@@ -11,7 +11,7 @@ from celery_wheel.base.instants import SECOND_US
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import Query, using
 from celery_wheel.db.store import Store
-from celery_wheel.monitor.rules.concerns import MOST_READ, Tally, Unstarted
+from celery_wheel.monitor.rules.concerns import MOST_READ, NamedCount, Unstarted
 from celery_wheel.runs.rules.incidents import FRESH_US, IncidentKind
 from celery_wheel.runs.rules.states import UNFINISHED, UNSTARTED, RunState
 from celery_wheel.runs.searching import IS_OWN_FAILURE
@@ -28,13 +28,13 @@ def unstarted(store: Store, now_us: int) -> list[Unstarted]:
     return sorted(found.values(), key=lambda one: -one.oldest_s)
 
 
-def tally(store: Store, kind: IncidentKind, now_us: int) -> Tally:
+def named_count(store: Store, kind: IncidentKind, now_us: int) -> NamedCount:
     """Count what `Facts` has under this name, and name it, the most frequent first."""
     query = _missed() if kind == "missed" else _overdue() if kind == "overdue" else _failures(kind)
     counts = Counter[str]()
     for name, count in _gather(store, query, now_us):
         counts[name] += int(count)
-    return Tally(counts.total(), sorted(counts, key=lambda name: (-counts[name], name)))
+    return NamedCount(counts.total(), sorted(counts, key=lambda name: (-counts[name], name)))
 
 
 def _gather(store: Store, query: Query, now_us: int) -> Sequence[Any]:
@@ -55,7 +55,10 @@ def _unstarted() -> Query:
 
 @cache
 def _failures(state: Any) -> Query:
-    """The incidents find a run that was due long ago. The runs' own index finds what an older release ended."""
+    """Count the last day's runs in a bad state, by name.
+
+    The incidents find a run that was due long ago. The runs' own index finds what an older release ended.
+    """
     recent = _latest(state, incidents.c.run.label("id")).where(incidents.c.at_us >= bindparam("since_us"))
     ids = _either(recent, _runs_in(state, runs.c.id).order_by(runs.c.due_us.desc()))
     is_fresh = runs.c.finished_us >= bindparam("since_us")

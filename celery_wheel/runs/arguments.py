@@ -69,7 +69,7 @@ def _of_message(message: Message, app: Any) -> Arguments:
 
 
 def _shown(value: object, stand_in: object) -> Any:
-    """Celery gives every message a stand-in. One that says less than the value may be there to hide it."""
+    """Return arguments as people may see them. A stand-in that says less than the value may be there to hide it."""
     if stand_in is not None and (value is None or _as_lists(str(stand_in)) != _as_lists(saferepr(value))):
         return hide_in_text(str(stand_in))
     try:

@@ -47,7 +47,7 @@ class Run:
 
     @classmethod
     def from_row(cls, row: Any, context: Context | None = None) -> "Run":
-        """`context` is where its arguments are read. Without one, it is that of Celery's current app."""
+        """Make a run of a row. Its arguments are read through `context`, or else that of Celery's current app."""
         held = row.state == "waiting" and is_held(row.next_check_us)
         run = cls(
             *(row.id, row.task_id or row.id, row.task, row.state, to_datetime(row.due_us)),

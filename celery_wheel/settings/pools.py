@@ -155,7 +155,7 @@ Pools = Annotated[dict[str, Pool], AfterValidator(_check_pools)]
 
 
 def pool_queues(pools: Mapping[str, Pool], default_queue: str) -> dict[str, str]:
-    """The queue of each pool by the pool's name. Where there is any pool, there is a default pool."""
+    """Return the queue of each pool by the pool's name. Where there is any pool, there is a default pool."""
     queues = {name: pool.queue or name for name, pool in pools.items() if name != DEFAULT_POOL}
     for name, queue in queues.items():
         if queue == default_queue:
@@ -172,7 +172,7 @@ def pool_named(pools: Mapping[str, Pool], name: str) -> Pool:
 
 
 def pool_of_task(pools: Mapping[str, Pool], task_name: str) -> str:
-    """The name of the pool that serves a task. Raises `ConfigError` if two claim it."""
+    """Return the name of the pool that serves a task. Raises `ConfigError` if two claim it."""
     names = [name for name, pool in pools.items() if any(fnmatchcase(task_name, p) for p in pool.tasks)]
     if len(names) > 1:
         raise ConfigError(f"wheel_pools: {_claimed_twice(task_name, *names[:2])}")

@@ -17,7 +17,7 @@ _EVERY_S = 1.0
 
 
 class CancelWatcher(Service):
-    """Asks the store only about runs that it has seen twice, so that short tasks cost nothing."""
+    """Looks for cancelled runs. It asks only about those that it has seen twice, so short tasks cost nothing."""
 
     def __init__(self, worker: Any, tracker: Tracker, database: Database) -> None:
         super().__init__("watch for cancelled runs")

@@ -90,7 +90,7 @@ def _read(worker: Any, read: Read) -> list[RunRecord]:
 
 
 def _own_share(worker: Any, read: Read, connection: Connection, database: Database) -> Iterator[RunRecord]:
-    """Every worker is asked, and each countdown must be listed once. So the first worker of its queue lists it."""
+    """Read the countdowns that this worker is to list. All are asked, so the first of each queue lists its own."""
     if not (found := read(connection, database)):
         return iter(())
     queues = set(worker.app.amqp.queues.consume_from)

@@ -38,7 +38,7 @@ class _Countdown(NamedTuple):
 
 
 class CountdownDiverter(Service):
-    """Writes off the thread that consumes. A message is acknowledged only once it is stored."""
+    """Stores countdowns, off the thread that consumes. A message is acknowledged only once it is stored."""
 
     def __init__(self, context: Context) -> None:
         super().__init__("storing of countdowns")

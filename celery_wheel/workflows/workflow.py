@@ -99,7 +99,7 @@ class WorkflowRun:
     def from_row(
         cls, row: Any, first_runs: Mapping[str, Any], unstopped: Container[str] = ()
     ) -> "WorkflowRun":
-        """`first_runs` holds the rows of `first_run_ids`, by id. Those in `unstopped` are cancelled but run on."""
+        """Make a run of a row, and those of `first_run_ids` by id. Runs in `unstopped` are cancelled but run on."""
         graph, tallies, steps = read_graph(row.graph), read_tallies(row.tallies), {}
         outcomes = review(graph, tallies, row.state == "cancelled").outcomes
         for name, step in graph.items():
@@ -160,7 +160,7 @@ def _step_run(step: Step, state: StepState) -> StepRun:
 
 
 def _begun(step: Step, tally: Tally, first: RunRecord | None, runs_on: bool) -> StepRun:
-    """A mapped step has no `first` run if it had no elements."""
+    """Describe a step that has begun. A mapped one has no `first` run if it had no elements."""
     state: StepState
     if is_over := tally.is_over(step) and not runs_on:
         state = "failed" if tally.failed else "cancelled" if tally.cancelled else "succeeded"

@@ -51,17 +51,19 @@ def test_outcomes_are_the_latest_runs_in_order(wheel):
     assert ([one.run_id for one in outcomes["a"]], outcomes["b"]) == (ids[1:], [])
 
 
-def test_a_search_reads_a_bounded_stretch_and_says_where_to_go_on(wheel, monkeypatch):
+def test_a_search_reads_a_bounded_stretch_and_says_where_to_go_on(wheel):
     names = ("a", "ab", "b", "c", "d", "db", "e")
     wheel.schedules.put_many({name: {"task": "x", "schedule": 60, "external": True} for name in names})
-    monkeypatch.setattr(rest, "MOST_SEARCHED", 2)
-    answers = [rest.list_schedules(wheel, contains="B", after=after) for after in (None, "ab", "c", "db")]
-    assert [([one["name"] for one in answer["items"]], answer["next"]) for answer in answers] == [
+    answers = [
+        wheel.schedules.list(contains="B", after=after, most_read=2) for after in (None, "ab", "c", "db")
+    ]
+    assert [([one.name for one in page], page.next) for page in answers] == [
         (["ab"], "ab"),
         (["b"], "c"),
         (["db"], "db"),
         ([], None),
     ]
+    assert [one["name"] for one in rest.list_schedules(wheel, contains="B")["items"]] == ["ab", "b", "db"]
     assert [one.name for one in pages.schedules(wheel, q="b*")["page"]] == ["b"]
 
 

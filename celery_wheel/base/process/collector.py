@@ -5,8 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_QUIET_S = 20.0
-
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -38,11 +36,12 @@ class QuietCollector:
     they would pile up for hours. A process whose collector runs by itself is busy, and is not held up.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, quiet_s: float = 20.0) -> None:
+        self._quiet_s = quiet_s
         self._runs, self._looked_s = _runs(), time.monotonic()
 
     def tend(self) -> None:
-        if time.monotonic() - self._looked_s > _QUIET_S:
+        if time.monotonic() - self._looked_s > self._quiet_s:
             if _runs() == self._runs:
                 gc.collect()
             self._runs, self._looked_s = _runs(), time.monotonic()

@@ -38,7 +38,7 @@ class Memory:
         return cls(used_bytes, info.get("maxmemory", 0), evicts)
 
     def allowance_bytes(self, first_bytes: int) -> float:
-        """How much may be pushed before measuring again, when the next message takes `first_bytes`."""
+        """Return how much may be pushed before measuring again, when the next message takes `first_bytes`."""
         if not self.limit_bytes:
             return math.inf
         step_bytes = max(self.limit_bytes * _STEP, first_bytes)

@@ -12,7 +12,7 @@ from celery_wheel.cluster.rules.packing import Packing
 # Work moves between settled nodes only when one has been this far over its share for this long, and when
 # the move takes at least this much off it. Reports of one burst arrive seconds apart.
 _TOLERANCE = 0.06
-_PATIENCE_S = 8.0
+REBALANCE_AFTER_S = 8.0
 _LEAST_GAIN = 0.03
 _ONE_EACH = (1.0,) * PARTITIONS
 
@@ -49,6 +49,7 @@ def assign(
     reports: Mapping[str, NodeReport],
     elapsed_s: float = 0.0,
     awaited: Collection[str] = (),
+    rebalance_after_s: float = REBALANCE_AFTER_S,
 ) -> Assignment:
     """Decide again, `elapsed_s` after the previous decision, from the report of every member.
 
@@ -68,7 +69,7 @@ def assign(
     newcomers = () if awaited else able.keys() - previous.standings.keys() - previous.partitions.keys()
     owners = _spread(kept, loads, capacities, able, newcomers)
     if not awaited and (even := _rebalanced(owners, loads, capacities)) != owners:
-        if previous.uneven_s + elapsed_s >= _PATIENCE_S:
+        if previous.uneven_s + elapsed_s >= rebalance_after_s:
             owners = even
         else:
             state = replace(state, uneven_s=previous.uneven_s + elapsed_s)

@@ -25,7 +25,7 @@ class LoadMeter:
         self._totals[partition] += count
 
     def rates(self, now_us: int) -> dict[int, float]:
-        """Firings a second over the last hour, however young the node is.
+        """Return firings a second over the last hour, however young the node is.
 
         Report all of it, with the partitions that have moved away: the leader adds up every node's rates,
         which is how a partition's load outlives a move.

@@ -33,7 +33,7 @@ class Packing:
         return self._total * self._shares[node]
 
     def level(self, node: str, extra: float = 0.0) -> float:
-        """What the node carries, where 1 is its fair share."""
+        """Return what the node carries, where 1 is its fair share."""
         return (self.carried[node] + extra) / self.fair(node)
 
     def adopt(self) -> None:
@@ -77,7 +77,7 @@ class Packing:
     def _swap(
         self, offered: list[int], receiver: str, wanted: float, least: float, limit: float
     ) -> tuple[int, int] | None:
-        """Two partitions whose exchange shifts about what is wanted, when no single one does."""
+        """Find two partitions whose exchange shifts about what is wanted, when no single one does."""
         costs = self._costs
         least = max(least, wanted / 4)
         returned = self._held[receiver] & self._movable

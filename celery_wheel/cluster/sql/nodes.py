@@ -59,7 +59,7 @@ def _status_codec() -> TypeAdapter[NodeStatus]:
 
 @lru_cache(maxsize=256)
 def _read_status(report: str) -> NodeStatus:
-    """During an alert the same reports are read several times a second."""
+    """Parse a node's report. During an alert the same ones are read several times a second."""
     return _status_codec().validate_json(report)
 
 

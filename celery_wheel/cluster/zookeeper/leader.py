@@ -29,8 +29,10 @@ class Leader:
         owners: Callable[[], Mapping[int, str]],
         rejoin_s: float,
         rejoined: bool,
+        rebalance_after_s: float,
     ) -> None:
         self._tree, self._wake, self._owners, self._rejoin_s = tree, wake, owners, rejoin_s
+        self._rebalance_after_s, self._review_s = rebalance_after_s, min(_REVIEW_S, rebalance_after_s)
         self._reports: dict[Member, NodeReport] = {}
         self._changed: SimpleQueue[str | None] = SimpleQueue()
         self._state = Assignment()
@@ -57,11 +59,12 @@ class Leader:
             self._state.able,
             self.awaited,
         )
-        if stored and stored is self._published and same_nodes and now_s - self._decided_s < _REVIEW_S:
+        if stored and stored is self._published and same_nodes and now_s - self._decided_s < self._review_s:
             return stored
 
         # Time in which this node was frozen or cut off says nothing of how long a strain has lasted.
-        state = assign(self._state, reports, min(now_s - self._decided_s, 2 * _REVIEW_S), awaited)
+        elapsed_s = min(now_s - self._decided_s, 2 * self._review_s)
+        state = assign(self._state, reports, elapsed_s, awaited, self._rebalance_after_s)
         if stored is None or _worth_publishing(stored, state):
             self._published = None  # If the write fails, start again from what is stored.
             if not self._tree.write_assignment(members[0], state):

@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 from celery_wheel.base.errors import ConfigError, WheelError
 from celery_wheel.base.process.service import RETRY_S, Service
-from celery_wheel.cluster.rules.assignment import Assignment
+from celery_wheel.cluster.rules.assignment import REBALANCE_AFTER_S, Assignment
 from celery_wheel.cluster.rules.capacity import NodeReport, is_news
 from celery_wheel.cluster.zookeeper.leader import Leader
 from celery_wheel.cluster.zookeeper.session import ClusterError, Session
@@ -55,10 +55,12 @@ class Cluster(Service):
         *,
         owners: Callable[[], Mapping[int, str]] = dict,
         rejoin_s: float = 3.0,
+        rebalance_after_s: float = REBALANCE_AFTER_S,
     ) -> None:
         super().__init__("ZooKeeper client")
         self._settings, self._node_id, self._store_id = settings, node_id, store_id
         self._on_change, self._owners, self._rejoin_s = on_change, owners, rejoin_s
+        self._rebalance_after_s = rebalance_after_s
         self._shown = (View(), math.inf)
         self._latest = self._written = NodeReport(weight=settings.weight, able=False)
         self._written_s = 0.0
@@ -137,7 +139,9 @@ class Cluster(Service):
         if members[0] == me:
             if self._leader is None:
                 just_back = began_s < self._rejoined_s + self._rejoin_s
-                self._leader = Leader(self._tree, self.wake, self._owners, self._rejoin_s, just_back)
+                self._leader = Leader(
+                    self._tree, self.wake, self._owners, self._rejoin_s, just_back, self._rebalance_after_s
+                )
             assignment = self._leader.lead(members, assignment, self._seen)
         assignment = assignment or Assignment()
         view = View(

@@ -90,7 +90,7 @@ def is_shutting_down() -> bool:
 
 
 def busy_slots(waiting: int) -> int:
-    """How many tasks the pool has been given, if this many of Celery's reserved requests are being held back."""
+    """Count the tasks that the pool has been given, if this many of Celery's reserved requests are held back."""
     # On losing the broker, Celery 5.5 also strikes the running tasks from the reserved ones.
     return max(len(state.reserved_requests) - waiting, len(state.active_requests))
 

@@ -23,7 +23,7 @@ class Waker:
         self._hub.add_reader(self._reader.fileno(), self._on_readable)
 
     def wake(self) -> None:
-        """Safe on any thread. Several calls before the loop comes round count as one."""
+        """Wake the loop, from any thread. Several calls before it comes round count as one."""
         if not self._is_pending:
             self._is_pending = True
             with suppress(OSError):

@@ -41,10 +41,10 @@ class Observer(Protocol):
     traceback: str | None
 
     def end(self, outcome: End, error: str | None = None) -> None:
-        """Celery may tell of one end in several ways. The first is the most exact."""
+        """Take note that the task has ended. Of Celery's several ways to tell of one end, the first is most exact."""
 
     def succeed(self, value: Any) -> Any:
-        """Takes what the pool has returned, and returns what Celery should show of it."""
+        """Take what the pool has returned, and return what Celery should show of it."""
 
 
 class _Observed:
@@ -69,7 +69,7 @@ class _Observed:
         return bool(super().revoked())  # type: ignore[misc]
 
     def send_event(self, type: str, **fields: Any) -> None:
-        """Celery calls this for each turn that a task takes, whether or not events are on."""
+        """Tell the observer of a turn that the task takes. Celery calls this whether or not events are on."""
         if observer := self.wheel:
             match type:
                 case "task-succeeded":
@@ -152,7 +152,7 @@ def detach(holder: Any) -> None:
 
 
 def observe_success(request: Any, observer: Observer) -> None:
-    """Celery puts its own `on_success` in front of any that a request's class has, so this wraps the instance's."""
+    """Wrap the request's own `on_success`, since Celery puts its own in front of any that the class has."""
     request.on_success = partial(_on_success, request.on_success, observer)
 
 

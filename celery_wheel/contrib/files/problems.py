@@ -13,6 +13,8 @@ _LONGEST_MESSAGE = 600
 
 
 class Problem(NamedTuple):
+    """One thing that is wrong with a file, and where it stands."""
+
     message: str
     place: Place = ()
     line: int | None = None
@@ -39,7 +41,7 @@ class FileError(InvalidError):
 
 
 def at(place: Place, message: str, line: int | None = None) -> Problem:
-    """A problem whose message begins with its place, as in "Schedule 'a': kwargs.size"."""
+    """Make a problem whose message begins with its place, as in "Schedule 'a': kwargs.size"."""
     parts = [str(key + 1) if isinstance(key, int) else key for key in place]
     subject = ".".join(parts)
     if len(place) > 1 and place[0] in ("schedules", "workflows"):

@@ -63,6 +63,8 @@ def read_file(
 
 
 class _Reader:
+    """Turns a parsed file into drafts, and collects its problems."""
+
     def __init__(self, context: Context, document: Any) -> None:
         if not isinstance(document, dict) or not document:
             raise UnreadableError(Problem("The file must be a mapping with the key schedules."))

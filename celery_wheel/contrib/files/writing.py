@@ -59,7 +59,7 @@ def _json_file(sections: Mapping[str, Entries], group: str | None) -> str:
 
 
 def _lines(key: str, value: Any, format: Format) -> list[str]:
-    """Each step of a workflow gets a line of its own."""
+    """Write one key of an entry. Each step of a workflow gets a line of its own."""
     if key != "steps":
         return [_pair(key, value, format)]
     steps = [_pair(name, step, format) for name, step in value.items()]

@@ -52,6 +52,8 @@ def _line(event: Any) -> int:
 
 
 class _Builder:
+    """Builds one document's values from the parser's events."""
+
     def __init__(self, text: str, lines: dict[Place, int] | None) -> None:
         self._next: Any = CBaseLoader(text).get_event
         self._lines = lines

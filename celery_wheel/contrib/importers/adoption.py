@@ -1,8 +1,8 @@
 """What becomes of another scheduler's entry when it is imported, for the first time or again."""
 
-from hashlib import blake2b
 from typing import Literal, NamedTuple
 
+from celery_wheel.base.ids import digest_of
 from celery_wheel.schedules.rules.definition import CODE_GROUP, DISABLED_NOTE, FOLLOWED_GROUP, Definition
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.rules.timetable import Progress
@@ -22,6 +22,8 @@ class Past(NamedTuple):
 
 
 class Arrival(NamedTuple):
+    """Another scheduler's entry, checked and put in our terms."""
+
     name: str
     task: str | None
     past: Past
@@ -40,6 +42,8 @@ class Receipt(NamedTuple):
 
 
 class Adoption(NamedTuple):
+    """What an import makes of one entry."""
+
     verdict: Verdict
     note: str
     # The very object that was given, if nothing changes.
@@ -50,7 +54,7 @@ class Adoption(NamedTuple):
 def adopt(
     arrival: Arrival, stored: StoredSchedule | None, receipt: Receipt | None, now_us: int, overwrite: bool
 ) -> Adoption:
-    """Only what has changed at the source since the receipt is taken, and never over a change made here."""
+    """Decide an import. It takes only what has changed at the source, and never over a change made here."""
     if stored is None:
         return _create(arrival, None if overwrite else receipt, now_us)
     if problem := stored.spoilage():
@@ -128,5 +132,4 @@ def _with(stored: StoredSchedule, progress: Progress, now_us: int) -> StoredSche
 
 
 def _digest(definition: Definition) -> str:
-    text = repr((definition.task, definition.calendar, definition.policy, definition.call))
-    return blake2b(text.encode(), digest_size=16).hexdigest()
+    return digest_of(repr((definition.task, definition.calendar, definition.policy, definition.call)))

@@ -48,6 +48,8 @@ class Foreign(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
+    """What an import has done with one entry, as the command shows it."""
+
     name: str
     verdict: Verdict
     note: str

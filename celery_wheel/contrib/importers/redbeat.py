@@ -21,13 +21,15 @@ _TIMEOUT_S = 30
 
 
 class Keys(NamedTuple):
+    """What RedBeat has in Redis."""
+
     entries: list[Foreign]
     # A RedBeat process holds its lock, or was killed a short while ago.
     is_locked: bool
 
 
 def read(app: Any, url: str | None = None, prefix: str | None = None) -> Keys:
-    """What is not given comes from the app's `redbeat_*` settings."""
+    """Read RedBeat's entries. What is not given comes from the app's `redbeat_*` settings."""
     client = _client(app, url)
     from redis import RedisError
 

@@ -48,6 +48,8 @@ class _Cursor(Cursor):
 
 
 class MySQL(Driver):
+    """The driver for MySQL and MariaDB."""
+
     connect_arguments: ClassVar = {"charset": "utf8mb4", "connect_timeout": CONNECT_TIMEOUT_S}
 
     def connect(self, arguments: Sequence[Any], keywords: Mapping[str, Any], on_silence: OnSilence) -> Any:

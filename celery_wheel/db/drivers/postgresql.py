@@ -91,6 +91,8 @@ class _Cursor(ClientCursor[Any]):
 
 
 class PostgreSQL(Driver):
+    """The driver for PostgreSQL."""
+
     connect_arguments: ClassVar = {
         "connect_timeout": CONNECT_TIMEOUT_S,
         "client_encoding": "utf8",

@@ -80,7 +80,7 @@ class Unstarted(NamedTuple):
     oldest_s: float
 
 
-class Tally(NamedTuple):
+class NamedCount(NamedTuple):
     """A count of runs or occurrences, and the names of their schedules, or of the tasks of those without one."""
 
     number: int = 0
@@ -99,11 +99,11 @@ class Facts(NamedTuple):
     schedule_counts: Mapping[str, int] = {}
     unstarted: Sequence[Unstarted] = ()
     # Runs that have broken `start_within` or `finish_within`, and have still not started or finished.
-    overdue: Tally = Tally()
+    overdue: NamedCount = NamedCount()
     # These three are of the last day. A run that has been replayed no longer counts as failed or lost.
-    failed: Tally = Tally()
-    lost: Tally = Tally()
-    missed: Tally = Tally()
+    failed: NamedCount = NamedCount()
+    lost: NamedCount = NamedCount()
+    missed: NamedCount = NamedCount()
     alert_error: str | None = None
 
 

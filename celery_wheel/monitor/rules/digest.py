@@ -23,7 +23,7 @@ class Example(BaseModel):
     due_at: str
 
 
-class Group(BaseModel):
+class IncidentGroup(BaseModel):
     """The incidents that have the same kind, task and cause."""
 
     kind: IncidentKind
@@ -44,7 +44,7 @@ class Digest(BaseModel):
     """The incidents of one message. `counts` has them all, also those for which `groups` has no room."""
 
     counts: dict[IncidentKind, int] = {}
-    groups: list[Group] = []
+    groups: list[IncidentGroup] = []
 
     def with_incidents(self, incidents: Iterable[Incident]) -> "Digest":
         """Return a copy that holds these incidents too."""
@@ -54,7 +54,7 @@ class Digest(BaseModel):
             digest.counts[one.kind] = digest.counts.get(one.kind, 0) + one.number
             key = (one.kind, one.task, one.cause)
             if key not in groups and len(groups) < MOST_GROUPS:
-                groups[key] = Group(kind=one.kind, task=one.task, cause=one.cause)
+                groups[key] = IncidentGroup(kind=one.kind, task=one.task, cause=one.cause)
             if group := groups.get(key):
                 group.count += one.number
                 if len(group.examples) < _MOST_EXAMPLES:

@@ -11,7 +11,7 @@ _PREDECESSORS = ("django_celery_beat.", "redbeat.")
 
 
 def scheduler_class_of(app: Any) -> type[WheelScheduler]:
-    """The app's own subclass if `beat_scheduler` names one, and otherwise `WheelScheduler`."""
+    """Return the app's own subclass if `beat_scheduler` names one, and otherwise `WheelScheduler`."""
     chosen = app.conf.beat_scheduler
     if isinstance(chosen, str) and not chosen.isidentifier() and not chosen.startswith(_PREDECESSORS):
         chosen = symbol_by_name(chosen)

@@ -26,6 +26,8 @@ LastRuns = Callable[[], Mapping[str, tuple[int, int]]]
 
 
 class EntrySync(Service):
+    """Stores the entries from code in one database, and retires those that have left the code."""
+
     def __init__(
         self,
         store: Store,
@@ -78,13 +80,15 @@ class EntrySync(Service):
 
 
 class _CodeApplication(Application):
+    """A sync of the entries from code. It logs a bad entry, where any other sync would refuse the whole."""
+
     def put(self, drafts: Sequence[Draft], progressed: Progressed | None = None) -> None:
         self._problems: dict[str, str | None] = {}
         super().put(drafts, progressed)
         schedules.flag(self.connection, self.database, self._problems, self.now_us)
 
     def prune(self, group: str, kept: Collection[str]) -> None:
-        """An entry that has left the code keeps its state, in case the deploy is rolled back."""
+        """Retire the entries that have left the code. They keep their state, in case the deploy is rolled back."""
 
         def retired(stored: StoredSchedule) -> StoredSchedule:
             return stored.retire(self.now_us) if stored.group == group else stored

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def last_runs(path: str, zone: tzinfo) -> dict[str, tuple[int, int]]:
-    """When each entry last ran, and how often it has. The file is left as it is, for a way back."""
+    """Read when each entry last ran, and how often it has. The file is left as it is, for a way back."""
     suffixes = (*PersistentScheduler.known_suffixes, "-wal")
     files = [file for file in glob.glob(f"{glob.escape(path)}*") if file.removeprefix(path) in suffixes]
     if not files:

@@ -117,7 +117,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         return min(TICK_S, float(self.max_interval))
 
     def close(self) -> None:
-        """Beat calls this from its signal handler, and then again."""
+        """Stop the node. Beat calls this from its signal handler, and then again."""
         if self._is_closed:
             return
         self._is_closed = True
@@ -133,7 +133,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         return self._entries[fields.get("name", "")]
 
     def update_from_dict(self, dict_: Mapping[str, Any]) -> None:
-        """If one entry is refused, none is added."""
+        """Add or replace entries. If one is refused, none is added."""
         self._entries.define_all(dict_)
 
     def merge_inplace(self, b: Mapping[str, Any]) -> None:
@@ -148,7 +148,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
     def apply_async(
         self, entry: ScheduleEntry, producer: Any = None, advance: bool = False, **options: Any
     ) -> Any:
-        """Sending an entry by hand never moves its next occurrence, whatever `advance` says."""
+        """Send an entry. That never moves its next occurrence, whatever `advance` says."""
         send = partial(super().apply_async, producer=producer, advance=False, **options)
         return self.node.dispatcher.builder.send(entry, producer, send) if self.node else send(entry)
 
@@ -177,7 +177,7 @@ class WheelScheduler(Scheduler):  # type: ignore[misc]
         )
 
     def user_code(self) -> AbstractContextManager[object]:
-        """Surrounds each call into an app's own code on one of the node's threads."""
+        """Return what surrounds each call into an app's own code on one of the node's threads."""
         if not uses_django():
             return nullcontext()
         from celery_wheel.node.django_connections import as_in_a_request

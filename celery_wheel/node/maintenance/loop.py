@@ -30,7 +30,7 @@ class _Job:
 
 
 class Maintenance(Service):
-    """A job works in short steps, and its failure holds up no other."""
+    """Runs the periodic jobs. A job works in short steps, and its failure holds up no other."""
 
     def __init__(
         self,

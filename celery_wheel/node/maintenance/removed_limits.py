@@ -8,7 +8,7 @@ from celery_wheel.limits.sql.limiter import Participant
 
 
 class RemovedLimitReleaser:
-    """A node does this, since a worker that has no limits left never looks at their tables."""
+    """Lets go what waits for a removed limit. A worker that has no limits left never looks at their tables."""
 
     def __init__(self, context: Context, home: Database) -> None:
         self._context, self._home = context, home

@@ -239,7 +239,7 @@ class Ownership(Service):
         return [node for node in self.census.live if node.id != self._state.id]
 
     def _failed(self) -> frozenset[str]:
-        """The nodes that have stopped, though their heartbeats have yet to expire."""
+        """Return the nodes that have stopped, though their heartbeats have yet to expire."""
         exited = (node.id for node in self._other_live() if self._state.has_exited(node))
         return frozenset((*self._detector.failed, *exited))
 

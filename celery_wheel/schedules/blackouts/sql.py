@@ -19,6 +19,8 @@ from celery_wheel.store.schema import blackout_uses, blackouts
 
 
 class StoredBlackout(NamedTuple):
+    """A row of the blackouts table."""
+
     name: str
     periods: str
     changed_us: int

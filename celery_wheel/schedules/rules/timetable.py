@@ -36,11 +36,15 @@ class Previous(NamedTuple):
 
 
 class Occurrence(NamedTuple):
+    """One time at which a schedule is due."""
+
     due_us: int
     fire_us: int  # The due time plus jitter.
 
 
 class Plan(NamedTuple):
+    """The occurrences that fire now, and how the schedule stands after them."""
+
     occurrences: list[Occurrence]
     progress: Progress
     next_check_us: int | None
@@ -48,6 +52,8 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Timetable:
+    """A schedule's calendar together with its policy. It decides when the schedule fires."""
+
     calendar: Calendar
     policy: Policy
     start_us: int | None
@@ -100,7 +106,7 @@ class Timetable:
         return self.begin(progress._replace(last_us=last_run_us), last_run_us)
 
     def resume(self, progress: Progress, now_us: int) -> Progress:
-        """What fell due during a pause is skipped. An interval keeps its phase."""
+        """Go on after a pause. What fell due during it is skipped, and an interval keeps its phase."""
         if progress.due_us is None or progress.due_us > now_us:
             return progress
         last_us, count = self._last_until(progress.due_us, now_us)
@@ -128,7 +134,7 @@ class Timetable:
         return None if progress.due_us is None else self.fire_us(name, progress.due_us)
 
     def upcoming(self, name: str, progress: Progress, now_us: int, count: int) -> list[int]:
-        """The instants at which it will fire if a node is there to fire it from now on."""
+        """List the instants at which it will fire if a node is there to fire it from now on."""
         progress, found = self._catch_up(progress, Previous(), now_us), list[int]()
         while progress.due_us is not None and len(found) < count:
             found.append(self.fire_us(name, progress.due_us))
@@ -227,7 +233,7 @@ class Timetable:
         return found_us
 
     def _spread_us(self, due_us: int) -> int:
-        """Jitter never reaches the next occurrence, so occurrences keep their order."""
+        """Return the widest jitter of an occurrence. It never reaches the next, so occurrences keep their order."""
         jitter_us = round(self.policy.jitter * SECOND_US)
         next_us = self._after(due_us) if jitter_us else None
         return jitter_us if next_us is None else min(jitter_us, next_us - due_us)

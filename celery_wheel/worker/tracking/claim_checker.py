@@ -16,7 +16,7 @@ _LONGEST_INTERVAL_S = 60.0
 
 
 class ClaimChecker(Service):
-    """Looks soon after a claim has gone unanswered, and then at doubling intervals."""
+    """Compares the store's claims with the worker's, soon after one has gone unanswered and then ever more seldom."""
 
     def __init__(self, tracker: Tracker, database: Database) -> None:
         super().__init__("check of claims")

@@ -42,7 +42,7 @@ _START = Verdict(Answer.START)
 
 
 class ClaimWriter(Service):
-    """Claims have a thread of their own, so that they never wait behind a workflow's transaction or a receiver."""
+    """Writes claims on a thread of its own, so that they never wait behind a workflow's transaction or a receiver."""
 
     def __init__(self, database: Database, context: Context, worker_id: str, on_verdicts: OnVerdicts) -> None:
         super().__init__("claiming of runs")

@@ -27,7 +27,7 @@ _LAST_WRITES_S = 10.0
 _RELEASE_WAIT_S = 2.0
 _ASK_AGAIN = Verdict(Answer.ASK_AGAIN)
 
-Attempt = tuple[str, int]
+AttemptKey = tuple[str, int]
 
 
 class Tracker:
@@ -48,9 +48,9 @@ class Tracker:
 
         self._lock = threading.RLock()
         # From the moment of asking until the end. A second copy that arrives meanwhile is not among these.
-        self._held: dict[Attempt, Delivery] = {}
+        self._held: dict[AttemptKey, Delivery] = {}
         # Those that have ended or been released, until SQL knows.
-        self._unrecorded: set[Attempt] = set()
+        self._unrecorded: set[AttemptKey] = set()
         databases = context.store.databases
         self.claim_writers = [ClaimWriter(one, context, self.id, self._on_verdicts) for one in databases]
         self.ending_writers = [EndingWriter(one, context, self._on_recorded) for one in databases]
@@ -229,7 +229,7 @@ class Tracker:
         )
 
     def _on_verdicts(self, deliveries: Sequence[Delivery], verdicts: Sequence[Verdict | None]) -> None:
-        """A verdict is None if the write failed, after which the claim may or may not have been committed."""
+        """Take the store's answers. One is None if the write failed, and its claim may or may not be committed."""
         now_s = time.monotonic()
         with self._lock:
             for delivery, verdict in zip(deliveries, verdicts, strict=True):

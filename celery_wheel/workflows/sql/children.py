@@ -57,7 +57,7 @@ class ChildStarts:
         )
 
     def _check_depth(self, parent: str | None) -> None:
-        """Each definition was checked, but two changes at the same instant could still have made a circle."""
+        """Refuse too deep a nesting. Two changes at one instant could make a circle that neither check saw."""
         for _ in range(MOST_LEVELS - 1):
             found = flows.read(self._connection, self._database, [parent or ""]).get(parent or "")
             if found is None:

@@ -1,6 +1,7 @@
 import pytest
 from kazoo.client import KazooClient
 
+from celery_wheel.cluster.rules.assignment import REBALANCE_AFTER_S
 from celery_wheel.cluster.rules.capacity import NodeReport
 from tests.integration.cluster.members import LONG_S, Node, settings
 from tests.support import wait_for
@@ -10,8 +11,18 @@ from tests.support import wait_for
 def start():
     nodes = []
 
-    def start(name, hosts, store_id="store", owners=dict, joined=True, rejoin_s=3.0, **options):
-        node = Node(settings(hosts, **options), name, store_id, owners=owners, rejoin_s=rejoin_s)
+    def start(
+        name,
+        hosts,
+        store_id="store",
+        owners=dict,
+        joined=True,
+        rejoin_s=3.0,
+        rebalance_after_s=REBALANCE_AFTER_S,
+        **options,
+    ):
+        timings = {"rejoin_s": rejoin_s, "rebalance_after_s": rebalance_after_s}
+        node = Node(settings(hosts, **options), name, store_id, owners=owners, **timings)
         nodes.append(node)
         node.report(NodeReport())
         node.start()

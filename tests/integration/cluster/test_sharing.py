@@ -6,7 +6,7 @@ import pytest
 
 from celery_wheel.cluster.rules.assignment import Assignment
 from celery_wheel.cluster.rules.capacity import NodeReport
-from celery_wheel.cluster.zookeeper import ClusterError, leader, probe
+from celery_wheel.cluster.zookeeper import ClusterError, probe
 from celery_wheel.cluster.zookeeper.session import Session
 from celery_wheel.cluster.zookeeper.tree import Tree
 from tests.integration.cluster.members import EVERYTHING, SHORT_S, settings, shared
@@ -42,15 +42,13 @@ def test_the_last_node_learns_that_nobody_will_take_over(start, zookeeper_hosts)
     assert node.view.assigned == EVERYTHING
 
 
-def test_reported_load_moves_partitions_and_outlives_the_leader(start, zookeeper_hosts, monkeypatch):
-    monkeypatch.setattr("celery_wheel.cluster.rules.assignment._PATIENCE_S", 0)
-    monkeypatch.setattr(leader, "_REVIEW_S", 0)
-    a, b, c = (start(name, zookeeper_hosts) for name in "abc")
+def test_reported_load_moves_partitions_and_outlives_the_leader(start, zookeeper_hosts):
+    a, b, c = (start(name, zookeeper_hosts, rebalance_after_s=0) for name in "abc")
     hot = frozenset(sorted(shared(a, b, c)["a"])[:6])
     a.report(NodeReport(loads=dict.fromkeys(hot, 50.0)))
     wait_for(lambda: [len(node.view.assigned & hot) for node in (a, b, c)] == [2, 2, 2])
     a.stop()
-    d = start("d", zookeeper_hosts)
+    d = start("d", zookeeper_hosts, rebalance_after_s=0)
     assert [len(held & hot) for held in shared(b, c, d).values()] == [2, 2, 2]
 
 

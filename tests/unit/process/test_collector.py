@@ -9,10 +9,9 @@ class Cycle:
         self.itself = self
 
 
-def test_cycles_are_collected_only_when_the_collector_has_not_run_by_itself(monkeypatch):
-    monkeypatch.setattr(collector, "_QUIET_S", -1)
+def test_cycles_are_collected_only_when_the_collector_has_not_run_by_itself():
     with collector.collector_paused():
-        quiet = collector.QuietCollector()
+        quiet = collector.QuietCollector(quiet_s=-1)
         gc.collect(0)
         cycle = weakref.ref(Cycle())
         quiet.tend()

@@ -18,14 +18,14 @@ _BLOCK_ROWS = 128
 
 
 class Checksums(NamedTuple):
-    """Of a row, or summed over a block: that of the columns which any save changes, and that of all that matter."""
+    """The checksums of a row or a block: of the columns that any save changes, and of all that matter."""
 
     quick: int
     full: int
 
 
 class ChangeFinder:
-    """It remembers one table's checksums. To its first look, every row has changed."""
+    """Finds changed rows by remembering one table's checksums. To its first look, every row has changed."""
 
     def __init__(self, table: Table, quick: Sequence[str] = (), ignored: Sequence[str] = ()) -> None:
         self._id = table.c.id
