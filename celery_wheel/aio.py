@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from celery_wheel.api import Wheel
     from celery_wheel.groups.api import Groups
     from celery_wheel.limits.api import Limits
+    from celery_wheel.monitor.overview import Overview
     from celery_wheel.runs.api import Runs
     from celery_wheel.schedules.api import Schedules
     from celery_wheel.schedules.blackouts.api import Blackouts
@@ -130,6 +131,21 @@ if TYPE_CHECKING:
         keys = Twin(Limits.keys)
         waiting = Twin(Limits.waiting)
 
+    class AsyncOverview:
+        concerns = Twin(Overview.concerns)
+        facts = Twin(Overview.facts)
+        nodes = Twin(Overview.nodes)
+        owners = Twin(Overview.owners)
+        count_schedules = Twin(Overview.count_schedules)
+        count_runs = Twin(Overview.count_runs)
+        schedule_counts = Twin(Overview.schedule_counts)
+        run_counts = Twin(Overview.run_counts)
+        count_due = Twin(Overview.count_due)
+        backlog = Twin(Overview.backlog)
+        trend = Twin(Overview.trend)
+        outcomes = Twin(Overview.outcomes)
+        upcoming = Twin(Overview.upcoming)
+
     class AsyncWheel:
         groups: AsyncGroups
         schedules: AsyncSchedules
@@ -137,6 +153,7 @@ if TYPE_CHECKING:
         runs: AsyncRuns
         workflows: AsyncWorkflows
         limits: AsyncLimits
+        overview: AsyncOverview
         delay = Twin(Wheel.delay)
         delay_many = Twin(Wheel.delay_many)
         cancel = Twin(Wheel.cancel)

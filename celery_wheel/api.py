@@ -222,7 +222,10 @@ class Wheel:
         if (group, task, queue, everything) != (None, None, None, False):
             raise InvalidError("release takes either a hold's id or what is held, not both.", "id")
         if not (isinstance(id, str) and id.isdecimal()):
-            raise InvalidError(f"{id!r} is not the id of a hold. For a group, write group={id!r}.", "id")
+            mend = (
+                f"For a group, write group={id!r}." if isinstance(id, str) else "Give the text of its `id`."
+            )
+            raise InvalidError(f"{id!r} is not the id of a hold. {mend}", "id")
         return self._holds.release(id)
 
     def holds(self) -> list["Hold"]:

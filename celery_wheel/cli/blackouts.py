@@ -34,8 +34,7 @@ def put(name: str, periods: tuple[str, ...], as_json: bool) -> None:
 
     A period is a date, or START/END with two dates, as 2030-12-24/2030-12-26, or with two times that have offsets.
     """
-    pairs = [(start, end or start) for start, _, end in (period.partition("/") for period in periods)]
-    blackout = current_wheel().blackouts.put(name, pairs)
+    blackout = current_wheel().blackouts.put(name, list(periods))
     print_answer(as_json, blackout.to_json(), f"Stored the blackout {name!r}.")
 
 

@@ -85,6 +85,11 @@ def target_of(group: object, task: object, queue: object, everything: object) ->
     targets += [Target("everything")] if everything else []
     if len(targets) != 1:
         raise InvalidError("Name exactly one of group, task, queue and everything.", "group")
+    if task is not None and "*" in (targets[0].name or ""):
+        # Pools and limits take patterns, so in an incident this would be tried, and would silently hold nothing.
+        raise InvalidError(
+            f"task is {task!r}, but a hold takes no pattern. Hold each task, or their queue.", "task"
+        )
     return targets[0]
 
 

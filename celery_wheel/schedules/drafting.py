@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from celery.schedules import crontab
 
 from celery_wheel.base.errors import InvalidError, suggest
+from celery_wheel.base.instants import optional_us
 from celery_wheel.base.priority import Priority, rank_of
 from celery_wheel.base.text import check_name, clip
 from celery_wheel.base.validation import check_priority
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.broker.routing import named_priority
-from celery_wheel.calendars import Calendar, Custom, Every, excluding, to_calendar, zone_name
+from celery_wheel.calendars import Calendar, Custom, Every, Excluding, excluding, to_calendar, zone_name
 from celery_wheel.calendars.zones import checked_zone
 from celery_wheel.context import Context
 from celery_wheel.runs.rules.call import Call
@@ -175,6 +176,8 @@ class Drafter:
         calendar = self.calendar(schedule, fields)
         policy, policy_text = policy_of(fields)
         self._check_tracking(calendar, policy)
+        if isinstance(calendar, Excluding):
+            calendar.check_interval(optional_us(policy.start_at))
         when = calendar_text(calendar), isinstance(calendar, Custom)
         return _Rule(*when, policy, policy_text, group, paused, schedule)
 

@@ -17,7 +17,14 @@ from celery_wheel.calendars.exclusions.excluded import (
     free_of,
     shared,
 )
-from celery_wheel.calendars.exclusions.periods import HOLIDAYS, WEEKENDS, Period, is_blackout, read_exclusions
+from celery_wheel.calendars.exclusions.periods import (
+    HOLIDAYS,
+    WEEKENDS,
+    Period,
+    is_blackout,
+    knows_holidays,
+    read_exclusions,
+)
 from celery_wheel.calendars.intervals import Every
 from celery_wheel.calendars.one_off import Once
 from celery_wheel.calendars.rrules.words import listed
@@ -35,6 +42,8 @@ IfExcluded = Literal["skip", "next", "previous"]
 FURTHEST_MOVE_DAYS = 366
 # A calendar that is excluded on so many of its days in a row has ended. This bounds each search.
 MOST_EXCLUDED_DAYS = 2000
+_LOOK_BACK_US = 4 * 366 * DAY_US
+_NEVER = "exclude covers every occurrence, so it would never fire."
 _STEPS = {"skip": 0, "next": 1, "previous": -1}
 
 
@@ -91,11 +100,22 @@ class Excluding(Calendar):
 
     def check(self, now_us: int) -> None:
         self.inner.check(now_us)
-        # A blackout can be edited, so only what cannot change is held against the calendar.
-        lasting = self.with_blackouts(dict.fromkeys(self.blackout_names, ()))
-        if lasting.next_after(now_us, now_us) is None and self.inner.next_after(now_us, now_us) is not None:
+        if isinstance(self.inner, Every) or self.inner.next_after(now_us, now_us) is None:
+            return
+        # The same definition is checked at each deploy, and must still pass when only excluded occurrences are left.
+        if not any(self._can_fire_after(at_us, at_us) for at_us in (now_us, now_us - _LOOK_BACK_US)):
+            raise InvalidError(f"{_NEVER} Exclude less, or move them with if_excluded.", "exclude")
+
+    def check_interval(self, start_us: int | None) -> None:
+        """Refuse an interval that can never fire, which depends on its `start_at`. `check` passes every interval."""
+        if not isinstance(self.inner, Every):
+            return
+        if start_us is not None and not self._can_fire_after(start_us - 1, start_us):
+            raise InvalidError(f"{_NEVER} Exclude less, or change start_at.", "exclude")
+        if start_us is None and WEEKENDS in self.names and not self.inner.period_us % (7 * DAY_US):
             raise InvalidError(
-                "exclude covers every occurrence, so it would never fire. Exclude less, or move them with if_excluded.",
+                "An interval of whole weeks keeps the day on which it is created, so on a weekend it would never "
+                "fire. Choose the day with start_at.",
                 "exclude",
             )
 
@@ -126,6 +146,15 @@ class Excluding(Calendar):
     @property
     def _step(self) -> int:
         return _STEPS[self.if_excluded]
+
+    def _can_fire_after(self, after_us: int, anchor_us: int) -> bool:
+        # A blackout can be edited, so only what cannot change is held against the calendar.
+        lasting = self.with_blackouts(dict.fromkeys(self.blackout_names, ()))
+        if (free_us := lasting.next_after(after_us, anchor_us)) is None:
+            return False
+        # Where the list of holidays ends, even Christmas is free. That must not count as its first free day.
+        is_first = free_us == self.inner.next_after(after_us, anchor_us)
+        return is_first or knows_holidays(self.names, to_datetime(free_us).year)
 
     def _day_of(self, at_us: int) -> int:
         return wall_of_instant_us(self._zone, at_us) // DAY_US

@@ -1,12 +1,13 @@
 """What can be excluded: weekends, the public holidays of a place, and the periods of a blackout."""
 
+import re
 from collections.abc import Iterable
 from datetime import date, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from celery_wheel.base.errors import InvalidError, suggest
-from celery_wheel.base.instants import read_instant, to_datetime, to_us
+from celery_wheel.base.instants import read_instant, to_us
 from celery_wheel.base.text import check_name
 from celery_wheel.calendars.zones import DAY_US, day_of_date, instant_of_wall_us
 
@@ -15,6 +16,8 @@ HOLIDAYS = "holidays:"
 MOST_EXCLUSIONS = 20
 MOST_PERIODS = 200
 _YEARS = range(1970, 2200)
+# ISO 8601 writes a period as START/END. A slash within a date, as in 24/12/2030, is not that.
+_BETWEEN_BOUNDS = re.compile(r"(?: to |/)(?=\s*\d{4}-)")
 
 
 class Period(NamedTuple):
@@ -35,10 +38,15 @@ class Period(NamedTuple):
 
 
 def read_periods(given: object) -> tuple[Period, ...]:
-    """Check a blackout's periods. Each is a pair of dates or of aware datetimes, or one date, also as ISO text."""
+    """Check a blackout's periods. Each is a pair of dates or of aware datetimes, one date, or such as text."""
     if not isinstance(given, Iterable) or isinstance(given, str | bytes | dict):
         raise InvalidError(
             f"periods is {given!r}, but must be a list of (start, end) pairs or dates.", "periods"
+        )
+    if isinstance(given, tuple) and len(given) == 2 and all(isinstance(one, date | str) for one in given):
+        raise InvalidError(
+            "periods is one pair, which could mean a period or two days. Write [(start, end)] or [one, other].",
+            "periods",
         )
     periods: list[Period] = []
     for one in given:
@@ -46,7 +54,8 @@ def read_periods(given: object) -> tuple[Period, ...]:
             raise InvalidError(
                 f"A blackout has at most {MOST_PERIODS} periods. Leave out past ones.", "periods"
             )
-        pair = one if isinstance(one, list | tuple) else (one, one)
+        bounds = _BETWEEN_BOUNDS.split(one, maxsplit=1) if isinstance(one, str) else [one]
+        pair = one if isinstance(one, list | tuple) else (bounds[0], bounds[-1])
         if len(pair) != 2:
             raise InvalidError(f"A period is {one!r}, but must be a (start, end) pair or a date.", "periods")
         start, end = map(_read_bound, pair)
@@ -62,7 +71,7 @@ def read_periods(given: object) -> tuple[Period, ...]:
 
 def _read_bound(value: object) -> date:
     if isinstance(value, datetime) or (isinstance(value, str) and ":" in value):
-        value = to_datetime(to_us(read_instant(value), "periods"))
+        value = read_instant(value, "periods")
     elif isinstance(value, str):
         try:
             value = date.fromisoformat(value.strip())
@@ -128,6 +137,17 @@ def holidays_of(place: str, year: int) -> frozenset[int]:
     country, _, region = place.partition("-")
     found = _holidays_library().country_holidays(country, subdiv=region or None, years=year)
     return frozenset(map(day_of_date, found))
+
+
+def knows_holidays(names: Iterable[str], year: int) -> bool:
+    """Whether the holidays of that year are known, for each place among these exclusions."""
+    countries = (name.removeprefix(HOLIDAYS).partition("-")[0] for name in names if name.startswith(HOLIDAYS))
+    return all(year <= _last_year_of(country) for country in countries)
+
+
+@lru_cache(maxsize=256)
+def _last_year_of(country: str) -> int:
+    return int(_holidays_library().country_holidays(country).end_year)
 
 
 def _holidays_library() -> Any:

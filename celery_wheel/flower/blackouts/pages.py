@@ -34,10 +34,7 @@ def save(
         box = box._replace(value="\n".join(_lines(found)))
         return ask(f"Edit: {name}", ["The schedules that exclude it move at once."], "Save", values, [box])
     _check_unchanged(wheel, name := name.strip(), seen)
-    bounds = [
-        [bound.strip() for bound in line.split(" to ", 1)] for line in periods.splitlines() if line.strip()
-    ]
-    wheel.blackouts.put(name, [one[0] if len(one) == 1 else (one[0], one[1]) for one in bounds])
+    wheel.blackouts.put(name, [line for line in periods.splitlines() if line.strip()])
     return Done(f"Saved {name}.")
 
 

@@ -181,6 +181,7 @@ def test_an_entry_whose_arguments_only_the_code_has_is_held_by_its_queue(shop, c
         ({}, "exactly one"),
         ({"group": "a", "everything": True}, "exactly one"),
         ({"everything": "no"}, "True or False"),
+        ({"task": "crm.*"}, "takes no pattern"),
         ({"queue": " "}, "queue must be text"),
         ({"group": "a", "until": "soon"}, "until is 'soon'"),
         ({"group": "a", "until": START}, "has passed"),

@@ -2,6 +2,7 @@
 
 import json
 from datetime import date, datetime, timedelta, timezone
+from functools import partial
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -97,12 +98,35 @@ def test_a_backfill_leaves_out_what_is_excluded(wheel, timeline):
     assert wheel.schedules.backfill("daily", start, start + timedelta(7)) == 5
 
 
+def test_whether_a_schedule_is_accepted_does_not_depend_on_the_day_of_the_deploy(wheel, timeline):
+    monday = datetime(2031, 1, 6, 9, tzinfo=PARIS)
+    put = partial(wheel.schedules.put, task="shop.report", exclude=["weekends"])
+    for _ in range(7):
+        put("weekly", schedule=every("1w"), start_at=monday)
+        put("one week", schedule=rrule("FREQ=DAILY;COUNT=7", monday))
+        with pytest.raises(InvalidError, match="never fire"):
+            put("sundays", schedule=every("1w"), start_at=monday + timedelta(6))
+        timeline.advance("1d")
+    assert [wheel.schedules.get(name).fired for name in ("weekly", "one week")] == [1, 5]
+
+
+def test_a_period_may_be_text_but_not_a_bare_pair(wheel):
+    given = ["2031-12-24/2031-12-26", "2031-12-24 to 2031-12-26"]
+    assert wheel.blackouts.put("a", given).to_json()["periods"] == [["2031-12-24", "2031-12-26"]] * 2
+    with pytest.raises(InvalidError, match="'24/12/2031' is not a date"):
+        wheel.blackouts.put("a", ["24/12/2031"])
+    with pytest.raises(InvalidError, match="a period or two days"):
+        wheel.blackouts.put("a", (date(2031, 12, 24), date(2031, 12, 26)))
+
+
 @pytest.mark.parametrize(
     ("calendar", "exclude", "message"),
     [
         (cron("0 9 * * *"), ["weekend"], "no blackout 'weekend'. Did you mean 'weekends'"),
         (cron("0 9 * * *"), ["holidays:Atlantis"], "not a known country"),
         (cron("0 9 * * sun"), ["weekends"], "never fire"),
+        (cron("0 9 25 12 *"), ["holidays:DE"], "never fire"),
+        (every("2w"), ["weekends"], "Choose the day with start_at"),
         (
             rrule("FREQ=YEARLY;BYMONTH=2;BYMONTHDAY=30", datetime(2030, 1, 1, tzinfo=PARIS)),
             None,
