@@ -69,13 +69,17 @@ def keyword_option(keyword: "Keyword") -> Callable[[Any], Any]:
         "choice": {"type": click.Choice(keyword.choices)},
         "count": {"type": int},
         "flag": {"is_flag": True},
-        "json": {"type": _json, "metavar": "JSON"},
+        "json": {"type": read_json, "metavar": "JSON"},
     }
     details = of_kind.get(keyword.kind, {"metavar": keyword.kind.upper()})
+    if keyword.name == "exclude":
+        # Of a repeated option, click would keep only the last.
+        details |= {"multiple": True, "callback": lambda _context, _option, names: ",".join(names) or None}
     return click.option(f"--{keyword.name.replace('_', '-')}", default=None, help=keyword.help, **details)
 
 
-def _json(text: str) -> Any:
+def read_json(text: str) -> Any:
+    """Read the value of an option. kombu's markers stay as they are, since that is how they are stored."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """`celery wheel holds`."""
 
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import click
@@ -9,10 +10,19 @@ from celery_wheel.base.wording import show_count
 from celery_wheel.cli.given import Time, current_wheel, json_option, options
 from celery_wheel.cli.output import print_answer, print_json, print_line, print_table, show_time
 
+
+def _only_one(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> str | None:
+    """Refuse a repeated option. click would keep the last, and the others would seem to be held too."""
+    if len(given) > 1:
+        raise click.BadParameter("a hold is on one thing. Run the command for each.")
+    return next(iter(given), None)
+
+
+_name = partial(click.option, multiple=True, callback=_only_one)
 _target = options(
-    click.option("--group", help="All the work of this group."),
-    click.option("--task", help="All the runs of this task."),
-    click.option("--queue", help="All that would be sent to this queue."),
+    _name("--group", help="All the work of this group."),
+    _name("--task", help="All the runs of this task."),
+    _name("--queue", help="All that would be sent to this queue."),
     click.option("--everything", is_flag=True, help="All work that the store sends."),
 )
 

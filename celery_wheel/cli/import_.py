@@ -162,6 +162,8 @@ def _compare(
 ) -> None:
     from celery_wheel.contrib.importers.comparing import compare
 
+    if within.strip().isdigit():
+        raise click.UsageError(f"--compare {within} has no unit. For days, write {within}d.")
     wheel = current_wheel()
     now_us = wheel.context.clock.now_us()
     found = list(

@@ -8,6 +8,7 @@ from celery_wheel.base.durations import rough_duration
 from celery_wheel.base.wording import show_count
 from celery_wheel.cli.given import current_wheel, json_option
 from celery_wheel.cli.output import print_json, print_line, print_table
+from celery_wheel.holds.rules import Target
 from celery_wheel.monitor.rules.concerns import MOST_COUNTED
 from celery_wheel.monitor.status import read_status
 
@@ -16,7 +17,7 @@ from celery_wheel.monitor.status import read_status
 @click.option("--next", "limit", type=click.IntRange(1, 1000), default=10, help="How many next runs to show.")
 @json_option
 def status(limit: int, as_json: bool) -> None:
-    """Show what needs attention, the nodes, the leader, partitions, pools and the next runs."""
+    """Show what needs attention, holds, the nodes, the leader, partitions, pools and the next runs."""
     report = read_status(current_wheel().context, limit)
     if as_json:
         print_json(report)
@@ -25,6 +26,10 @@ def status(limit: int, as_json: bool) -> None:
         print_line(concern["text"], "red" if concern["severity"] == "critical" else "yellow")
     if not report["concerns"]:
         print_line("All is well.")
+    if holds := report["holds"]:
+        first = Target(holds[0]["kind"], holds[0]["name"])
+        more = f", and {show_count(len(holds) - 1, 'more hold')}" if holds[1:] else ""
+        print_line(f"Holding {first}{more}. See `celery wheel holds list`.", "yellow")
     if report["nodes"]:
         print_line("")
         _print_nodes(report)

@@ -3,9 +3,9 @@
 from typing import Any
 
 import click
-from kombu.utils import json
 
-from celery_wheel.cli.given import current_wheel, json_option, page_options, period_options
+from celery_wheel.base.secrets import hide_in_json
+from celery_wheel.cli.given import current_wheel, json_option, page_options, period_options, read_json
 from celery_wheel.cli.output import (
     print_answer,
     print_fields,
@@ -68,7 +68,7 @@ def delete(name: str, as_json: bool) -> None:
 
 @workflows.command()
 @click.argument("name")
-@click.option("--kwargs", type=json.loads, metavar="JSON", help="The run's input, as a JSON object.")
+@click.option("--kwargs", type=read_json, metavar="JSON", help="The run's input, as a JSON object.")
 @click.option("--key", help="If a run of this workflow has this key, show that one and start nothing.")
 @click.option("--group", help="The group of the run and its steps. By default, the workflow's.")
 @json_option
@@ -94,7 +94,7 @@ def find(name: str, key: str, as_json: bool) -> None:
 @workflows.command()
 @click.argument("id")
 @click.argument("event")
-@click.option("--data", type=json.loads, metavar="JSON", help="The result of the step that waits.")
+@click.option("--data", type=read_json, metavar="JSON", help="The result of the step that waits.")
 @json_option
 def signal(id: str, event: str, data: Any, as_json: bool) -> None:
     """Give a run the event that one of its steps waits for."""
@@ -164,17 +164,20 @@ def resume(id: str, as_json: bool) -> None:
 
 
 def _print_run(run: WorkflowRun, as_json: bool) -> None:
+    shown = run.to_json()
+    shown["kwargs"] = hide_in_json(shown["kwargs"])
     if as_json:
-        print_json(run.to_json())
+        print_json(shown)
         return
     print_fields(
         {
             "Id": run.id,
             "Workflow": f"{run.workflow}, version {run.version}",
             "State": run.state,
-            "Input": run.kwargs or None,
+            "Input": shown["kwargs"] or None,
             "Key": run.key,
             "Schedule": run.schedule,
+            "Group": run.group,
             "Step of": run.parent,
             "Created": run.created_at,
             "Finished": run.finished_at,

@@ -8,6 +8,7 @@ from celery_wheel.base.instants import to_datetime
 from celery_wheel.cluster.rules.nodes import StoredNode
 from celery_wheel.cluster.rules.workers import StoredWorker
 from celery_wheel.context import Context
+from celery_wheel.holds.api import Holds
 from celery_wheel.monitor.overview import Overview
 from celery_wheel.monitor.rules.concerns import concerns
 from celery_wheel.pools.status import live_workers, pool_states
@@ -24,6 +25,7 @@ def read_status(context: Context, upcoming: int = 10) -> dict[str, Any]:
     nodes = [_node(node) for node in facts.nodes]
     return {
         "concerns": [asdict(concern) for concern in concerns(facts)],
+        "holds": [hold.to_json() for hold in Holds(context).list()],
         "leader": next((node["id"] for node in nodes if node["role"] == "leader"), None),
         "nodes": nodes,
         "partitions": {"total": PARTITIONS, "owned": sum(node["partitions"] for node in nodes)},

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from celery_wheel.api import Wheel
 from celery_wheel.flower.cluster.rest import Node
 from celery_wheel.flower.web.routing import Json, Limit, Routes
+from celery_wheel.holds.api import Hold
 from celery_wheel.monitor.overview import Period, Upcoming
 from celery_wheel.monitor.rules.concerns import Backlog, Concern
 from celery_wheel.monitor.status import read_status
@@ -14,6 +15,7 @@ routes = Routes()
 
 _STATUS = {
     "concerns": list[Concern],
+    "holds": list[Hold],
     "leader": str | None,
     "nodes": list[Node],
     "partitions": dict[str, int],
@@ -28,7 +30,7 @@ _STATUS = {
 
 @routes.rest("GET", "/status", answer=_STATUS)
 def get_status(wheel: Wheel, upcoming: Limit = 10) -> Json:
-    """Get what needs attention, the counts, the backlog and what is due next."""
+    """Get what needs attention, the holds, the counts, the backlog and what is due next."""
     return read_status(wheel.context, upcoming)
 
 

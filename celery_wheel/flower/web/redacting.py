@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from celery_wheel.base.secrets import hide_in_json
 from celery_wheel.runs.rules.record import task_of_workflow
 from celery_wheel.runs.run import Run
 from celery_wheel.schedules.rules.stored import LAST_ERROR
@@ -40,7 +41,9 @@ def answer_of(record: Run | WorkflowRun | Schedule, **options: Any) -> dict[str,
     if isinstance(record, Schedule):
         return answer | {"note": note_of(record)}
     if isinstance(record, WorkflowRun):
-        answer["kwargs"] = TaskField(task_of_workflow(record.workflow), "kwargs", answer["kwargs"])
+        answer["kwargs"] = TaskField(
+            task_of_workflow(record.workflow), "kwargs", hide_in_json(answer["kwargs"])
+        )
         for step in answer["steps"].values():
             step["error"] = TaskField(step["task"], "exception", step["error"])
     return answer | {"error": error_of(record)}

@@ -110,6 +110,15 @@ def test_whether_a_schedule_is_accepted_does_not_depend_on_the_day_of_the_deploy
     assert [wheel.schedules.get(name).fired for name in ("weekly", "one week")] == [1, 5]
 
 
+def test_a_repeated_exclude_adds_to_the_first(command):
+    options = ("--cron", "0 9 * * *", "--exclude", "weekends", "--exclude", "holidays:DE")
+    assert "on weekends and on public holidays in DE" in command("schedules", "preview", *options).stdout
+
+
+def test_a_comparison_needs_a_unit(command):
+    assert "write 30d" in command("import", "--compare", "30", code=2).stderr
+
+
 def test_a_period_may_be_text_but_not_a_bare_pair(wheel):
     given = ["2031-12-24/2031-12-26", "2031-12-24 to 2031-12-26"]
     assert wheel.blackouts.put("a", given).to_json()["periods"] == [["2031-12-24", "2031-12-26"]] * 2
