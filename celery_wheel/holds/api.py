@@ -98,14 +98,11 @@ class Holds:
 
     def count_held(self, most: int) -> dict[str, int]:
         """Count the "schedules" and the "runs" whose time has come and which are kept back, up to `most` of each."""
-        counts = {}
-        for name, table in (("schedules", schedules), ("runs", runs)):
-            shares = (
-                database.call(sql.count_held, table=table, most=most)
-                for database in self._context.store.databases
-            )
-            counts[name] = min(sum(shares), most)
-        return counts
+        databases = self._context.store.databases
+        return {
+            name: min(sum(database.call(sql.count_held, table, most) for database in databases), most)
+            for name, table in (("schedules", schedules), ("runs", runs))
+        }
 
     def _change(self, work: Callable[[Connection, Database], None]) -> None:
         # Every node would wait for the caller to commit.

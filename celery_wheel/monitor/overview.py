@@ -189,7 +189,7 @@ class Overview:
         def read(connection: Connection, database: Database) -> Iterable[Upcoming]:
             times = {name: at_us for at_us, name in due.soonest(connection, database, schedules, limit)}
             for stored in schedules_sql.load(connection, database, list(times)):
-                name, task = stored.definition.name, stored.definition.task
+                name, task = stored.name, stored.definition.task
                 _, next_check_us = stored.standing(0)
                 # A row that cannot fire is only being looked at again.
                 if times[name] == next_check_us or not stored.error:

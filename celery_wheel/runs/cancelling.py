@@ -78,7 +78,7 @@ class Canceller:
         store, ids = self._context.store, [fit_name(id) or "" for id in maybe_list(task_ids) or ()]
         store.now_us()
 
-        def ask(database: Database, connection: Connection) -> bool:
+        def ask(connection: Connection, database: Database) -> bool:
             found = delays.named(Transaction.on(connection, database), ids)
             unstarted = [run for run in found if run.state in UNSTARTED]
             revocations.add(connection, database, unstarted, "revoke")
@@ -87,7 +87,7 @@ class Canceller:
         failures = []
         for database in store.databases:
             try:
-                if not database.execute(partial(ask, database)):
+                if not database.call(ask):
                     continue
                 if joins_open_transaction(database):
                     database.on_commit(partial(self._try_to_settle, database))

@@ -112,7 +112,7 @@ class Schedules:
         drafts = self._drafts(definitions)
         if stray := next((draft for draft in drafts if draft.group not in (None, group)), None):
             raise InvalidError(
-                f"Schedule {stray.definition.name!r} names the group {stray.group!r}, not {group!r}.", "group"
+                f"Schedule {stray.name!r} names the group {stray.group!r}, not {group!r}.", "group"
             )
         drafts = [draft._replace(group=group) for draft in drafts]
         return self.apply(drafts, prune=group, adopt=adopt, dry_run=dry_run, progressed=progressed)
@@ -201,7 +201,7 @@ class Schedules:
             until = min(ends, default=None)
         where = replace(where, contains=contains, until=until)
         found = store.gather(schedules.page, where=where, after=after, limit=most + 1)
-        found.sort(key=lambda one: one.definition.name)
+        found.sort(key=lambda one: one.name)
         now_us = store.clock.now_us()
         page = Page.of([Schedule(one, now_us) for one in found], most, lambda schedule: schedule.name)
         page.next = page.next or until
@@ -327,7 +327,7 @@ class Schedules:
 
 def _readable(stored: StoredSchedule) -> StoredSchedule:
     if problem := stored.spoilage():
-        raise InvalidError(f"Schedule {stored.definition.name!r}: {problem}", "name")
+        raise InvalidError(f"Schedule {stored.name!r}: {problem}", "name")
     return stored
 
 

@@ -98,9 +98,9 @@ class Application(Sync[Draft, StoredSchedule]):
         raise InvalidError(f"Schedule {name!r}: {problem}", "exclude")
 
     def _note_blackouts(self, old: Sequence[StoredSchedule], new: Sequence[StoredSchedule]) -> None:
-        former = [one.definition.name for one in old if one.definition.blackout_names]
+        former = [one.name for one in old if one.definition.blackout_names]
         blackouts.remove_uses(self.connection, self.database, former)
-        used = {one.definition.name: names for one in new if (names := one.definition.blackout_names)}
+        used = {one.name: names for one in new if (names := one.definition.blackout_names)}
         blackouts.add_uses(self.connection, self.database, used)
 
 

@@ -54,7 +54,7 @@ class Schedule:
 
     @property
     def name(self) -> str:
-        return self.stored.definition.name
+        return self.stored.name
 
     @property
     def task(self) -> str:

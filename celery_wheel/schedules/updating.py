@@ -61,7 +61,7 @@ def updated_definition(schedule: Schedule, keywords: Mapping[str, Any]) -> dict[
 
 
 def _write(connection: Connection, database: Database, draft: Draft, version: str) -> Schedule | None:
-    locked = schedules.lock(connection, database, [draft.definition.name])
+    locked = schedules.lock(connection, database, [draft.name])
     if [Schedule(stored, 0).version for stored in locked] != [version]:
         return None
     application = Application(connection, database, adopt=True)

@@ -106,7 +106,7 @@ class Driver:
         if names := [name for name, at_us in self._ask_at_us.items() if at_us <= now_us]:
             for stored in self._database.call(schedules.load, names):
                 wait_us = round(self._services.custom_schedules.ask(stored) * SECOND_US)
-                self._ask_at_us[stored.definition.name] = now_us + max(wait_us, _SOONEST_US)
+                self._ask_at_us[stored.name] = now_us + max(wait_us, _SOONEST_US)
 
     def _commit(self, until_us: int) -> None:
         database, now_us = self._database, self._clock.at_us
@@ -123,7 +123,7 @@ class Driver:
             commits = []
             for stored in schedules.load(connection, database, names):
                 commits.append(new_commit(_horizon_us(stored, now_us, until_us)))
-                commits[-1].take_schedules([stored.definition.name])
+                commits[-1].take_schedules([stored.name])
             if ids:
                 commits.append(new_commit(now_us))
                 commits[-1].take_runs(ids)
@@ -154,7 +154,7 @@ class Driver:
 
 def _horizon_us(stored: StoredSchedule, now_us: int, until_us: int) -> int:
     """Return how far one transaction may reach. Nothing edits a schedule while the clock moves."""
-    name, timetable = stored.definition.name, stored.timetable
+    name, timetable = stored.name, stored.timetable
     if timetable.watches_previous or (timetable.next_check_us(name, stored.progress) or 0) < now_us:
         return now_us
     many = max(_COMMITTED_AHEAD // (timetable.policy.shards or 1), 1)

@@ -37,7 +37,7 @@ def compare(
         lambda calendar, until_us: _first_difference(app, calendar, now_us, until_us)
     )
     for stored in schedules:
-        timetable, name, due_us = stored.timetable, stored.definition.name, stored.progress.due_us
+        timetable, name, due_us = stored.timetable, stored.name, stored.progress.due_us
         if stored.is_paused or due_us is None:
             continue
         calendar, start_us = timetable.calendar, timetable.start_us

@@ -88,7 +88,7 @@ def import_entries(
     def share(connection: Connection, database: Database) -> list[Outcome]:
         receipts, outcomes = imports.receipts(connection, database, source), []
         for some in chunks(shares.get(database, ())):
-            before = {one.definition.name: one for one in hold(connection, database, [a.name for a in some])}
+            before = {one.name: one for one in hold(connection, database, [a.name for a in some])}
             created, changed, new_receipts = list[StoredSchedule](), list[StoredSchedule](), {}
             for arrival in some:
                 name = arrival.name
@@ -164,7 +164,7 @@ def drafts_from_code(app: Any) -> dict[str, Draft]:
     app.finalize()
     scheduler = scheduler_class_of(app)(app, lazy=True)
     scheduler.setup_schedule()
-    return {local.draft.definition.name: local.draft for local in scheduler.schedule.locals()}
+    return {local.draft.name: local.draft for local in scheduler.schedule.locals()}
 
 
 def arrival_of(app: Any, drafter: Drafter, entry: Foreign, draft: Draft | None = None) -> Arrival:

@@ -92,7 +92,7 @@ class Entries(MutableMapping[str, ScheduleEntry]):
             self._keep(merged)
 
     def _updated(self, new: LocalEntry) -> LocalEntry:
-        known = self._by_name.get(new.draft.definition.name)
+        known = self._by_name.get(new.draft.name)
         if known is None or known.entry is new.entry:
             return new
         known.entry.update(new.entry)
@@ -172,7 +172,7 @@ class Entries(MutableMapping[str, ScheduleEntry]):
         return LocalEntry(entry, keywords, draft)
 
     def _keep(self, some: list[LocalEntry]) -> None:
-        new = {local.draft.definition.name: local for local in some}
+        new = {local.draft.name: local for local in some}
         with self._lock:
             old = self._by_name
             is_changed = any(name not in old or old[name].draft != local.draft for name, local in new.items())

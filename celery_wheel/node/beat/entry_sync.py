@@ -68,12 +68,12 @@ class EntrySync(Service):
         if census.authority == mine or mine < (latest_authority(census.live) or ""):
             return
         drafts = [local.draft for local in self._entries.locals()]
-        drafts = [draft for draft in drafts if self._store.of_name(draft.definition.name) is database]
+        drafts = [draft for draft in drafts if self._store.of_name(draft.name) is database]
         if census.authority is None:
             drafts = _going_on_from(self._last_runs(), drafts)
         application = _CodeApplication(connection, database)
         application.put(drafts)
-        application.prune(CODE_GROUP, {draft.definition.name for draft in drafts})
+        application.prune(CODE_GROUP, {draft.name for draft in drafts})
         workflows.save_from_code(connection, database, self._entries.workflows, application.now_us)
         nodes.update_namespace(connection, database, authority=mine)
         logger.info("This node's %d entries from code are now the stored ones.", len(drafts))
@@ -110,13 +110,13 @@ class _CodeApplication(Application):
                 logger.warning(
                     "The entry %r goes on firing: in code, paused says only how a new entry begins. "
                     "Stop it with `celery wheel schedules pause`, or remove the key.",
-                    stored.definition.name,
+                    stored.name,
                 )
             return stored.edit(draft._replace(paused=None), self.now_us)
         logger.error(
             "The entry %r in code has no effect, since a schedule of that name was made at run time. "
             "Rename the entry, or delete that schedule and restart a node.",
-            stored.definition.name,
+            stored.name,
         )
         return stored
 
@@ -124,7 +124,7 @@ class _CodeApplication(Application):
 def _going_on_from(last_runs: Mapping[str, tuple[int, int]], drafts: list[Draft]) -> list[Draft]:
     return [
         draft._replace(last_run_us=last[0], run_count=last[1])
-        if (last := last_runs.get(draft.definition.name))
+        if (last := last_runs.get(draft.name))
         else draft
         for draft in drafts
     ]

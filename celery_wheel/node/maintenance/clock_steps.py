@@ -1,7 +1,6 @@
 """Brings schedules back after the database's clock was far ahead. They would otherwise wait for it to catch up."""
 
 import logging
-from functools import partial
 
 from celery_wheel.base.clock import CORRECTION_US
 from celery_wheel.cluster.sql import nodes
@@ -41,10 +40,9 @@ class ClockStepCorrector:
 
     def _rewind(self) -> None:
         database, after = self._database, None
-        read = partial(schedules.page, database=database, where=ScheduleFilter(), limit=CHUNK)
-        while page := database.execute(partial(read, after=after)):
-            now_us, after = database.clock.now_us(), page[-1].definition.name
-            if names := [one.definition.name for one in page if one.rewind(now_us) is not one]:
+        while page := database.call(schedules.page, ScheduleFilter(), after, CHUNK):
+            now_us, after = database.clock.now_us(), page[-1].name
+            if names := [one.name for one in page if one.rewind(now_us) is not one]:
                 self._rewind_these(names)
 
     def _rewind_these(self, names: list[str]) -> None:

@@ -27,8 +27,6 @@ class RetiredEntryPruner:
         database, now_us = self._database, self._database.clock.now_us()
         nodes.forget(connection, database, now_us - DAY_US)
         retired = schedules.page(connection, database, ScheduleFilter(state="retired"), None, 10_000)
-        old = [
-            one.definition.name for one in retired if (one.retired_us or now_us) < now_us - RETIRED_KEPT_US
-        ]
+        old = [one.name for one in retired if (one.retired_us or now_us) < now_us - RETIRED_KEPT_US]
         locked = schedules.lock(connection, database, old)
-        schedules.remove(connection, database, [one.definition.name for one in locked if one.retired_us])
+        schedules.remove(connection, database, [one.name for one in locked if one.retired_us])

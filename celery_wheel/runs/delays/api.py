@@ -125,13 +125,13 @@ class Delays:
         """Find the task ids of the runs that will be replaced. Each keeps its own, for whoever awaits the result."""
         keys = [check_name(fields["key"], "key") for fields in some if fields.get("key") is not None]
 
-        def find(database: Database, share: list[str], connection: Connection) -> dict[str, RunRecord]:
+        def find(connection: Connection, database: Database, share: list[str]) -> dict[str, RunRecord]:
             return delays.holders(Transaction.on(connection, database), share)
 
         return {
             key: run.task_id or run.id
             for database, share in self._context.store.spread(keys, partition_of).items()
-            for key, run in database.execute(partial(find, database, share)).items()
+            for key, run in database.call(find, share).items()
         }
 
     def _row(self, fields: Fields, now_us: int, task_ids: Mapping[str, str]) -> RunRecord:

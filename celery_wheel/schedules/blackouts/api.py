@@ -106,7 +106,7 @@ class Blackouts:
                 for one in schedules.load(connection, database, some):
                     if one.retired_us is None:
                         raise ConflictError(
-                            f"Blackout {name!r} is excluded by the schedule {one.definition.name!r}. "
+                            f"Blackout {name!r} is excluded by the schedule {one.name!r}. "
                             "Change that first, or give the blackout no periods."
                         )
 

@@ -36,7 +36,7 @@ def drift_warning(context: Context) -> str | None:
         one.name for one in arrivals if has_changed(one, known.pop(one.name, None), one.name in in_code)
     ]
     deleted = [name for name in known if name not in in_code]
-    changed += (one.definition.name for one in store.gather(schedules.load, names=deleted))
+    changed += (one.name for one in store.gather(schedules.load, names=deleted))
     mend = f'Set wheel_follow = "{SOURCE}", or run `celery wheel import {SOURCE} --prune`.'
     if followed := store.gather(schedules.names_in, group=FOLLOWED_GROUP):
         return (

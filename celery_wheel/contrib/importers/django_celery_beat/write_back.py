@@ -48,9 +48,7 @@ class WriteBack:
         names, unwritten = self._watched.union(database.execute(partial(self._active, now_us=now_us))), set()
         for some in chunks(sorted(names & self._ids.keys()), _ROWS_AT_ONCE):
             found = database.call(schedules.load, names=some)
-            unwritten |= {
-                one.definition.name for one in found if (one.progress.due_us or now_us + 1) <= now_us
-            }
+            unwritten |= {one.name for one in found if (one.progress.due_us or now_us + 1) <= now_us}
             fired = {self._ids[one.name]: one for one in found if one.progress.last_us and not one.is_paused}
             with self._tables.connect() as connection, transaction(connection):
                 # A row that the app's transaction holds is left for the next time, so that following goes on.
@@ -77,8 +75,8 @@ class WriteBack:
     def _write(self, connection: Connection, fired: list[StoredSchedule]) -> None:
         tasks, alike = self._tables.tasks, defaultdict(list)
         for one in fired:
-            id, progress = self._ids[one.definition.name], one.progress
-            if one.definition.name not in self._one_offs:
+            id, progress = self._ids[one.name], one.progress
+            if one.name not in self._one_offs:
                 alike[progress.last_us or 0, progress.fired].append(id)
             elif progress.due_us is None and not one.error:
                 # As its own scheduler leaves a one-off, unless the row has been given a new time meanwhile.
