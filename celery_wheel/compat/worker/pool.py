@@ -34,9 +34,19 @@ def keep_written_jobs(pool: Any) -> None:
     At a shutdown, and when it loses the broker, Celery 5.7 discards every job that has not been accepted. One that
     is in a pipe still runs, but its start and end go unheard, so that it is delivered again and runs twice. On
     losing the broker, Celery 5.5 forgets the running ones too.
+
+    If a process dies while billiard is clearing up after another, its pipe is closed unread. Its job then seems
+    not to have been accepted, and is started again although it has begun or even ended.
     """
     if (processes := _async_pool(pool)) is not None and not isinstance(pool.flush, partial):
         pool.flush = partial(_flush, pool.flush, processes)
+        processes.on_partial_read = partial(_read_first, processes.on_partial_read, processes)
+
+
+def _read_first(on_partial_read: Callable[[Any, Any], None], processes: Any, job: Any, process: Any) -> None:
+    if not job.accepted():
+        processes.process_flush_queues(process)
+    on_partial_read(job, process)
 
 
 def _flush(flush: Callable[[], None], processes: Any) -> None:
