@@ -57,13 +57,14 @@ def _mark_result(app: Any, run: RunRecord, message: Message | None) -> None:
 
 
 def _needs_worker(message: Message) -> bool:
-    headers = message.headers
-    # Protocol 1 keeps `expires` in the body, so a worker without wheel_url would run the copy.
-    return "task" in headers and (message.eta_us is not None or bool(headers.get("group")))
+    return message.eta_us is not None or bool(message.headers.get("group"))
 
 
 def _expired_copy(run: RunRecord, message: Message) -> Message:
-    """Return a copy that every worker, ours or not, announces as revoked and does not run."""
+    """Return a copy that every worker, ours or not, announces as revoked and does not run.
+
+    Protocol 1 has its times in the body, and there too a worker lets the headers overrule them.
+    """
     # The broker must not know that it has expired, or it would drop it.
     copy = message._replace(eta_us=None, expires_us=None, ttl_ms=None)
     return copy.with_headers(eta=None, expires=to_datetime(0).isoformat(), **{RUN_HEADER: run.ticket})

@@ -155,14 +155,18 @@ def test_revoking_a_pickled_member_fails_its_chord_even_in_a_plain_worker(
     }
     fleet = closing(Fleet(project, sqlite_url, redis_url, **settings))
     project.beat().wait_for_log("owns 256")
-    members = [fleet.app.signature("echo", [1]), fleet.app.signature("echo", [2], countdown=3600)]
-    result = chord(members, fleet.app.signature("echo"), app=fleet.app).apply_async()
+    results = []
+    for protocol in (1, 2):
+        app = closing(Fleet(project, sqlite_url, redis_url, task_protocol=protocol, **settings)).app
+        members = [app.signature("echo", [protocol]), app.signature("echo", ["revoked"], countdown=3600)]
+        results.append(chord(members, app.signature("echo"), app=app).apply_async())
+        assert fleet.wheel.cancel(results[-1].parent.results[1].id)
 
-    assert fleet.wheel.cancel(result.parent.results[1].id)
     project.worker(env={"WITHOUT_PLUGIN": "1"})
 
-    wait_for(lambda: fleet.app.backend.get_state(result.id) == "FAILURE")
-    assert fleet.echoed() == [1]
+    wait_for(lambda: [fleet.app.backend.get_state(one.id) for one in results] == ["FAILURE"] * 2)
+    wait_for(lambda: len(fleet.echoed()) == 2)
+    assert fleet.echoed() == [1, 2]
 
 
 def test_what_is_withdrawn_on_its_way_never_runs_and_keeps_nobody_waiting(fleet):
