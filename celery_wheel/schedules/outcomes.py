@@ -85,10 +85,15 @@ def lock_what_is_free(connection: Connection, database: Database, names: Collect
 
 def runs_under(connection: Connection, database: Database, ids: Collection[str], names: set[str]) -> set[str]:
     """Return those of these runs that the named schedules have started, directly or through workflows."""
-    found = rows.read(connection, database, ids).values() if names and ids else ()
-    parents = {run.workflow_run for run in found if run.is_step and run.workflow_run}
-    under = runs_under(connection, database, parents, names) if parents else set()
-    return {run.id for run in found if run.schedule in names or run.workflow_run in under}
+    started_by = _started_by(connection, database, ids) if names else {}
+    return {id for id, name in started_by.items() if name in names}
+
+
+def lock_for_ending(connection: Connection, database: Database, ids: Collection[str]) -> set[str]:
+    """Lock the schedules that the ends of these runs may change. Returns the runs for which that would wait."""
+    started_by = _started_by(connection, database, ids)
+    locked = lock_what_is_free(connection, database, set(started_by.values()))
+    return {id for id, name in started_by.items() if name in locked}
 
 
 def withdraw(connection: Connection, database: Database, names: Sequence[str], now_us: int, why: str) -> None:
@@ -96,6 +101,15 @@ def withdraw(connection: Connection, database: Database, names: Sequence[str], n
     for some in chunks(names):
         ids = connection.scalars(sql.unsent_runs(database, now_us).where(runs.c.schedule.in_(some)))
         _WITHDRAW.apply(connection, database, list(ids), finished_us=now_us, error=why)
+
+
+def _started_by(connection: Connection, database: Database, ids: Collection[str]) -> dict[str, str]:
+    """Return the schedule of each of these runs that has one, or else of the workflow run that it is a step of."""
+    if not ids:
+        return {}
+    found = rows.read(connection, database, ids).values()
+    above = _started_by(connection, database, {run.workflow_run for run in found if run.workflow_run})
+    return {run.id: name for run in found if (name := run.schedule or above.get(run.workflow_run or ""))}
 
 
 def _changes_count(failures: int, ended: Sequence[Ended]) -> bool:

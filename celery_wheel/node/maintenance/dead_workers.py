@@ -18,7 +18,6 @@ from celery_wheel.runs.rules.endings import MOST_DEATHS, Ending
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.tickets import ticket_of
 from celery_wheel.runs.sql import sweeping
-from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.workflows.sql import lifecycle
 
 logger = logging.getLogger(__name__)
@@ -69,18 +68,19 @@ class DeadWorkerReaper:
 
         self._restore_ordinary(broker, [one.id for one in known if one.id in dead and one.status.is_present])
 
-        def bury(connection: Connection) -> list[Ended]:
-            if dead:
-                workers.remove(connection, database, dead)
-                workers.note_possible_loss(connection, database, now_us)
-            return lifecycle.end(connection, database, endings, now_us)
+        def remove_dead(connection: Connection) -> None:
+            workers.remove(connection, database, dead)
+            workers.note_possible_loss(connection, database, now_us)
 
-        ended = database.transact(bury)
+        if dead:
+            database.transact(remove_dead)
         for worker in dead:
             logger.warning("The worker %s has missed %d heartbeats, and counts as dead.", worker, MISSES)
+        # A run that is locked stays an orphan, and is found again by the next survey.
+        ended, locked = lifecycle.end_what_is_free(database, endings)
         announce(ended)
         for run in orphans:
-            if run.id in tags and run.deaths < MOST_DEATHS and not run.redelivered:
+            if run.id in tags and run.id not in locked and run.deaths < MOST_DEATHS and not run.redelivered:
                 unacked.restore(broker.default_channel, tags[run.id])
 
     def _is_blocked(self, broker: Broker, id: str, known: Sequence[StoredWorker], silent_us: int) -> bool:

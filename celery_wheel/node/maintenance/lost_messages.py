@@ -179,7 +179,8 @@ class LostMessageFinder:
             for run, fate in fates
             if fate == "untracked" or fate == "missed"
         ]:
-            announce(database.call_in_transaction(lifecycle.end, ends, now_us))
+            ended, _ = lifecycle.end_what_is_free(database, ends)
+            announce(ended)
 
     def _after_roll_call(self, broker: Broker, queue: str | None, evidence: Evidence) -> Evidence:
         """Add what the broker knows of workers that the store does not."""

@@ -1,7 +1,7 @@
 """Ends, replays and launches runs, along with all that follows for schedules and workflows.
 
 It stands here because workflows are the highest feature that acts on a run's end, so every import points down.
-Call each function in a transaction.
+Call each function that takes a connection in a transaction.
 """
 
 from collections.abc import Collection, Sequence
@@ -15,7 +15,7 @@ from celery_wheel.runs.rules.call import Call, to_json
 from celery_wheel.runs.rules.endings import Ending
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import RunState
-from celery_wheel.runs.sql import endings, rows
+from celery_wheel.runs.sql import claims, endings, rows
 from celery_wheel.runs.sql.endings import Ended
 from celery_wheel.schedules import outcomes
 from celery_wheel.workflows.rules.calls import SIGNAL_PREFIX, WAIT_PREFIX
@@ -50,6 +50,33 @@ def end(
     advancer = Advancer(connection, database, now_us)
     advancer.follow(ended)
     return ended + end(connection, database, advancer.write(outbox), now_us, outbox, waits)
+
+
+def end_what_is_free(
+    database: Database, reported: Sequence[Ending], outbox: Outbox | None = None
+) -> tuple[list[Ended], set[str]]:
+    """Call `end` in a transaction of its own, which waits for no run or schedule that a user's may have locked.
+
+    Also returns the ids of the runs that are left for later for that reason.
+    """
+    ids, locked_schedules = {one.id for one in reported}, set[str]()
+
+    def end_the_rest(connection: Connection) -> tuple[list[Ended], set[str]]:
+        if outbox:
+            outbox.runs.clear()
+        locked = claims.lock_what_is_free(connection, database, ids)
+        locked |= outcomes.runs_under(connection, database, ids, locked_schedules)
+        free = [one for one in reported if one.id not in locked]
+        return end(connection, database, free, database.clock.now_us(), outbox, waits=False), locked
+
+    while ids:
+        try:
+            return database.transact(end_the_rest)
+        except outcomes.SchedulesLockedError as error:
+            if error.names <= locked_schedules:
+                raise
+            locked_schedules |= error.names
+    return [], set()
 
 
 def end_runs(
@@ -95,7 +122,11 @@ def launch(
     """
     waits = [one for one in due if one[0].is_step and one[0].task.startswith((WAIT_PREFIX, SIGNAL_PREFIX))]
     launched = _start_workflows(connection, database, [one for one in due if one[0].workflow], now_us)
-    for some in signals.when_due(connection, database, waits, now_us):
+    # Those whose schedule a user is editing stay in sending, and so are offered again in a few seconds.
+    locked = outcomes.lock_for_ending(connection, database, {run.id for run, _ in waits})
+    for some in signals.when_due(
+        connection, database, [one for one in waits if one[0].id not in locked], now_us
+    ):
         launched.ended.extend(end(connection, database, some, now_us))
     launched.ids.update(run.id for run, _ in waits)
     return launched
