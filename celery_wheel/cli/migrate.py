@@ -1,6 +1,7 @@
 """The command `celery wheel migrate`."""
 
 import os
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -15,6 +16,7 @@ from celery_wheel.cluster.sql import nodes
 from celery_wheel.context import Context
 from celery_wheel.runs.sql import keys
 from celery_wheel.store import migrations
+from celery_wheel.store.migrations.indexes import build_missing
 
 
 @click.command()
@@ -54,6 +56,9 @@ def _upgrade(context: Context, adopt: bool, as_json: bool) -> None:
     if adopt and name in (None, "__main__"):
         raise ConfigError("This app has no name to give the namespace to. Name it, as in Celery('shop').")
     versions = store.gather(lambda connection, _: [migrations.stored_version(connection)])
+    for database in store.databases:
+        while not database.execute(build_missing):
+            time.sleep(1)
     if adopt:
         store.transact(store.databases, partial(nodes.update_namespace, app=name))
     found = [{"url": one.label, "version": v} for one, v in zip(store.databases, versions, strict=True)]

@@ -15,6 +15,7 @@ from celery_wheel.node.firing.committer import Committer
 from celery_wheel.node.firing.custom_schedules import CustomSchedulePoller
 from celery_wheel.node.firing.planning import CommitContext
 from celery_wheel.node.firing.recorder import SendRecorder
+from celery_wheel.node.maintenance.indexes import IndexBuilder
 from celery_wheel.node.maintenance.loop import Maintenance
 from celery_wheel.node.membership.heartbeat import Heartbeat
 from celery_wheel.node.membership.ownership import Ownership
@@ -84,6 +85,8 @@ class DatabaseServices:
             # `contrib` builds on the node, so the node does not import it.
             make = symbol_by_name("celery_wheel.contrib.importers.django_celery_beat.service:services")
             self._optional = make(own_context, database, self._leads_for_contrib)
+        if database.url.get_backend_name() == "postgresql":
+            self._optional.append(IndexBuilder(database, self._is_caretaker))
         if settings.alerts:
             self._optional.append(AlertPoster(database, settings, app_name, self._is_caretaker))
 

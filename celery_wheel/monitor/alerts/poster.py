@@ -104,10 +104,10 @@ class AlertPoster(Service):
             taken.message or "", begun_us, self._app_name, self._database.namespace
         )
         if (refusal := self._post(self._settings, body, taken.tries - 1)) is None:
-            return Outbox(next_us=self._in_us(self._every_s))
+            return Outbox(taken.partition, next_us=self._in_us(self._every_s))
         if self._database.clock.now_us() - begun_us > FRESH_US:
             logger.error("An alert could not be posted for a day, and is dropped. %s", body["text"])
-            return Outbox()
+            return Outbox(taken.partition)
         logger.warning("An alert could not be posted, and will be tried again: %s", refusal.why)
         return taken._replace(next_us=self._in_us(refusal.wait_s), error=clip(refusal.why))
 

@@ -1,4 +1,4 @@
-"""The outbox of alerts, which is one row in each database, and the incidents that have yet to go into it."""
+"""The outbox of alerts, which is a row in each database, and the incidents that have yet to go into it."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from celery_wheel.store.schema import alerts, incidents
 class Outbox(NamedTuple):
     """The row of the alerts table, whose columns `store.schema` describes."""
 
+    partition: int
     next_us: int = 0
     message: str | None = None
     begun_us: int | None = None
@@ -25,21 +26,22 @@ class Outbox(NamedTuple):
 def has_work(connection: Connection, database: Database, now_us: int) -> bool:
     """Ask in one statement whether it is time to post, and there is something to."""
     own = select(alerts.c.next_us).where(database.holds(alerts))
-    is_time = func.coalesce(own.scalar_subquery(), 0) <= now_us
+    is_time = func.coalesce(_first(own).scalar_subquery(), 0) <= now_us
     has_news = own.where(alerts.c.message.is_not(None)).exists() | _ungathered(database, now_us).exists()
     return bool(connection.scalar(select(is_time & has_news)))
 
 
 def lock(connection: Connection, database: Database) -> Outbox:
     """Lock and read the outbox, which is made at the first call."""
-    insert_rows(connection, alerts, [Outbox()], namespace=database.namespace)
+    insert_rows(connection, alerts, [Outbox(database.position)], namespace=database.namespace)
     query = select(*alerts.c[Outbox._fields]).where(database.holds(alerts))
-    return Outbox._make(connection.execute(query.with_for_update()).one())
+    return Outbox._make(connection.execute(_first(query).with_for_update()).one())
 
 
 def replace(connection: Connection, database: Database, old: Outbox, new: Outbox) -> None:
     """Write the outbox, unless another node has taken its message over since it was read."""
     is_same = alerts.c.message.is_not_distinct_from(old.message) & (alerts.c.tries == old.tries)
+    is_same &= alerts.c.partition == old.partition
     connection.execute(update(alerts).where(database.holds(alerts), is_same).values(new._asdict()))
 
 
@@ -56,6 +58,11 @@ def last_error(connection: Connection, database: Database) -> list[str]:
     """Return why the last try to post failed, if it did."""
     query = select(alerts.c.error).where(database.holds(alerts), alerts.c.error.is_not(None))
     return list(connection.scalars(query))
+
+
+def _first(outboxes: Query) -> Query:
+    """Narrow a query to the outbox whose turn it is: one with a message, or else the database's own."""
+    return outboxes.order_by(alerts.c.message.is_(None), alerts.c.partition).limit(1)
 
 
 def _ungathered(database: Database, until_us: int) -> Query:

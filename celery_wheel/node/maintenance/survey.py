@@ -11,7 +11,7 @@ from celery_wheel.db.database import Database
 from celery_wheel.interception import settle_revocations
 from celery_wheel.node.maintenance.dead_workers import DeadWorkerReaper
 from celery_wheel.node.maintenance.lost_messages import LostMessageFinder
-from celery_wheel.node.maintenance.overdue_runs import Announce, report_overdue_runs
+from celery_wheel.node.maintenance.overdue_runs import Announce, OverdueReporter
 from celery_wheel.runs.sql import sweeping
 
 # How much later than planned a survey may come before the database counts as having been away.
@@ -29,7 +29,7 @@ class Surveyor:
         announce: Announce,
         is_blocked: Callable[[], bool],
     ) -> None:
-        self._announce, self._is_blocked = announce, is_blocked
+        self._overdue, self._is_blocked = OverdueReporter(database, announce), is_blocked
         self._app, self._database = context.app, database
         self._interval_s, self._interval_us = interval_s, round(interval_s * SECOND_US)
         self._reaper = DeadWorkerReaper(context, database, self._interval_us)
@@ -45,7 +45,7 @@ class Surveyor:
         if expected_by_us is None or clock.local_us() > expected_by_us:
             self._steady_since_us = clock.local_us()
         is_steady = clock.local_us() - self._steady_since_us >= patience_us
-        has_more = survey.has_due_expectations and report_overdue_runs(database, self._announce)
+        has_more = survey.has_due_expectations and self._overdue.report()
         # The dispatcher tells of the broker's failures. During an alarm a roll call would only block too.
         with suppress(BrokerError):
             if (survey.has_silent_workers or survey.has_orphans) and is_steady and not self._is_blocked():

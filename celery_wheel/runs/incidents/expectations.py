@@ -35,13 +35,24 @@ def due(database: Database, now_us: int) -> Query:
     return query.where(database.holds(expectations), expectations.c.by_us < now_us)
 
 
-def take_due(connection: Connection, database: Database, now_us: int) -> list[Expectation]:
-    """Delete and return one batch of those whose time has passed, in a transaction. So each is judged once."""
+def lock_due(connection: Connection, database: Database, now_us: int) -> list[Expectation]:
+    """Lock and return one batch of those whose time has passed."""
     query = due(database, now_us).order_by(expectations.c.by_us).limit(AT_ONCE)
-    taken = [Expectation._make(row) for row in connection.execute(query.with_for_update(skip_locked=True))]
-    for keyword in {one.keyword for one in taken}:
-        ids = [one.run for one in taken if one.keyword == keyword]
-        connection.execute(
-            delete(expectations).where(expectations.c.run.in_(ids), expectations.c.keyword == keyword)
-        )
-    return taken
+    return [Expectation._make(row) for row in connection.execute(query.with_for_update(skip_locked=True))]
+
+
+def keep_as_broken(
+    connection: Connection, database: Database, locked: Sequence[Expectation], until_us: int
+) -> None:
+    """Mark expectations as broken, and let them fall due again unless they are removed by some time."""
+    kept = [one._replace(by_us=until_us, is_broken=True) for one in locked]
+    update_rows(connection, expectations, kept, namespace=database.namespace)
+
+
+def remove(connection: Connection, database: Database, some: Sequence[Expectation]) -> None:
+    """Delete expectations. One that was broken is left alone if a new one has taken its place."""
+    column = expectations.c
+    for keyword, is_broken in {(one.keyword, one.is_broken) for one in some}:
+        ids = [one.run for one in some if (one.keyword, one.is_broken) == (keyword, is_broken)]
+        is_named = column.run.in_(ids) & (column.keyword == keyword) & (column.is_broken == is_broken)
+        connection.execute(delete(expectations).where(database.holds(expectations), is_named))

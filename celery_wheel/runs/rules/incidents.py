@@ -45,12 +45,16 @@ class Incident(NamedTuple):
 
 
 class Expectation(NamedTuple):
-    """The time by which a run's policy expects it to have started, or to have finished."""
+    """The time by which a run's policy expects it to have started, or to have finished.
+
+    Once it `is_broken`, only its signal is left to send, and `by_us` is when another try at that is due.
+    """
 
     run: str
     keyword: Within
     partition: int
     by_us: int
+    is_broken: bool = False
 
 
 def of_run(run: RunRecord, kind: IncidentKind, now_us: int, cause: str | None = None) -> Incident:

@@ -39,9 +39,11 @@ incidents = define_table(
     keyed_by_namespace=False,
 )
 
-# The one alert that is being gathered or posted from this database.
+# The alert that is being gathered or posted from this database. A move may bring those of others.
 alerts = define_table(
     "alerts",
+    # The first partition of the database that made the row.
+    Column("partition", SmallInteger, primary_key=True, autoincrement=False),
     # Until then nothing is posted: a try is under way or has failed, or a message has just gone.
     required("next_us", BigInteger),
     # The message's id, when it was begun, and its `Digest`. They are null while there is none.

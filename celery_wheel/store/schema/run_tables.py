@@ -130,6 +130,8 @@ expectations = define_table(
     Column("keyword", word(16), primary_key=True),
     required("partition", SmallInteger),
     required("by_us", BigInteger),
+    # The run was overdue, and the row stays until the signal is sent. `by_us` is then when to send that again.
+    required("is_broken", Boolean),
     Index("celery_wheel_expectations_by", "namespace", "by_us"),
     keyed_by_namespace=False,
 )

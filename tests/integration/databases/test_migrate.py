@@ -93,7 +93,6 @@ def test_a_table_either_moves_or_is_known_to_stay():
         schema.samples,
         schema.groups,
         schema.key_locks,
-        schema.alerts,
     }
 
 

@@ -2,14 +2,18 @@
 
 import json
 import logging
+from contextlib import closing, nullcontext
 
 import pytest
 
 from celery_wheel import ConfigError
+from celery_wheel.cluster.moving.move import StoreMove
 from celery_wheel.monitor.alerts.poster import AlertPoster
 from celery_wheel.monitor.rules.digest import MOST_GROUPS, Digest
 from celery_wheel.runs.rules.incidents import condensed, of_missed
+from celery_wheel.runs.sql import keys
 from celery_wheel.settings import read_settings
+from celery_wheel.workflows.sql import lifecycle
 from tests.support.recording import make_app
 from tests.support.servers.http_service import reply, serving
 
@@ -119,6 +123,28 @@ def test_a_refused_message_is_repeated_as_it_was_and_no_secret_is_shown(
     assert wheel.concern("alerts_not_posted") is None
     assert "could not be posted" in caplog.text
     assert "that-is-secret" not in caplog.text
+
+
+def test_messages_that_are_still_to_be_posted_move_with_the_data(alerting, database_url, service, tmp_path):
+    old = alerting([f"sqlite:///{tmp_path}/{name}.sqlite3" for name in "ab"])
+    service.answer(reply(500), reply(500), reply())
+    old.delay_many({"signature": old.echo.s(), "key": str(number)} for number in range(8))
+    for database in old.context.store.databases:
+        old.database, database.lease_s = database, 0.05
+        old.in_store(lifecycle.end_runs, [run.id for run in old.runs.list()], "failed", old.clock.at_us)
+        post(old)
+    refused = bodies(service)
+    arguments = [database_url], old.context.settings, lambda *_: nullcontext(id), keys.index_holders
+    with closing(StoreMove(old.context.store, *arguments)) as move:
+        move.run()
+
+    new = alerting(database_url)
+    for _ in range(3):
+        new.wait("1h")
+        post(new)
+
+    assert [len(refused), sum(body["counts"]["failed"] for body in refused)] == [2, 8]
+    assert bodies(service) == refused * 2
 
 
 def test_a_node_that_stalls_in_a_try_is_relieved_and_then_changes_nothing(alerting, database_url, service):

@@ -6,6 +6,8 @@ import pytest
 
 from celery_wheel import InvalidError, cron
 from celery_wheel.base.instants import HELD_US
+from celery_wheel.monitor.alerts import sql as alerts
+from celery_wheel.node.maintenance.overdue_runs import OverdueReporter
 from celery_wheel.runs.rules.incidents import expectations_of
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.sql import firing
@@ -29,6 +31,22 @@ def test_each_limit_is_reported_once_and_stops_nothing(wheel):
     assert wheel.concern("overdue_runs").startswith("1 run overdue")
     wheel.end(run)
     assert (wheel.runs.get(run.id).state, wheel.concern("overdue_runs")) == ("succeeded", None)
+
+
+def test_a_signal_outlives_the_node_that_recorded_it_and_a_slow_receiver_gets_no_second(wheel):
+    run, unsent = wheel.delay(wheel.echo, start_within=1), []
+    doomed = OverdueReporter(wheel.database, lambda task, send: unsent.append(send))
+    for _ in range(2):
+        wheel.wait(31)
+        doomed.report()
+        assert (len(unsent), wheel.survey()) == (1, [])
+    wheel.work(run)
+
+    wheel.wait(31)
+    assert wheel.survey() == [(run.id, "start_within")]
+    wheel.wait(31)
+    assert wheel.survey() == []
+    assert len(wheel.in_store(alerts.gather, wheel.clock.at_us)) == 1
 
 
 def test_a_run_that_caught_up_while_no_node_looked_is_still_reported(local):

@@ -10,11 +10,15 @@ import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 
-from celery_wheel import Wheel
+from celery_wheel import StoreError, Wheel
 from celery_wheel.db.engine import parse_url
+from celery_wheel.db.watchdog import in_background
+from celery_wheel.node.maintenance.indexes import IndexBuilder
 from celery_wheel.store import migrations, schema
+from celery_wheel.store.migrations.indexes import build_missing
 from celery_wheel.testing import Timeline
 from tests.integration.versions.write_dump import START, WRITTEN_AT, make_app
+from tests.support import recording, wait_for
 
 DUMPS = sorted(Path(__file__).parent.glob("*.sql"))
 
@@ -58,14 +62,18 @@ def test_the_migrations_make_the_declared_tables_even_after_a_crash(connection, 
     assert definitions(connection) == declared
 
 
-def test_the_first_release_goes_on_beside_the_new_tables_and_can_still_start(connection):
-    """Its rows name only its own columns, and it refuses any version but its own."""
+def make_first_tables(connection):
     with Operations.context(MigrationContext.configure(connection)):
         import_module(f"{migrations.__name__}.versions.0001_first_tables").upgrade()
     connection.exec_driver_sql(
         f"CREATE TABLE {migrations.VERSION_TABLE} (version_num VARCHAR(32) PRIMARY KEY)"
     )
     connection.exec_driver_sql(f"INSERT INTO {migrations.VERSION_TABLE} VALUES ('0001')")
+
+
+def test_the_first_release_goes_on_beside_the_new_tables_and_can_still_start(connection):
+    """Its rows name only its own columns, and it refuses any version but its own."""
+    make_first_tables(connection)
     released = sa.MetaData()
     released.reflect(connection, only=lambda name, _: name != migrations.VERSION_TABLE)
 
@@ -86,6 +94,40 @@ def test_the_first_release_goes_on_beside_the_new_tables_and_can_still_start(con
     assert {len(rows) for rows in read().values()} == {2}
     assert migrations.stored_version(connection) == migrations.HEAD
     assert connection.exec_driver_sql(f"SELECT * FROM {migrations.VERSION_TABLE}").all() == [("0001",)]
+
+
+def test_a_large_table_on_postgresql_is_indexed_beside_its_writers_even_after_a_crash(postgresql_url):
+    engine = sa.create_engine(parse_url(postgresql_url), isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    app = recording.make_app(wheel_url=postgresql_url)
+    building = "SELECT pid FROM pg_stat_progress_create_index WHERE datname = current_database()"
+    with engine.connect() as sql, engine.connect() as writer, closing(Wheel(app).context.store) as store:
+        run, (database,) = sql.exec_driver_sql, store.databases
+        schema.metadata.create_all(sql)
+        declared = definitions(sql)
+        schema.metadata.drop_all(sql)
+        make_first_tables(sql)
+        run(
+            "INSERT INTO celery_wheel_runs (namespace, id, partition, rank, attempt, due_us, task, policy, live, "
+            "state, created_us) SELECT '', n, 0, 0, 0, 0, '', '', false, '', 0 FROM generate_series(0, 10000) n"
+        )
+        store.now_us()
+        assert migrations.stored_version(sql) == migrations.HEAD
+        # A build lasts until the writes that were under way have ended.
+        writer.exec_driver_sql("BEGIN; UPDATE celery_wheel_runs SET attempt = 1 WHERE id = '0'")
+        first = in_background(lambda: database.execute(build_missing))
+        pid = wait_for(lambda: run(building).scalar())
+        run("UPDATE celery_wheel_runs SET attempt = 1 WHERE id = '1'")
+        assert database.execute(build_missing) is False
+
+        run(f"SELECT pg_terminate_backend({pid})")
+        assert isinstance(first.exception(60), StoreError)
+        writer.exec_driver_sql("COMMIT")
+        wait_for(lambda: not run(building).all())
+        builder = IndexBuilder(database, lambda: True)
+        wait_for(lambda: builder.step() is None)
+
+        assert definitions(sql) == declared
+        assert not run("SELECT FROM pg_index WHERE NOT indisvalid").rowcount
 
 
 def test_a_later_revision_that_only_adds_is_accepted(connection):

@@ -19,6 +19,8 @@ _OPTIONS: dict[str, Any] = {
     "mysql_charset": "utf8mb4",
     "mysql_row_format": "DYNAMIC",
 }
+# PostgreSQL indexes so many rows in a moment.
+_FEW_ROWS = 10_000
 
 
 def upgrade() -> None:
@@ -109,6 +111,7 @@ def _add_monitoring() -> None:
         sa.Column("keyword", word(16), primary_key=True),
         sa.Column("partition", sa.SmallInteger, nullable=False),
         sa.Column("by_us", sa.BigInteger, nullable=False),
+        sa.Column("is_broken", sa.Boolean, nullable=False),
     )
     _add_index("expectations", "by", "namespace", "by_us")
     _add_table(
@@ -131,6 +134,7 @@ def _add_monitoring() -> None:
     _add_table(
         "alerts",
         sa.Column("namespace", word(64), primary_key=True),
+        sa.Column("partition", sa.SmallInteger, primary_key=True, autoincrement=False),
         sa.Column("next_us", sa.BigInteger, nullable=False),
         sa.Column("message", word(36)),
         sa.Column("begun_us", sa.BigInteger),
@@ -214,8 +218,15 @@ def _add_table(short_name: str, *columns: sa.Column[Any]) -> None:
 
 def _add_index(short_name: str, purpose: str, *columns: str, unless_null: str | None = None) -> None:
     table = f"celery_wheel_{short_name}"
-    if not sa.inspect(op.get_bind()).has_index(table, f"{table}_{purpose}"):
+    if not sa.inspect(op.get_bind()).has_index(table, f"{table}_{purpose}") and not _would_block(table):
         where = None if unless_null is None else sa.column(unless_null).is_not(None)
         op.create_index(
             f"{table}_{purpose}", table, list(columns), postgresql_where=where, sqlite_where=where
         )
+
+
+def _would_block(table: str) -> bool:
+    """Whether indexing a table here would keep others out of it for long. `migrations.indexes` then does that."""
+    connection = op.get_bind()
+    beyond_few = sa.select(sa.literal(1)).select_from(sa.table(table)).offset(_FEW_ROWS).limit(1)
+    return connection.dialect.name == "postgresql" and connection.scalar(beyond_few) is not None
