@@ -211,9 +211,11 @@ class SendRecorder(Service):
             schedules.flag(
                 connection, database, {name: errors[name] for name in errors.keys() - locked}, now_us
             )
+            failing = {one.firing.run.id for one in some if not one.is_transient}
+            failing -= outcomes.lock_for_ending(connection, database, failing)
             ended = []
-            for firing, why, is_transient in some:
-                if is_transient or firing.run.schedule in locked:
+            for firing, why, _ in some:
+                if firing.run.id not in failing:
                     record_deferred(connection, database, firing.run, why, now_us)
                 else:
                     ids = [firing.run.id]

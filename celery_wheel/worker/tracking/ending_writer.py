@@ -3,8 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from sqlalchemy import Connection
-
 from celery_wheel.base.process.service import Service
 from celery_wheel.base.process.threads import ThreadPool
 from celery_wheel.compat.worker.consumer import is_idle
@@ -13,8 +11,7 @@ from celery_wheel.db.database import Database
 from celery_wheel.holds.checking import HoldReader
 from celery_wheel.runs.announcing import announce, is_news
 from celery_wheel.runs.rules.endings import Ending
-from celery_wheel.runs.sql import claims, endings
-from celery_wheel.schedules import outcomes
+from celery_wheel.runs.sql import endings
 from celery_wheel.worker.tracking.step_publisher import StepPublisher
 from celery_wheel.workflows.sql import lifecycle
 from celery_wheel.workflows.sql.advancing import Outbox
@@ -85,29 +82,9 @@ class EndingWriter(Service):
         rest = batch
         if any(one.result is None for one in batch):
             rest = database.execute(lambda sql: endings.end_plain_successes(sql, database, batch))
-        if not rest:
-            return [], set()
-        ids, locked_schedules = {one.id for one in rest}, set[str]()
-
-        def end_the_rest(connection: Connection) -> tuple[list[endings.Ended], set[str]]:
-            outbox.runs.clear()
-            locked = claims.lock_what_is_free(connection, database, ids)
-            locked |= outcomes.runs_under(connection, database, ids, locked_schedules)
-            free = [one for one in rest if one.id not in locked]
-            return lifecycle.end(
-                connection, database, free, database.clock.now_us(), outbox, waits=False
-            ), locked
-
-        while True:
-            try:
-                written = database.transact(end_the_rest)
-            except outcomes.SchedulesLockedError as error:
-                if error.names <= locked_schedules:
-                    raise
-                locked_schedules |= error.names
-            else:
-                self.step_publisher.send(outbox.runs)
-                return written
+        ended, locked = lifecycle.end_what_is_free(database, rest, outbox)
+        self.step_publisher.send(outbox.runs)
+        return ended, locked
 
 
 def _task_of(ended: endings.Ended) -> str:
