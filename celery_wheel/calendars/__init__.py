@@ -1,7 +1,7 @@
 """Calendars: immutable rules that say when a schedule is due. They do no I/O and never read the clock."""
 
 from celery_wheel.calendars.base import Calendar, upcoming
-from celery_wheel.calendars.convert import SPEC_KEYS, any_of, to_calendar
+from celery_wheel.calendars.convert import SPEC_KEYS, any_of, moved_to_zone, to_calendar
 from celery_wheel.calendars.crons import Cron, Crontab, cron
 from celery_wheel.calendars.custom import Custom
 from celery_wheel.calendars.exclusions.calendar import Excluding, IfExcluded, excluding
@@ -31,6 +31,7 @@ __all__ = [
     "cron",
     "every",
     "excluding",
+    "moved_to_zone",
     "once",
     "rrule",
     "surprises",

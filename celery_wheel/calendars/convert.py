@@ -45,6 +45,20 @@ def any_of(*calendars: object) -> AnyOf:
     return AnyOf(tuple(_read(one, None) for one in calendars))
 
 
+def moved_to_zone(spec: Mapping[str, Any], zone: object) -> dict[str, Any]:
+    """Return a stored spec with another `tz`, in which it fires at the same times on the clock."""
+    moved = {**spec, "tz": zone}
+    if "start" in spec:
+        moved["start"] = _read_datetime(spec["start"], "start").replace(tzinfo=None)
+    if "any_of" in spec:
+        if len({one["tz"] for one in spec["any_of"] if "tz" in one}) > 1:
+            raise InvalidError(
+                "Its calendars are in different zones. Give any_of anew, with each one's tz.", "tz"
+            )
+        moved["any_of"] = [moved_to_zone(one, zone) if "tz" in one else one for one in spec["any_of"]]
+    return moved
+
+
 def _read(value: object, default_zone: str | None, relative: bool = False) -> Calendar:
     if isinstance(value, Calendar):
         calendar = value

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from celery_wheel.base.errors import ConflictError, InvalidError
-from celery_wheel.calendars import SPEC_KEYS, Excluding
+from celery_wheel.calendars import SPEC_KEYS, Excluding, moved_to_zone
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.schedules import sql as schedules
@@ -53,6 +53,8 @@ def updated_definition(schedule: Schedule, keywords: Mapping[str, Any]) -> dict[
         old |= {"task": None, "workflow": None}
     changes, spec = dict(keywords), old.get("schedule", {})
     if "schedule" not in changes:
+        if "tz" in changes and "any_of" not in changes:
+            spec = moved_to_zone(spec, changes["tz"])
         old["schedule"] = spec | {key: changes.pop(key) for key in SPEC_KEYS.intersection(keywords)}
     elif not isinstance(changes["schedule"], Mapping | Excluding) and changes.get("exclude", True):
         # These are keywords of their own, unless the new calendar is in a form that says what it excludes.

@@ -7,6 +7,7 @@ from typing import Any
 
 from celery_wheel.base.errors import InvalidError, suggest
 from celery_wheel.base.instants import read_local_instant
+from celery_wheel.calendars import moved_to_zone
 from celery_wheel.calendars.zones import checked_zone, load_zone
 from celery_wheel.contrib.files.models import (
     CalendarEntry,
@@ -55,6 +56,8 @@ def changes_of(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
             "exclude", old.get("exclude")
         )
         calendar = {key: old.get(key) for key in ("exclude", "if_excluded", *(["tz"] if has_zone else []))}
+    elif "tz" in changes and "any_of" not in changes:
+        calendar = moved_to_zone(calendar, changes["tz"])
     keywords = keywords_of({**calendar, **changes})
     named = {"schedule" if key in _CALENDAR_KEYS else key for key in changes}
     return {key: keywords.get(key) for key in named}

@@ -21,7 +21,7 @@ def add_hold(
     task: str | None = None,
     queue: str | None = None,
     everything: bool = False,
-    until: str | None = None,
+    until: str | float | None = None,
     note: str = "",
 ) -> Json:
     """Hold one group, task or queue, or everything. until is a time with an offset, or a duration such as 2h."""

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from celery_wheel import ConflictError, InvalidError, NotFoundError, any_of, cron, every, rrule
+from celery_wheel.flower.schedules import rest
 from celery_wheel.testing import Timeline
 
 PARIS = ZoneInfo("Europe/Paris")
@@ -108,6 +109,19 @@ def test_whether_a_schedule_is_accepted_does_not_depend_on_the_day_of_the_deploy
             put("sundays", schedule=every("1w"), start_at=monday + timedelta(6))
         timeline.advance("1d")
     assert [wheel.schedules.get(name).fired for name in ("weekly", "one week")] == [1, 5]
+
+
+@pytest.mark.parametrize("through_rest", [False, True])
+def test_a_new_zone_keeps_the_times_on_the_clock(wheel, timeline, through_rest):
+    update = partial(rest.update_schedule, wheel) if through_rest else wheel.schedules.update
+    daily = rrule("FREQ=DAILY", datetime(2031, 1, 1, 9, tzinfo=PARIS))
+    for calendar in (daily, any_of(daily, cron("0 9 * * mon", tz=PARIS))):
+        wheel.schedules.put("a", "shop.report", calendar)
+        update(name="a", tz="America/New_York")
+        assert wheel.schedules.get("a").next_run_at == datetime(2031, 1, 6, 14, tzinfo=timezone.utc)
+    wheel.schedules.put("a", "shop.report", any_of(daily, cron("0 9 * * *", tz="UTC")))
+    with pytest.raises(InvalidError, match="different zones"):
+        update(name="a", tz="America/New_York")
 
 
 def test_a_repeated_exclude_adds_to_the_first(command):
