@@ -13,6 +13,8 @@ LABELS = {
     "Restarts": "acks_late tasks",
     "Delays": "delayed tasks",
     "Workflows": "workflow runs",
+    "Reviews": "workflow runs with signals, maps and clean-ups",
+    "Limited": "limited tasks",
     "Fence": "runs",
 }
 

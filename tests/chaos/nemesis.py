@@ -40,10 +40,11 @@ def kill_servers(*servers):
         server.launch()
 
 
-def kill_broker(server):
-    server.kill()
+def kill_broker(rig):
+    rig.broker.kill()
+    rig.broker_killed_s.append(time.time())
     yield
-    server.start()
+    rig.broker.start()
 
 
 def break_links(how, kinds, *nodes):
@@ -78,7 +79,7 @@ class Nemesis:
         yield "kill a database", 0.5, [database], kill_servers(database)
         yield "freeze a database", 0.5, [database], freeze(database)
         if rig.broker:
-            yield "kill the broker", 1, [rig.broker], kill_broker(rig.broker)
+            yield "kill the broker", 1, [rig.broker], kill_broker(rig)
         if rig.workers:
             worker = pick(rig.workers)
             yield "kill a worker", 2, [worker], kill_worker(rig, worker)

@@ -65,7 +65,7 @@ class Rig(contextlib.ExitStack):
         self.project, self.databases, self.zookeeper = project, databases, zookeeper
         self.nodes, self.workers = [], []
         # When each worker that was killed was last alive, by its process id.
-        self.killed_s = {}
+        self.killed_s, self.broker_killed_s = {}, []
         self._urls = [database.create_database() for database in databases]
         self.zookeeper_hosts = zookeeper.create_chroot()
         self._places = self._urls, broker_url, self.zookeeper_hosts

@@ -137,7 +137,10 @@ class Logged(Workload):
         for key, entry in starts:
             if before := previous.get(key):
                 killed_s = self.rig.killed_s.get(before["worker"], math.inf)
-                unacknowledged += killed_s < min(entry["at"], before["at"] + _ACKNOWLEDGING_S)
+                # A worker that loses the broker reads nothing from its pool until that is back.
+                cuts_s = (killed_s, *self.rig.broker_killed_s)
+                was_cut = any(abs(cut_s - before["at"]) < _ACKNOWLEDGING_S for cut_s in cuts_s)
+                unacknowledged += was_cut and killed_s < entry["at"]
             previous[key] = entry
         tally["killed before its acknowledgement, and started again"] = unacknowledged
         tally["started twice"] -= unacknowledged
