@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, bindparam, select, update
 
 from celery_wheel.db.database import Database
-from celery_wheel.db.queries import Query
+from celery_wheel.db.queries import Query, using
 from celery_wheel.store.schema import partitions
 
+# Without the hint MariaDB reads every partition for a long list, and waits for those that others have locked.
 _LOCK: Query = (
-    select(partitions.c.partition, partitions.c.epoch, partitions.c.holds_version)
+    using(select(partitions.c.partition, partitions.c.epoch, partitions.c.holds_version), partitions)
     .where(partitions.c.namespace == bindparam("namespace"), partitions.c.partition.in_(bindparam("some")))
     .order_by(partitions.c.partition)
     .with_for_update()
