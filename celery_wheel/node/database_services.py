@@ -63,7 +63,7 @@ class DatabaseServices:
             self._on_ownership_changed,
         )
         self.entry_sync = EntrySync(store, database, entries, self.heartbeat, self.ownership, node.last_runs)
-        self.recorder = SendRecorder(database, node.meter)
+        self.recorder = SendRecorder(database, node.meter, self._is_bursting)
         self.preparer = BurstPreparer(context, self.ownership, node.dispatcher, self.holds)
         self.committer = Committer(
             context, self.ownership, node.dispatcher, node.meter, self.preparer, self.holds
@@ -110,6 +110,9 @@ class DatabaseServices:
     @property
     def services(self) -> list[Service]:
         return [self.heartbeat, self.recorder, *self.producing, *self._optional]
+
+    def _is_bursting(self) -> bool:
+        return self.preparer.reserved(self.database.clock.now_us()) is not None
 
     def _is_caretaker(self) -> bool:
         return self.ownership.is_caretaker

@@ -14,7 +14,9 @@ from celery_wheel.cluster.sql import partitions
 from celery_wheel.context import Context
 from celery_wheel.db.due import Scope
 from celery_wheel.holds.api import Holds
+from celery_wheel.node.firing.bursts import sql as burst_sql
 from celery_wheel.node.firing.probe import probe
+from celery_wheel.schedules import sql as schedule_rows
 from celery_wheel.testing.driver import Driver
 from celery_wheel.testing.sandbox import StoppedClock
 from tests.support import wait_for
@@ -159,6 +161,47 @@ def test_an_edit_that_is_still_open_holds_back_only_its_own_schedule(stage_on, r
         assert stage.commit() == [name for name in NAMES if name != NAMES[7]]
 
     assert sorted(message.args[0] for message in stage.send(len(NAMES))) == NAMES
+
+
+@pytest.mark.parametrize("server", ["mariadb_url", "postgresql_url"])
+def test_transactions_on_neighbouring_pages_and_partitions_lock_nothing_in_common(stage_on, request, server):
+    stage = stage_on(request.getfixturevalue(server))
+    stage.put(*NAMES)
+    database, epochs = stage.database, stage.services.ownership.held.epochs
+    (crowd,) = database.call(burst_sql.find_crowds, Scope(), 0, stage.due_us, 1)
+    checksums = database.call(burst_sql.names_after, crowd, "", len(NAMES))
+    changed_us = {one.name: one.changed_us for one in database.call(schedule_rows.load, NAMES)}
+
+    def lock(connection, names, some):
+        page, checksum = {name: changed_us[name] for name in names}, sum(map(checksums.get, names))
+        assert not burst_sql.lock_unchanged(connection, database, crowd, page, checksum)
+        assert not partitions.fence(connection, database, {one: epochs[one] for one in some}).lost
+
+    def lock_both(connection):
+        lock(connection, NAMES[:100], range(128))
+        database.transact(lambda other: lock(other, NAMES[100:], range(128, 256)))
+
+    database.transact(lock_both)
+
+
+def test_recording_waits_for_a_burst_that_is_still_being_committed_but_not_for_long(stage_on, sqlite_url):
+    stage = stage_on(sqlite_url)
+    stage.put(*NAMES)
+    stage.put("urgent", priority="high")
+    # The burst has loaded a page, and goes no further while the test does not step it.
+    stage.services.preparer.step()
+    recorder = stage.services.recorder
+    recorder.stop()
+    stage.move_to(0)
+    stage.services.committer.step()
+    wait_for(recorder.step)
+
+    stage.move_to(0.1)
+    recorder.step()
+    assert [run.state for run in stage.wheel.runs.list()] == ["sending"]
+    stage.move_to(0.2)
+    recorder.step()
+    assert [run.state for run in stage.wheel.runs.list()] == ["sent"]
 
 
 def test_a_run_that_cannot_be_built_does_not_make_the_node_wait_for_an_open_edit(stage_on, postgresql_url):

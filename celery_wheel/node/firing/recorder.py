@@ -76,11 +76,16 @@ class _Announcement(NamedTuple):
 
 
 class SendRecorder(Service):
-    """Records what was published. While SQL is down it keeps that, so nothing is sent twice for that reason."""
+    """Records what was published. While SQL is down it keeps that, so nothing is sent twice for that reason.
 
-    def __init__(self, database: Database, meter: Meter) -> None:
+    `is_bursting` says whether a burst that is due is still being committed. A gap between its parts is no lull.
+    """
+
+    def __init__(
+        self, database: Database, meter: Meter, is_bursting: Callable[[], bool] = lambda: False
+    ) -> None:
         super().__init__("recording of sent runs")
-        self._database, self._meter = database, meter
+        self._database, self._meter, self._is_bursting = database, meter, is_bursting
         self._lock = threading.Lock()
         self._open: dict[tuple[str, int], Firing] = {}
         self._places = [0] * len(RANKS)
@@ -165,7 +170,8 @@ class SendRecorder(Service):
         if self._sent:
             most_us = min(_LEAST_WAIT_US + _WAIT_PER_RUN_US * self._unrecorded, _MOST_WAIT_US)
             lull_us = most_us // _LULLS_PER_WAIT
-            wait_us = min(self._sent[-1].at_us + lull_us, self._sent[0].at_us + most_us) - now_us
+            busy_us = now_us if self._is_bursting() else self._sent[-1].at_us
+            wait_us = min(busy_us + lull_us, self._sent[0].at_us + most_us) - now_us
             if 0 < wait_us <= lull_us and not self._unsent:
                 return wait_us / SECOND_US
             self._record_sent(now_us)

@@ -53,12 +53,11 @@ def lock_unchanged(
     """
     in_page = _NAME.between(min(changed_us), max(changed_us))
     locking = _in_crowd(database, crowd, _NAME, _CHANGED_US).where(in_page).with_for_update(skip_locked=True)
-    if connection.dialect.name == "postgresql":
-        # It cannot lock rows in the query that sums them.
-        page = locking.subquery().c
-        summary = select(func.count(), func.sum(page.changed_us), func.sum(Checksum(page.name)))
-    else:
-        summary = locking.with_only_columns(func.count(), func.sum(_CHANGED_US), func.sum(Checksum(_NAME)))
+    # The limit stops InnoDB from locking the row after the range, which another transaction of the burst needs.
+    page = (
+        locking.with_only_columns(_CHANGED_US, _CHECKSUM).order_by(_NAME).limit(len(changed_us)).subquery().c
+    )
+    summary = select(func.count(), func.sum(page.changed_us), func.sum(page.checksum))
     if tuple(connection.execute(summary).one()) == (len(changed_us), sum(changed_us.values()), checksum):
         return set()
     found = dict(connection.execute(locking).all())
