@@ -77,7 +77,8 @@ class StandingConnection:
 def is_connected(app: Any, connection: Connection, worker: str, hostname: str | None) -> bool | None:
     """Whether the broker still has a connection from a worker, as it does from one that is frozen.
 
-    Returns None if it cannot be asked.
+    Returns None if it cannot be asked. A broker that knows nothing of its workers, such as SQS, counts as having one,
+    since it has no remote control either, and a task that holds the GIL would be started again.
     RabbitMQ knows a worker only by the queue of its remote control, so pass no `hostname` that another has now.
     """
     driver = connection.transport.driver_type
@@ -95,7 +96,7 @@ def is_connected(app: Any, connection: Connection, worker: str, hostname: str | 
             # An exclusive queue lasts as long as its connection.
             return bool(error.reply_code == _RESOURCE_LOCKED)
         return bool(found and found.consumer_count)
-    return None
+    return None if driver in ("redis", "amqp") else True
 
 
 def roll_call(app: Any, connection: Connection, origin: str | None) -> dict[str, str | None]:

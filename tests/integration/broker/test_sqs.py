@@ -2,6 +2,7 @@
 
 from uuid import uuid4
 
+import psutil
 import pytest
 
 from celery_wheel.base.errors import BrokerError, ConfigError
@@ -10,6 +11,7 @@ from celery_wheel.broker.links.link import Postponed
 from celery_wheel.broker.queues import asking, queue_depth
 from celery_wheel.context import Context
 from tests.support import wait_for
+from tests.support.fleet import Fleet
 from tests.support.recording import make_app, record
 from tests.support.servers.brokers import Sqs
 
@@ -129,3 +131,142 @@ def test_schedules_and_delays_run_once_beside_one_that_is_too_large(sqs, queue, 
     project.wait_for_journal("tick", 3)
     wait_for(lambda: "must be shorter" in node.log_path.read_text())
     assert len(project.journal("delay")) == 4
+
+
+@pytest.fixture
+def fleet_on(sqs, queue, project, closing):
+    def make(wheel_url, suffix="", **settings):
+        polling = {"wait_time_seconds": 1, "polling_interval": 0.1, "visibility_timeout": 10}
+        settings |= {"broker_transport_options": Sqs.transport_options | polling}
+        return closing(Fleet(project, wheel_url, sqs.url, task_default_queue=queue + suffix, **settings))
+
+    return make
+
+
+def left_in(sqs, queue):
+    """How many messages wait, or are held by a worker."""
+    client = sqs.client()
+    url = client.get_queue_url(QueueName=queue)["QueueUrl"]
+    found = client.get_queue_attributes(QueueUrl=url, AttributeNames=["All"])["Attributes"]
+    return int(found["ApproximateNumberOfMessages"]) + int(found["ApproximateNumberOfMessagesNotVisible"])
+
+
+@pytest.mark.parametrize(("pool", "suffix"), [("prefork", ""), ("threads", ""), ("prefork", ".fifo")])
+def test_a_worker_tracks_runs_retries_countdowns_and_workflows(
+    sqs, queue, fleet_on, project, sqlite_url, pool, suffix
+):
+    fleet = fleet_on(sqlite_url, suffix)
+    worker = fleet.start(f"--pool={pool}", "--concurrency=2")
+    echoes = [fleet.delay("echo", number) for number in range(20)]
+    failing, retrying = fleet.delay("fail", retries=1, backoff=0), fleet.delay("retry", 1, 2)
+    tomorrow = fleet.plain.send_task("echo", ["tomorrow"], countdown=86_400)
+    step = {"task": "echo", "external": True}
+    steps = {"first": {**step, "args": [20]}, "second": {**step, "args": [21], "needs": ["first"]}}
+    fleet.wheel.workflows.put("pair", steps)
+    flow = fleet.wheel.workflows.start("pair")
+
+    assert {fleet.wait(run.id, "succeeded").attempt for run in echoes} == {0}
+    assert fleet.wait(failing.id, "failed").attempt == 1
+    assert fleet.wait(retrying.id, "succeeded").attempt == 2
+    fleet.wait(tomorrow.id, "waiting")
+    wait_for(lambda: fleet.wheel.workflows.get_run(flow.id).state == "succeeded")
+    wait_for(lambda: left_in(sqs, queue + suffix) == 0)
+    assert worker.stop() == 0
+    assert sorted(fleet.echoed()) == list(range(22))
+    assert "Traceback" not in fleet.node.log
+    assert "will try again" not in worker.log + fleet.node.log
+
+
+def test_a_task_starts_once_past_the_visibility_timeout_and_one_that_is_cancelled_stops(
+    sqs, queue, fleet_on, project, sqlite_url
+):
+    fleet = fleet_on(sqlite_url)
+    worker = fleet.start("--concurrency=3")
+    long, stopped = fleet.delay("held_late", "long"), fleet.delay("held", "stopped")
+    wait_for(lambda: fleet.began("long") and fleet.began("stopped"))
+    assert fleet.wheel.cancel(stopped.id, force=True)
+    (pid,) = (entry["pid"] for entry in project.journal("began") if entry["label"] == "stopped")
+    wait_for(lambda: not psutil.pid_exists(pid))
+    worker.wait_for_log("is not run, because its run is running")
+
+    fleet.release("long")
+
+    assert fleet.wait(long.id, "succeeded").attempt == 0
+    wait_for(lambda: left_in(sqs, queue) == 0)
+    assert (fleet.began("long"), fleet.began("stopped")) == (1, 1)
+
+
+def test_a_task_that_stops_every_heartbeat_is_started_once(fleet_on, project, sqlite_url):
+    source = """
+    @app.task(name="blocking", acks_late=True)
+    def blocking(seconds):
+        record("blocking")
+        __import__("ctypes").PyDLL(None).sleep(seconds)  # It keeps the GIL.
+    """
+    fleet = fleet_on(sqlite_url, source=source)
+    fleet.start("--pool=threads")
+    run = fleet.delay("blocking", 6)
+    project.wait_for_journal("blocking")
+    project.worker()
+
+    assert fleet.wait(run.id, "succeeded").attempt == 0
+    assert len(project.journal("blocking")) == 1
+    assert "counts as dead" not in fleet.node.log
+
+
+def test_when_a_worker_dies_only_what_sqs_no_longer_has_is_lost(sqs, queue, fleet_on, project, sqlite_url):
+    fleet = fleet_on(sqlite_url, wheel_heartbeat_interval=0.2)
+    doomed = fleet.start("--concurrency=2")
+    early, late = fleet.delay("held", "early"), fleet.delay("held_late", "late")
+    project.wait_for_journal("began", 2)
+    prefetched = fleet.delay("echo", "prefetched")
+    doomed.wait_until(lambda: doomed.log.count("] received") == 3 and left_in(sqs, queue) == 2)
+
+    doomed.kill()
+    fleet.release("late")
+    project.worker()
+
+    assert "died" in fleet.wait(early.id, "lost").error
+    for run in (late, prefetched):
+        fleet.wait(run.id, "succeeded")
+    assert (fleet.began("early"), fleet.began("late"), fleet.echoed()) == (1, 2, ["prefetched"])
+
+
+def test_a_worker_without_its_database_leaves_runs_to_others(fleet_on, project, proxy, mariadb_url):
+    fleet, link = fleet_on(mariadb_url), proxy(mariadb_url)
+    link.cut()
+    broken = fleet.start(env={"OTHER_WHEEL_URL": link.url})
+    runs = [fleet.delay("echo", number) for number in range(10)]
+    broken.wait_for_log("leaves their messages to others")
+
+    project.worker()
+
+    for run in runs:
+        fleet.wait(run.id, "succeeded")
+    assert sorted(fleet.echoed()) == list(range(10))
+    assert "Traceback" not in broken.log
+
+
+def test_a_pools_worker_keeps_a_limit_and_gives_back_what_it_holds_when_it_stops(
+    fleet_on, project, sqlite_url
+):
+    pool = uuid4().hex
+    fleet = fleet_on(
+        sqlite_url,
+        wheel_pools={pool: {"tasks": ["held", "echo"], "concurrency": 2}},
+        wheel_limits={"one": {"tasks": "held", "concurrency": 1}},
+    )
+    worker = fleet.start("-Q", pool, "--concurrency=2")
+    runs = [fleet.delay("held", "limited") for _ in range(2)]
+    wait_for(lambda: fleet.began("limited") and fleet.wheel.limits.get("one").waiting == 1)
+    fleet.release("limited")
+    runs += [fleet.delay("echo", number) for number in range(40)]
+    project.wait_for_journal("echo", 3)
+
+    assert worker.stop() == 0
+    project.worker("-Q", pool)
+
+    for run in runs:
+        fleet.wait(run.id, "succeeded")
+    assert (fleet.began("limited"), sorted(fleet.echoed())) == (2, list(range(40)))
+    assert "Traceback" not in worker.log
