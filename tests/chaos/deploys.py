@@ -12,7 +12,7 @@ from celery import Celery, chain
 from sqlalchemy import NullPool, create_engine
 
 from celery_wheel import Wheel
-from tests.support import Proxy, wait_for
+from tests.support import PATIENT_CALLS, Proxy, wait_for
 
 # Beside these runs one that loses its database now and then.
 WORKERS = (
@@ -86,7 +86,8 @@ def deploys(project, broker_url, wheel_url, *, restarts, tasks):
         app = stack.enter_context(Celery("proj", broker=broker_url, set_as_current=False))
         link = wheel = None
         if wheel_url:
-            app.conf.wheel_url, link = wheel_url, stack.enter_context(Proxy(wheel_url))
+            app.conf.update(PATIENT_CALLS, wheel_url=wheel_url)
+            link = stack.enter_context(Proxy(wheel_url))
             wheel = Wheel(app)
             stack.enter_context(closing(wheel.context.store))
             wheel.workflows.put("line", {str(n): _step(n) for n in range(STEPS)})

@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 from celery_wheel import ConflictError, StoreError
 from tests.chaos.workloads import Calling
@@ -56,9 +57,9 @@ def review(number, item=None, approval=None, failures=None):
     def end(self):
         super().end()
         # The last call may have failed after it had started its run.
-        self._start_one()
+        self.insist(self._start_one)
         for number in list(self._unsignalled):
-            self._signal(number)
+            self.insist(partial(self._signal, number))
 
     def call(self):
         rng = random.Random(0)

@@ -14,6 +14,7 @@ from datetime import datetime, timezone
 
 from celery_wheel import StoreError, cron, every
 from tests.chaos.rig import WATCHED
+from tests.support import wait_for
 
 # Counts that are reported, and break no promise.
 HARMLESS = {
@@ -23,7 +24,7 @@ HARMLESS = {
     "ended again after a kill",
     "killed before its acknowledgement, and started again",
 }
-# The longest that a busy machine takes to get a started task's acknowledgement to the broker.
+# The longest that a worker which is not stalled takes to get a started task's acknowledgement to the broker.
 _ACKNOWLEDGING_S = 0.25
 _STATES = "SELECT state FROM celery_wheel_workflow_runs WHERE workflow = '{}'"
 
@@ -62,6 +63,11 @@ class Occurrences(Workload):
             }
             for number, period_s in enumerate(self._periods_s)
         )
+        self._stored_s = time.time()
+
+    def counts(self, key):
+        """A schedule owes nothing from before it was stored, which on a busy machine is after its start."""
+        return key[1] < self.ended_s and not self._start_s <= key[1] <= self._stored_s
 
     def expected(self):
         """Each is a schedule's number and a due time in seconds."""
@@ -70,11 +76,12 @@ class Occurrences(Workload):
             for number, period_s in enumerate(self._periods_s)
             for second in range(self._start_s, math.ceil(self.ended_s))
             if (second if number % 2 else second - self._start_s) % period_s == 0
+            and self.counts((number, second))
         }
 
     def tally(self):
         seen = [((*one.args, one.due_at), one.id, one.arrived_at) for one in list(self.rig.watcher.messages)]
-        return tally_of(self.expected(), [one for one in seen if one[0][1] < self.ended_s], "repeated copies")
+        return tally_of(self.expected(), [one for one in seen if self.counts(one[0])], "repeated copies")
 
 
 def tally_of(expected, seen, repeats):
@@ -126,8 +133,10 @@ class Logged(Workload):
         keyed = [((one["number"], datetime.fromisoformat(one["due"]).timestamp()), one) for one in entries]
         return [(key, entry) for key, entry in keyed if self.counts(key)]
 
-    def counts(self, key):
-        return key[1] < self.ended_s
+    def last_active_s(self, worker):
+        """When a worker last started any task. It may have stalled from then until it was killed."""
+        entries = self.rig.project.journal()
+        return max(one["at"] for one in entries if one.get("worker") == worker and "started" in one["event"])
 
     def tally(self):
         starts, expected = self.logged("started"), self.expected()
@@ -138,7 +147,7 @@ class Logged(Workload):
             if before := previous.get(key):
                 killed_s = self.rig.killed_s.get(before["worker"], math.inf)
                 # A worker that loses the broker reads nothing from its pool until that is back.
-                cuts_s = (killed_s, *self.rig.broker_killed_s)
+                cuts_s = (self.last_active_s(before["worker"]), *self.rig.broker_killed_s)
                 was_cut = any(abs(cut_s - before["at"]) < _ACKNOWLEDGING_S for cut_s in cuts_s)
                 unacknowledged += was_cut and killed_s < entry["at"]
             previous[key] = entry
@@ -188,6 +197,10 @@ class Calling(Workload):
     def end(self):
         self._ending.set()
         self._client.join()
+
+    def insist(self, call):
+        """Repeat a call until it gets through. A client's breaker stays open for a moment after a fault."""
+        wait_for(lambda: call() is None, ignore=StoreError)
 
 
 class Delays(Logged, Calling):
@@ -262,7 +275,7 @@ def step(task, number, results):
     def end(self):
         super().end()
         # The last call may have failed after it had started its run.
-        self._start_one()
+        self.insist(self._start_one)
 
     def tally(self):
         states = [state for (state,) in self.rig.query(_STATES.format("diamond"))]

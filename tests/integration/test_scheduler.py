@@ -15,6 +15,7 @@ from celery_wheel.compat.beat import LOOP_METHODS
 from celery_wheel.node.beat import scheduler as beat
 from celery_wheel.signals import run_failed
 from tests.support import Redis, wait_for
+from tests.support.patient_scheduler import PatientScheduler
 
 
 @pytest.fixture
@@ -456,7 +457,7 @@ def test_an_owner_that_lacks_an_entry_that_cannot_be_stored_leaves_it_waiting(st
     owner = start({})
     wait_for(lambda: owner.node.per_database[0].ownership.held.epochs)
 
-    start({"live": live})
+    start({"live": live}, PatientScheduler)
 
     assert "has no entry of this name" in wait_for(lambda: wheel.schedules.get("live").error)
     assert wheel.schedules.get("live").fired == 0

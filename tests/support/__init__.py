@@ -9,10 +9,11 @@ from tests.support.servers.brokers import RabbitMQ, Redis
 from tests.support.servers.databases import MariaDB, MySQL, PostgreSQL, mysql_family
 from tests.support.servers.proxy import Proxy
 from tests.support.servers.zookeeper import Ensemble, ZooKeeper
-from tests.support.waiting import wait_for
+from tests.support.waiting import PATIENT_CALLS, wait_for
 
 __all__ = [
     "PASSWORD",
+    "PATIENT_CALLS",
     "USER",
     "Ensemble",
     "MariaDB",

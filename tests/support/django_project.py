@@ -4,6 +4,8 @@ import textwrap
 
 from sqlalchemy import make_url
 
+from tests.support.waiting import PATIENT_CALLS
+
 _ENGINES = {"sqlite": "sqlite3", "mysql": "mysql", "postgresql": "postgresql"}
 _SETTINGS = """\
 import pymysql
@@ -35,6 +37,8 @@ def database_setting(url):
 
 def write_django(project, url, source="", **settings):
     """Write the modules `conf` and `proj`. `source` runs once Django is set up."""
+    if "CELERY_WHEEL_DJANGO_DATABASE" in settings:
+        settings = {f"CELERY_{name.upper()}": value for name, value in PATIENT_CALLS.items()} | settings
     settings = {
         "DATABASES": {"default": database_setting(url)},
         "INSTALLED_APPS": ["django.contrib.contenttypes", "celery_wheel"],

@@ -6,7 +6,7 @@ from celery_wheel import Wheel
 from celery_wheel.node.maintenance.history import HistoryPruner
 from celery_wheel.runs.rules.tickets import Answer, Claim
 from celery_wheel.runs.sql import claims
-from tests.support.waiting import wait_for
+from tests.support.waiting import PATIENT_CALLS, wait_for
 
 TASKS = """
     from celery import signals as celery_signals
@@ -73,6 +73,7 @@ class Fleet:
         self.project = project
         settings = {"broker_url": broker_url, "worker_lost_wait": 0.5, **settings}
         ours = {"wheel_url": wheel_url, "wheel_heartbeat_interval": 0.5, "wheel_delay_threshold": 0.5}
+        ours |= PATIENT_CALLS
         project.write(TASKS + source, **ours | settings)
         self.app, self.plain = Celery("proj", set_as_current=False), Celery("plain", set_as_current=False)
         self.app.conf.update(ours | settings)

@@ -3,11 +3,12 @@
 from celery import Celery
 
 from celery_wheel.broker.recorder import Recorder
+from tests.support.waiting import PATIENT_CALLS
 
 
 def make_app(broker_url="memory://", **settings):
     app = Celery("recorded", broker=broker_url, set_as_current=False)
-    app.conf.update(settings)
+    app.conf.update(PATIENT_CALLS | settings if "wheel_url" in settings else settings)
 
     @app.task(name="echo", shared=False)
     def echo(*args, **kwargs):

@@ -3,6 +3,9 @@
 import inspect
 import time
 
+# Settings for a test that is not about a sick database, which a stall of two seconds would otherwise look like.
+PATIENT_CALLS = {"wheel_database_timeout": 30}
+
 
 def wait_for(condition, timeout=60, *, what=None, ignore=(), interval=0.05):
     """Call `condition` until it returns something true, and return that.

@@ -41,11 +41,13 @@ def test_a_group_is_held_from_a_page_and_released_from_its_banner(page, api, sit
 
 def test_deleting_a_group_stops_its_running_task(api, site, name, await_run, tmp_path):
     def is_executing():
-        return run["task_id"] in site.project.run("inspect", "active", "--timeout=5").stdout
+        """None if the worker does not answer in time."""
+        done = site.project.run("inspect", "active", "--timeout=2", check=False)
+        return None if done.returncode else run["task_id"] in done.stdout
 
     run = api("POST", "/runs", {"task": "proj.hold", "args": [str(tmp_path / "never")], "group": name})
     await_run(run["id"], "running")
-    assert is_executing()
+    wait_for(is_executing)
     hold = api("POST", "/holds", {"group": name, "until": "1h"})
     api("PUT", f"/schedules/{name}", NOTE | {"group": name})
     api("POST", "/runs/batch", {"items": [{"task": "proj.note", "group": name}] * 8})
@@ -53,6 +55,6 @@ def test_deleting_a_group_stops_its_running_task(api, site, name, await_run, tmp
 
     assert api("DELETE", f"/groups/{name}") == {"schedules": 1, "workflows": 0, "runs": 9, "workflow_runs": 0}
     assert api("GET", f"/groups/{name}")["runs"] == {}
-    wait_for(lambda: not is_executing(), 60)
+    wait_for(lambda: is_executing() is False)
     assert api("GET", "/holds") == {"items": [hold]}
     assert api("POST", "/holds/release", {"group": name}) == {"released": [hold]}

@@ -1,6 +1,7 @@
 """Limits across real workers, for a producer with `Wheel(app)` and one without."""
 
 import json
+import re
 from collections import defaultdict
 from textwrap import indent
 
@@ -28,6 +29,7 @@ LIMITS = {
     "vendor": {"tasks": "sync", "rate": "50/s"},
     "one": {"tasks": ["held", "held_late"], "concurrency": 1, "fair_by": "label"},
 }
+ENDED_BY_THE_SERVER = "gone away|Lost connection|idle-in-transaction timeout|closed the connection"
 
 
 def is_unused(fleet):
@@ -82,7 +84,11 @@ def test_limits_hold_across_workers_and_outlast_ones_death(
     # Only one for each customer can have been counted long before its first line.
     assert starts[-1]["at"] - starts[0]["at"] > (62 - 3 - 3) / 50
     wait_for(lambda: is_unused(fleet))
-    assert not [process.log_path for process in project.processes if "will try again" in process.log]
+    failures = [
+        line for one in project.processes for line in one.log.splitlines() if "will try again" in line
+    ]
+    # The database ends the transaction of a process that stalls in it for three seconds.
+    assert [line for line in failures if not re.search(ENDED_BY_THE_SERVER, line)] == []
 
 
 def test_a_limited_message_that_redis_delivers_again_is_one_run(project, closing, sqlite_url, redis_url):

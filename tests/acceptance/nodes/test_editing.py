@@ -82,7 +82,7 @@ def test_an_edit_a_pause_or_a_deletion_holds_while_the_schedule_fires(
 def test_schedules_made_at_run_time_fire_by_their_policies(
     project, mariadb_url, redis_url, watch, connect, monkeypatch
 ):
-    project.write(PULSE, broker_url=redis_url, wheel_url=mariadb_url)
+    project.write(PULSE, broker_url=redis_url, wheel_url=mariadb_url, wheel_session_timeout=60)
     watcher, schedules = watch(redis_url), connect(mariadb_url)
     project.beat()
     watcher.wait(1)

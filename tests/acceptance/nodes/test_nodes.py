@@ -1,8 +1,10 @@
 """Several real beat processes on one store."""
 
 import json
+import re
 from collections import Counter
 from itertools import pairwise
+from pathlib import Path
 
 import redis
 
@@ -32,6 +34,15 @@ def assert_unbroken(messages):
         assert {round(later - earlier, 3) for earlier, later in pairwise(due)} == {1.0}
 
 
+def patient_beat(project):
+    env = {"PYTHONPATH": f"{project.folder}:{Path(__file__).parents[3]}"}
+    return project.beat(scheduler="tests.support.patient_scheduler:PatientScheduler", env=env)
+
+
+def owned(node):
+    return int(["0", *re.findall(r"owns (\d+) of", node.log)][-1])
+
+
 def more(watcher, count=24):
     return watcher.wait(len(watcher.messages) + count)
 
@@ -42,9 +53,9 @@ def test_nodes_that_start_together_share_the_work_and_hand_it_over(
 ):
     project.write(ENTRIES, broker_url=redis_url, wheel_url=database_url, wheel_zookeeper=zookeeper_hosts)
     watcher = watch(redis_url)
-    first, second = project.beat(), project.beat()
-    for node in (first, second):
-        node.wait_for_log("owns 128 of the 256")
+    first, second = patient_beat(project), patient_beat(project)
+    # If one has fired before the other joins, they divide the load, and the counts may differ a little.
+    wait_for(lambda: 116 <= owned(first) == 256 - owned(second) <= 140)
     more(watcher)
     wait_for(lambda: "Sending due task" in first.log and "Sending due task" in second.log)
 
@@ -52,20 +63,20 @@ def test_nodes_that_start_together_share_the_work_and_hand_it_over(
     more(watcher)
     assert second.stop() == 0
 
-    assert_unbroken(watcher.messages)
     assert "ERROR" not in first.log + second.log
     counted = project.python("""
         from celery_wheel import Wheel
         print(sum(point.sent for point in Wheel(app).overview.trend()))
     """)
     wait_for(lambda: len(watcher.messages) == int(counted.stdout))
+    assert_unbroken(watcher.messages)
 
 
 def test_without_zookeeper_a_second_node_stands_by_and_takes_over(project, mariadb_url, rabbitmq_url, watch):
     project.write(ENTRIES, broker_url=rabbitmq_url, wheel_url=mariadb_url)
     watcher = watch(rabbitmq_url)
-    active = project.beat().wait_for_log("owns 256")
-    standby = project.beat().wait_for_log("are now the stored ones")
+    active = patient_beat(project).wait_for_log("owns 256")
+    standby = patient_beat(project).wait_for_log("are now the stored ones")
     more(watcher)
     assert "owns" not in standby.log
 
@@ -77,7 +88,7 @@ def test_without_zookeeper_a_second_node_stands_by_and_takes_over(project, maria
 
 @usually_on_database("postgresql")
 def test_a_burst_of_several_transactions_is_sent_whole_and_once(project, database_url, redis_url):
-    project.write(broker_url=redis_url, wheel_url=database_url)
+    project.write(broker_url=redis_url, wheel_url=database_url, wheel_session_timeout=60)
     project.python("""
         from celery_wheel import Wheel, once
         burst = {"task": "t", "schedule": once(app.now()), "external": True}

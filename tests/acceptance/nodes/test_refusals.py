@@ -39,6 +39,7 @@ def test_mix_ups_are_refused_and_the_first_node_goes_on(
     assert PASSWORD not in first.log
 
 
+# Older Celery's beat answers no ping.
 @pytest.mark.newest
 def test_a_blocked_node_fails_its_liveness_probe_and_stops_answering_ping(
     project, sqlite_url, redis_url, closing
@@ -60,7 +61,7 @@ def test_a_blocked_node_fails_its_liveness_probe_and_stops_answering_ping(
     with Celery(broker=redis_url, set_as_current=False) as app:
 
         def answers():
-            return app.control.ping(timeout=1, limit=1)
+            return "pong" in str(app.control.ping(timeout=1, limit=1))
 
         wait_for(lambda: answers() and links.is_live())
         (project.folder / "blocked").touch()

@@ -19,7 +19,11 @@ def test_the_demo_shows_tasks_firing_and_ends_cleanly_on_ctrl_c(project, tmp_pat
     (data,) = tmp_path.glob("video-*")
     env = {"VIDEO_DATA": str(data), "PYTHONPATH": str(EXAMPLE)}
 
-    status = json.loads(project.run("wheel", "status", "--json", module="video.app", env=env).stdout)
+    def status_with_every_worker():
+        status = json.loads(project.run("wheel", "status", "--json", module="video.app", env=env).stdout)
+        return all(pool["slots"] for pool in status["pools"]) and status
+
+    status = wait_for(status_with_every_worker)
     table = project.run("wheel", "status", module="video.app", env=env).stdout
     parts = demo.children()
     demo.signal(signal.SIGINT)

@@ -5,6 +5,7 @@ import pytest
 from sqlalchemy import create_engine, inspect
 
 from celery_wheel.db.engine import parse_url
+from tests.support import wait_for
 from tests.support.django_project import database_setting, write_django
 
 TASK = """
@@ -194,9 +195,13 @@ def test_beat_replaces_a_django_connection_that_the_server_has_dropped(project, 
         project, mariadb_url, source, DATABASES={"default": lasting}, CELERY_WHEEL_DJANGO_DATABASE="default"
     )
     beat = project.beat()
-    first, second = (entry["id"] for entry in project.wait_for_journal("asked", 2)[:2])
-    assert first == second
 
-    mariadb_server.execute(f"KILL CONNECTION {first}")
+    def kept_connection():
+        """After a slow call the next is made on another thread, which has a connection of its own."""
+        ids = [entry["id"] for entry in project.journal("asked")[-3:]]
+        return ids.count(ids[0]) == 3 and ids[0] if ids else None
 
-    beat.wait_until(lambda: project.journal("asked")[-1]["id"] != first, what="a new connection")
+    kept = wait_for(kept_connection)
+    mariadb_server.execute(f"KILL CONNECTION {kept}")
+
+    beat.wait_until(lambda: project.journal("asked")[-1]["id"] != kept, what="a new connection")

@@ -69,11 +69,11 @@ def test_a_flood_loses_and_repeats_no_more_than_celery_however_its_workers_end(
         begun = len(started(project))
         worker = project.worker(*arguments, wait=False)
         worker.wait_until(lambda: len(started(project)) > begun + 100, interval=0.005)  # noqa: B023
-        children = worker.children()
-        worker.signal(ending)
-        worker.wait()
-        for child in children if ending == signal.SIGKILL else ():
-            child.kill()
+        if ending == signal.SIGKILL:
+            worker.kill()
+        else:
+            worker.signal(ending)
+            worker.wait()
 
         waiting, held = left_in(redis_server)
         copies = Counter(started(project) + waiting + held)

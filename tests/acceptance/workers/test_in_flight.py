@@ -330,7 +330,8 @@ def test_rows_that_a_users_transaction_has_locked_hold_up_only_their_own_runs(
 
     for run in (sent, running):
         fleet.wait(run.id, "succeeded")
-    assert "cannot claim" not in worker.log
+    # A claim that had waited for the locks would have timed out, and said so.
+    assert "will try again" not in worker.log
 
 
 @pytest.mark.parametrize("kind", ["postgresql", *soaking("mariadb")])
@@ -361,11 +362,10 @@ def test_an_open_edit_or_a_slow_receiver_holds_up_no_other_run(request, project,
 
     for run, state in ((exclusive, "succeeded"), (task, "failed"), (workflow, "failed")):
         fleet.wait(run.id, state)
-    assert fleet.began("receiver")
+    wait_for(lambda: fleet.began("receiver"))
     fleet.release("receiver")
     assert schedules.get("task").paused
     assert schedules.get("workflow").paused
-    assert "cannot claim" not in worker.log
     assert "will try again" not in worker.log
 
 

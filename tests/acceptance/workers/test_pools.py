@@ -272,7 +272,7 @@ def test_pools_are_isolated_take_plain_tasks_and_drain_on_sigterm(site, broker_u
     site.release(*range(10))
     assert supervisor.wait() == 0
     assert [entry["label"] for entry in project.journal("end") if isinstance(entry["label"], int)] == [0]
-    assert (site.depth("slow"), site.depth("celery")) == (9, 0)
+    wait_for(lambda: (site.depth("slow"), site.depth("celery")) == (9, 0))
     assert not any(map(is_alive, family))
     assert "MonkeyPatchWarning" not in supervisor.log
 

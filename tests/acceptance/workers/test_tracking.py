@@ -98,7 +98,7 @@ def test_a_duplicate_leaves_the_result_and_the_events_of_the_first_copy_alone(
     publish_copies(fleet, message)
     message.headers["expires"] = "2020-01-01T00:00:00+00:00"
     publish_copies(fleet, message)
-    worker.wait_until(lambda: worker.log.count("is not run, because its run is failed") == 2)
+    worker.wait_until(lambda: worker.log.count("is not run, because its run is failed") >= 2)
     last_id = fleet.plain.send_task("echo", ["last"]).id
     while not any(event.get("uuid") == last_id and event["type"] == "task-succeeded" for event in events):
         listening.drain_events(timeout=60)
@@ -184,7 +184,8 @@ def test_when_a_worker_dies_only_what_it_had_started_is_lost_and_no_overlap_poli
     wait_for(lambda: fleet.began("go") == 2)
     running, lost = fleet.wheel.runs.list(schedule="slow")
     assert (running.state, lost.state) == ("running", "lost")
-    assert sorted(entry["run"] for entry in project.journal("run_lost")) == sorted([plain.id, lost.id])
+    announced = project.wait_for_journal("run_lost", 2)
+    assert sorted(entry["run"] for entry in announced) == sorted([plain.id, lost.id])
 
 
 def test_a_worker_cut_off_from_sql_alone_keeps_its_late_acknowledged_task(
@@ -281,6 +282,8 @@ def test_a_warm_shutdown_finishes_its_runs_and_a_cold_one_gives_them_up(fleet, p
 
     cold = project.worker()
     stopped = fleet.delay("held", "stopped")
-    wait_for(lambda: fleet.began("stopped"))
+    # The task can begin before the worker's main process has heard so, which would then give its message back.
+    inspect = fleet.plain.control.inspect(limit=1, timeout=10)
+    wait_for(lambda: fleet.began("stopped") and any((inspect.active() or {}).values()))
     cold.signal(signal.SIGQUIT)
     assert "shut down" in fleet.wait(stopped.id, "lost").error

@@ -4,7 +4,7 @@ import pytest
 from celery import Celery
 
 from celery_wheel import ConflictError, Wheel
-from tests.support import wait_for
+from tests.support import PATIENT_CALLS, wait_for
 
 TASKS = """
     from celery_wheel import Wheel, current_run
@@ -63,6 +63,7 @@ TASKS = """
 def start(project, closing):
     def start(wheel_url, broker_url, **settings):
         settings |= {"wheel_url": wheel_url, "broker_url": broker_url, "wheel_delay_threshold": 0.5}
+        settings |= PATIENT_CALLS
         project.write(TASKS, **settings)
         app = closing(Celery("proj", set_as_current=False))
         app.conf.update(settings)

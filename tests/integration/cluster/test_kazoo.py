@@ -31,6 +31,7 @@ def test_the_granted_timeout_is_the_servers_and_no_password_is_logged(connect, z
     hosts = zookeeper_hosts.partition("/")[0]
     within, beyond = connect(hosts, 7.001, auth_data=[("digest", "me:secret")]), connect(hosts, 86_400)
     for client in (within, beyond):
+        wait_for(lambda client=client: client.connected)
         client.exists("/")
     assert within.granted_timeout_s == pytest.approx(7.001, abs=0.0011)
     assert 7 < beyond.granted_timeout_s < 86_400

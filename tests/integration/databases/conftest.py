@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from celery_wheel import ConfigError, Wheel, every
 from celery_wheel.cli import wheel as wheel_command
-from tests.support import PASSWORD
+from tests.support import PASSWORD, PATIENT_CALLS
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def client():
 
     def make(*urls, name="shop", lease_s=0.05, **settings):
         app = Celery(name, set_as_current=False)
-        app.conf.update(wheel_url=urls, broker_url="memory://", **settings)
+        app.conf.update(PATIENT_CALLS, wheel_url=urls, broker_url="memory://", **settings)
         app.task(name="tick", shared=False)(_tick)
         made.append(Wheel(app))
         with suppress(ConfigError):  # A list that is refused is so again at its first use.

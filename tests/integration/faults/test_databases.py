@@ -212,7 +212,7 @@ def test_nodes_follow_the_databases_clock_when_it_steps(host, set_clock, postgre
     set_clock(0)
     wait_for(lambda: time.time() - watcher.messages[-1].due_at < 60)
     assert len(watcher.messages) < 1000
-    assert only.node.meter.totals.missed > 14_000
+    wait_for(lambda: only.node.meter.totals.missed > 14_000)
 
     set_clock(-2)
     wait_for(lambda: only.node.clock.now_us() / 1e6 < time.time() - 1.5)

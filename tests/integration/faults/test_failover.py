@@ -6,7 +6,7 @@ from sqlalchemy import MetaData, NullPool, create_engine, make_url
 
 from celery_wheel import StoreError, Wheel
 from celery_wheel.store import migrations
-from tests.support import PASSWORD, PostgreSQL, mysql_family, wait_for
+from tests.support import PASSWORD, PATIENT_CALLS, PostgreSQL, mysql_family, wait_for
 from tests.support.checking import app_with, problems
 
 
@@ -69,7 +69,7 @@ def pair(request, primary):
 
 def client(url):
     app = Celery("proj", set_as_current=False)
-    app.conf.wheel_url = url
+    app.conf.update(PATIENT_CALLS, wheel_url=url)
     return Wheel(app)
 
 

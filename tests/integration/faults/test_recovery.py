@@ -10,6 +10,7 @@ from kazoo.client import KazooClient
 from celery_wheel import BrokerError, Wheel
 from celery_wheel.broker.queues import asking, queue_depth
 from tests.support import PASSWORD, Redis, ZooKeeper, wait_for
+from tests.support.patient_scheduler import PatientScheduler
 
 
 @pytest.fixture(params=["zookeeper", "lease"])
@@ -21,10 +22,11 @@ def test_a_node_that_starts_without_zookeeper_sends_nothing_and_joins_later(
     host, mariadb_url, redis_url, zookeeper_hosts, watch, unbroken
 ):
     watcher = watch(redis_url)
-    first = host(mariadb_url, redis_url, zookeeper_hosts).start().wait_until_it_owns()
+    patient = {"scheduler": PatientScheduler, "wheel_session_timeout": 30}
+    first = host(mariadb_url, redis_url, zookeeper_hosts).start(**patient).wait_until_it_owns()
     second = host(mariadb_url, redis_url, zookeeper_hosts)
     second.cut("zookeeper")
-    second.start().wait_until_unready("ZooKeeper")
+    second.start(**patient).wait_until_unready("ZooKeeper")
     unbroken(watcher)
     assert second.is_live()
     assert (first.partitions, second.partitions, second.node.meter.totals.sent) == (256, 0, 0)

@@ -1,6 +1,6 @@
 """A database that is frozen, locked or just busy, and what that costs a caller."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy import NullPool, create_engine
@@ -97,15 +97,15 @@ def test_a_full_pool_is_waited_for_once_by_callers_with_a_fallback(database_at, 
 
 def test_a_statement_that_the_server_is_working_on_outlasts_every_timeout(database_at, server_url):
     options = {"connect_args": {"read_timeout": 2}}
-    database, results = database_at(server_url, engine_options=options), []
-    database.now_us()
-    other = threading.Thread(target=lambda: results.append(sleep_in(database, 2.6)))
-    other.start()
-    with fail_fast():
-        results.append(sleep_in(database, 2.6))
-    other.join()
+    database_at(server_url).now_us()
+    database = database_at(server_url, engine_options=options)
 
-    assert results == [7, 7]
+    def outlast(sleep):
+        # A server that stalls cannot say in time that it is working. If it were never asked, no try would pass.
+        return wait_for(lambda: sleep(database, 2.6), ignore=StoreError)
+
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(outlast, (sleep_in, fail_fast()(sleep_in)))) == [7, 7]
 
 
 @pytest.mark.soak
@@ -119,7 +119,8 @@ def test_a_frozen_server_is_given_up_though_its_address_leads_to_one_that_answer
     to_old = proxy(server_url)
     address = proxy(to_old.url)
     database = database_at(address.url, engine_options={"connect_args": {"read_timeout": 1}})
-    database.now_us()
+    database_at(server_url).now_us()
+    wait_for(database.now_us, ignore=StoreError)
 
     def ask(connection):
         to_old.freeze()
@@ -128,7 +129,7 @@ def test_a_frozen_server_is_given_up_though_its_address_leads_to_one_that_answer
 
     with pytest.raises(StoreError, match="no answer for 1 s"):
         database.execute(ask)
-    assert sleep_in(database, 0) == 7
+    assert wait_for(lambda: sleep_in(database, 0), ignore=StoreError) == 7
 
 
 def test_countdowns_go_to_the_broker_while_the_database_is_frozen(host, server_url, redis_url, proxy, watch):

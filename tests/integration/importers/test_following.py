@@ -65,7 +65,7 @@ for name in ("deleted", "renamed", "updated"):
 EDITS = """
 until(lambda: names() == {"ran", "often", "bad", "deleted", "renamed", "updated"})
 assert get("ran").fired == 5 and 0.9 < (get("ran").next_run_at.timestamp() - time.time()) / 3600 <= 1
-assert get("in code").in_code and get("in code").paused
+until(lambda: get("in code").in_code and get("in code").paused)
 assert (get("bad").state, get("bad").next_run_at) == ("flagged", None) and "args is not JSON" in get("bad").error
 
 # Through the models, as the admin does.

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from celery_wheel import Wheel
 from celery_wheel.cli import wheel as wheel_command
+from tests.support import PATIENT_CALLS
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def make_wheel():
 
     def make(url):
         app = Celery("shop", set_as_current=False)
-        app.conf.update(wheel_url=url, timezone="Europe/Paris", broker_url="memory://")
+        app.conf.update(PATIENT_CALLS, wheel_url=url, timezone="Europe/Paris", broker_url="memory://")
         app.task(name="shop.report", shared=False)(_report)
         app.task(name="shop.digest", shared=False)(_digest)
         made.append(Wheel(app))
