@@ -45,14 +45,17 @@ def rate(bench):
         side.send([(0, 0)] * backlog)
         from_s = side.start(bench.size(4, quick=2))
         starts_s = [one["began"] for one in side.ran(backlog, from_s + window_s + 0.1)]
-        within = bisect_left(starts_s, from_s + window_s) - bisect_left(starts_s, from_s)
-        return within / window_s, max(bisect_left(starts_s, at_s + 1) - n for n, at_s in enumerate(starts_s))
+        first, middle, last = (bisect_left(starts_s, from_s + window_s * part) for part in (0, 0.5, 1))
+        fullest = max(bisect_left(starts_s, at_s + 1) - n for n, at_s in enumerate(starts_s))
+        return (last - first) / window_s, fullest, (last - middle) / (window_s / 2)
 
     ours, peers = on_each_side(bench, measure, rate=RATE)
     note = f"four workers and a backlog of {backlog:,}; over {window_s} s from when the last worker is ready"
-    means, fullest = ({name: figures[index] for name, figures in peers.items()} for index in (0, 1))
+    means, fullest, later = ({name: figures[index] for name, figures in peers.items()} for index in range(3))
     work = f"starts at a rate of {RATE} a second"
     bench.record(work, ours[0], "a second", peers=means, better="higher", target="98", note=note)
+    note = "by then our workers have moved the backlog to the store"
+    bench.record("the same, in the second half", ours[2], "a second", peers=later, better="higher", note=note)
     bench.record("the most in any second", ours[1], "starts", peers=fullest, target="105 at most")
 
 
