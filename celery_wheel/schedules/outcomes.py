@@ -16,14 +16,15 @@ from celery_wheel.schedules.rules.stored import StoredSchedule
 from celery_wheel.schedules.rules.turns import waits_for_runs
 from celery_wheel.store.schema import runs, schedules
 
-_IS_NAMED = schedules.c.name.in_(bindparam("names")) & (schedules.c.namespace == bindparam("space"))
 _READ = using(
     select(*schedules.c["name", "calendar", "policy", "failures", "has_held_runs"]), schedules
-).where(_IS_NAMED)
-_LOCK_IF_FREE = using(select(schedules.c.name), schedules).where(_IS_NAMED).with_for_update(skip_locked=True)
+).where(sql.IS_NAMED)
+_LOCK_IF_FREE = (
+    using(select(schedules.c.name), schedules).where(sql.IS_NAMED).with_for_update(skip_locked=True)
+)
 _CHECK_NOW = (
     using(update(schedules), schedules)
-    .where(_IS_NAMED, schedules.c.next_check_us > bindparam("now_us"))
+    .where(sql.IS_NAMED, schedules.c.next_check_us > bindparam("now_us"))
     .values(next_check_us=bindparam("now_us"))
 )
 _WITHDRAW = MoveStatement(Move.CANCEL, *sql.IS_UNSENT, next_check_us=None, held_by=None)
@@ -50,7 +51,7 @@ def follow(
             by_name[one.after.schedule].append(one)
 
     def counted(schedule: StoredSchedule) -> StoredSchedule:
-        for one in by_name[schedule.definition.name]:
+        for one in by_name[schedule.name]:
             if one.after.state == "succeeded":
                 schedule = schedule.count_success()
             elif _is_new_failure(one):

@@ -39,6 +39,8 @@ _FIRST_PROBATION_S, _LONGEST_PROBATION_S = 10, 80
 
 
 class Stall(NamedTuple):
+    """A stretch of time in which this node fell behind."""
+
     ended_us: int
     length_us: int
 
@@ -122,7 +124,7 @@ class FailureDetector:
 
 
 def _slowest_answer_us(node: StoredNode) -> int:
-    """A node that ignores alerts still writes three heartbeats in the time that one is good for."""
+    """Return how long a node may take to answer an alert. One that ignores them still beats thrice in a timeout."""
     return 0 if node.status.answers_alerts else (node.expires_us - node.seen_us) // 3
 
 

@@ -15,7 +15,7 @@ from celery_wheel.base.text import clip
 from celery_wheel.db.database import Database
 from celery_wheel.db.queries import CHUNK
 from celery_wheel.monitor.alerts import sql
-from celery_wheel.monitor.alerts.sql import Outbox
+from celery_wheel.monitor.alerts.sql import PendingAlert
 from celery_wheel.monitor.rules.digest import Digest
 from celery_wheel.runs.rules.incidents import FRESH_US
 from celery_wheel.settings import Settings
@@ -76,38 +76,38 @@ class AlertPoster(Service):
             database.call(sql.replace, taken, after)
         return 0
 
-    def _take(self, connection: Connection) -> Outbox | None:
+    def _take(self, connection: Connection) -> PendingAlert | None:
         """Add a batch of incidents to the message. Once it is whole, count a try and return it."""
         database = self._database
-        stored = outbox = sql.lock(connection, database)
-        if outbox.next_us > (now_us := database.clock.now_us()):
+        stored = alert = sql.lock(connection, database)
+        if alert.next_us > (now_us := database.clock.now_us()):
             return None
         # A message never changes once it has been tried, so that its id stands for one body.
-        if not outbox.tries:
-            found = sql.gather(connection, database, outbox.begun_us or now_us)
-            if outbox.message is None:
+        if not alert.tries:
+            found = sql.gather(connection, database, alert.begun_us or now_us)
+            if alert.message is None:
                 if not found:
                     return None
-                outbox = outbox._replace(message=str(uuid4()), begun_us=now_us)
-            outbox = outbox._replace(digest=_digest_of(outbox).with_incidents(found).model_dump_json())
+                alert = alert._replace(message=str(uuid4()), begun_us=now_us)
+            alert = alert._replace(digest=_digest_of(alert).with_incidents(found).model_dump_json())
             if len(found) == CHUNK:
-                sql.replace(connection, database, stored, outbox)
+                sql.replace(connection, database, stored, alert)
                 return None
-        outbox = outbox._replace(tries=outbox.tries + 1, next_us=self._in_us(self._try_s + _SLACK_S))
-        sql.replace(connection, database, stored, outbox)
-        return outbox
+        alert = alert._replace(tries=alert.tries + 1, next_us=self._in_us(self._try_s + _SLACK_S))
+        sql.replace(connection, database, stored, alert)
+        return alert
 
-    def _try_to_post(self, taken: Outbox) -> Outbox:
-        """Post the message once, and return the outbox as that leaves it."""
+    def _try_to_post(self, taken: PendingAlert) -> PendingAlert:
+        """Post the message once, and return the pending alert as that leaves it."""
         begun_us = taken.begun_us or 0
         body = _digest_of(taken).to_body(
             taken.message or "", begun_us, self._app_name, self._database.namespace
         )
         if (refusal := self._post(self._settings, body, taken.tries - 1)) is None:
-            return Outbox(taken.partition, next_us=self._in_us(self._every_s))
+            return PendingAlert(taken.partition, next_us=self._in_us(self._every_s))
         if self._database.clock.now_us() - begun_us > FRESH_US:
             logger.error("An alert could not be posted for a day, and is dropped. %s", body["text"])
-            return Outbox(taken.partition)
+            return PendingAlert(taken.partition)
         logger.warning("An alert could not be posted, and will be tried again: %s", refusal.why)
         return taken._replace(next_us=self._in_us(refusal.wait_s), error=clip(refusal.why))
 
@@ -115,5 +115,5 @@ class AlertPoster(Service):
         return self._database.clock.now_us() + round(wait_s * SECOND_US)
 
 
-def _digest_of(outbox: Outbox) -> Digest:
-    return Digest.model_validate_json(outbox.digest or "{}")
+def _digest_of(alert: PendingAlert) -> Digest:
+    return Digest.model_validate_json(alert.digest or "{}")

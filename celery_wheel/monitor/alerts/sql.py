@@ -1,4 +1,4 @@
-"""The outbox of alerts, which is a row in each database, and the incidents that have yet to go into it."""
+"""The pending alert, which is a row in each database, and the incidents that have yet to go into it."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from celery_wheel.runs.rules.incidents import Incident
 from celery_wheel.store.schema import alerts, incidents
 
 
-class Outbox(NamedTuple):
+class PendingAlert(NamedTuple):
     """The row of the alerts table, whose columns `store.schema` describes."""
 
     partition: int
@@ -31,22 +31,22 @@ def has_work(connection: Connection, database: Database, now_us: int) -> bool:
     return bool(connection.scalar(select(is_time & has_news)))
 
 
-def lock(connection: Connection, database: Database) -> Outbox:
-    """Lock and read the outbox, which is made at the first call."""
-    insert_rows(connection, alerts, [Outbox(database.position)], namespace=database.namespace)
-    query = select(*alerts.c[Outbox._fields]).where(database.holds(alerts))
-    return Outbox._make(connection.execute(_first(query).with_for_update()).one())
+def lock(connection: Connection, database: Database) -> PendingAlert:
+    """Lock and read the pending alert, which is made at the first call."""
+    insert_rows(connection, alerts, [PendingAlert(database.position)], namespace=database.namespace)
+    query = select(*alerts.c[PendingAlert._fields]).where(database.holds(alerts))
+    return PendingAlert._make(connection.execute(_first(query).with_for_update()).one())
 
 
-def replace(connection: Connection, database: Database, old: Outbox, new: Outbox) -> None:
-    """Write the outbox, unless another node has taken its message over since it was read."""
+def replace(connection: Connection, database: Database, old: PendingAlert, new: PendingAlert) -> None:
+    """Write the pending alert, unless another node has taken its message over since it was read."""
     is_same = alerts.c.message.is_not_distinct_from(old.message) & (alerts.c.tries == old.tries)
     is_same &= alerts.c.partition == old.partition
     connection.execute(update(alerts).where(database.holds(alerts), is_same).values(new._asdict()))
 
 
 def gather(connection: Connection, database: Database, until_us: int) -> list[Incident]:
-    """Take one batch of the incidents that no message has, oldest first. The caller has locked the outbox."""
+    """Take one batch of the incidents that no message has, oldest first. The caller has locked the pending alert."""
     query = _ungathered(database, until_us).order_by(incidents.c.at_us).limit(CHUNK)
     if found := [Incident._make(row) for row in connection.execute(query)]:
         taken = using(update(incidents), incidents).where(incidents.c.id.in_([one.id for one in found]))
@@ -61,7 +61,7 @@ def last_error(connection: Connection, database: Database) -> list[str]:
 
 
 def _first(outboxes: Query) -> Query:
-    """Narrow a query to the outbox whose turn it is: one with a message, or else the database's own."""
+    """Narrow a query to the pending alert whose turn it is: one with a message, or else the database's own."""
     return outboxes.order_by(alerts.c.message.is_(None), alerts.c.partition).limit(1)
 
 

@@ -11,14 +11,12 @@ from celery_wheel.schedules.sql import ScheduleFilter
 
 logger = logging.getLogger(__name__)
 
-EVERY_S = 10.0
-
 
 class ClockStepCorrector:
     """Rewinds the schedules. Any node that notices does so, since doing it twice changes nothing more."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, every_s: float) -> None:
+        self._database, self._every_s = database, every_s
         self._corrections = 0
         self._has_looked_back = False
 
@@ -31,7 +29,7 @@ class ClockStepCorrector:
                 lambda connection: nodes.forget_future(connection, database, database.clock.now_us())
             )
         self._corrections, self._has_looked_back = corrections, True
-        return EVERY_S
+        return self._every_s
 
     def _was_ahead(self) -> bool:
         """Whether it was set back while no node was running."""

@@ -27,7 +27,7 @@ _REDELIVERY_INTERVALS = 12
 
 
 class DeadWorkerReaper:
-    """A run whose message the broker still has goes on. Only one whose message was acknowledged is lost."""
+    """Settles dead workers' runs. One goes on if the broker still has its message, and is otherwise lost."""
 
     def __init__(self, context: Context, database: Database, interval_us: int) -> None:
         self._context, self._app = context, context.app

@@ -44,7 +44,7 @@ class Maintenance(Service):
         super().__init__("maintenance")
         self._clock, self._is_caretaker = database.clock, is_caretaker
         self._jobs = [
-            _Job(ClockStepCorrector(database).run, is_caretakers=False),
+            _Job(ClockStepCorrector(database, 2 * settings.heartbeat_interval).run, is_caretakers=False),
             _Job(RetiredEntryPruner(database).run),
             _Job(HistoryPruner(database, settings).run),
         ]

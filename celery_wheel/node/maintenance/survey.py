@@ -19,7 +19,7 @@ _LEAST_SLACK_US = 2 * SECOND_US
 
 
 class Surveyor:
-    """One statement serves all these duties, so that an idle node asks no more than that."""
+    """Finds what needs repair with one statement, so that an idle node asks no more than that."""
 
     def __init__(
         self,

@@ -13,7 +13,6 @@ from sqlalchemy import NullPool, create_engine, event, text
 
 from celery_wheel import ConfigError, StoreError, Wheel
 from celery_wheel.cluster.sql import partitions
-from celery_wheel.node.maintenance import clock_steps as rewinder
 from tests.support import PASSWORD, PostgreSQL, mysql_family, wait_for
 
 
@@ -223,12 +222,11 @@ def test_nodes_follow_the_databases_clock_when_it_steps(host, set_clock, postgre
 
 @pytest.mark.parametrize("restarted", [False, True])
 def test_schedules_come_back_from_a_clock_that_was_years_ahead(
-    host, set_clock, postgresql_url, redis_url, watch, monkeypatch, restarted
+    host, set_clock, postgresql_url, redis_url, watch, restarted
 ):
-    monkeypatch.setattr(rewinder, "EVERY_S", 0.1)
     set_clock(10**8)
     watcher, entries = watch(redis_url), {"a": {"task": "tick", "schedule": 0.25}}
-    first = host(postgresql_url, redis_url).start(entries)
+    first = host(postgresql_url, redis_url).start(entries, wheel_heartbeat_interval=0.1)
     watcher.wait(1)
     if restarted:
         first.node.stop()
