@@ -1,6 +1,6 @@
 """Describes where a message goes, and what has to exist in the broker before it does."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -32,8 +32,22 @@ class Address:
         return f"exchange {self.exchange!r} with routing key {self.routing_key!r}"
 
 
-def make_address(exchange: str | None, routing_key: str | None, declare: Iterable[Any] = ()) -> Address:
+_MOST_KEPT = 1024
+# Queues compare by name alone, so they are told apart by id, and kept so that no id is used again.
+_made: dict[tuple[object, ...], tuple[Address, tuple[Any, ...]]] = {}
+
+
+def make_address(exchange: str | None, routing_key: str | None, declare: Sequence[Any] = ()) -> Address:
     """Return the address for what kombu was asked to publish, or raise `InvalidError` if it cannot be stored."""
+    key = (exchange, routing_key, *map(id, declare))
+    if (made := _made.get(key)) is None:
+        if len(_made) >= _MOST_KEPT:
+            _made.clear()
+        made = _made[key] = _new_address(exchange, routing_key, declare), tuple(declare)
+    return made[0]
+
+
+def _new_address(exchange: str | None, routing_key: str | None, declare: Sequence[Any]) -> Address:
     try:
         encoded = json.dumps([exchange or "", routing_key or "", [_describe(entity) for entity in declare]])
     except (TypeError, ValueError) as error:

@@ -7,12 +7,10 @@ from typing import Any
 from kombu.exceptions import EncodeError
 
 from celery_wheel.base.errors import InvalidError
-from celery_wheel.broker.address import Address, make_address
+from celery_wheel.broker.address import make_address
 from celery_wheel.broker.links import amqp_frames as frames
 from celery_wheel.broker.message import Message
 from celery_wheel.compat.publishing import recording
-
-_MAX_ADDRESSES = 1024
 
 
 class UnserializableError(InvalidError, EncodeError):  # type: ignore[misc]
@@ -65,7 +63,6 @@ class _RecordingProducer(recording.CapturingProducer):
         self.ahead_s = 0.0
         self._for_amqp = connection.transport.driver_type == "amqp"
         self._payload: object = None
-        self._addresses: dict[tuple[object, ...], tuple[Address, list[Any]]] = {}
 
     def publish(self, body: object, *args: Any, **options: Any) -> None:
         options["retry"] = False
@@ -90,7 +87,7 @@ class _RecordingProducer(recording.CapturingProducer):
         if self._for_amqp:
             properties = {name: value for name, value in properties.items() if name in frames.PROPERTIES}
         message = Message.build(
-            self._address(sent.exchange, sent.routing_key, sent.declare),
+            make_address(sent.exchange, sent.routing_key, sent.declare),
             body=sent.body,
             content_type=sent.content_type,
             content_encoding=sent.content_encoding,
@@ -102,12 +99,3 @@ class _RecordingProducer(recording.CapturingProducer):
         if self._for_amqp:
             frames.check(message)
         self.messages.append(message)
-
-    def _address(self, exchange: str, routing_key: str, declare: list[Any]) -> Address:
-        # Queues compare by name alone, so they are told apart by id, and kept so that no id is used again.
-        key = (exchange, routing_key, *map(id, declare))
-        if key not in self._addresses:
-            if len(self._addresses) >= _MAX_ADDRESSES:
-                self._addresses.clear()
-            self._addresses[key] = make_address(exchange, routing_key, declare), list(declare)
-        return self._addresses[key][0]

@@ -92,7 +92,8 @@ class LimitWriter(ClaimWriter):
         self._find_due_keys()
         if self.waiting or self.failure:
             super().step()
-        if self._reports or self._due:
+        # Claims take the reports and checks along.
+        if (self._reports or self._due) and not self.waiting:
             self._judge([], [])
         self._plan_checks()
         if self.waiting or self._reports:
