@@ -156,7 +156,9 @@ def names_around(connection: Connection, database: Database, name: str) -> list[
 def insert(connection: Connection, database: Database, new: Sequence[StoredSchedule], now_us: int) -> None:
     """Add schedules. Raises `RacedError` if a name is taken."""
     try:
-        insert_rows(connection, schedules, _rows(new, now_us), strict=True, namespace=database.namespace)
+        insert_rows(
+            connection, schedules, _rows(new, now_us), strict=True, namespace=database.namespace, turn_us=0
+        )
     except IntegrityError:
         raise RacedError("Others are creating schedules of the same names. Try again.") from None
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, update
+from sqlalchemy import Connection, bindparam, func, update
 
 from celery_wheel.db.bulk import update_rows
 from celery_wheel.db.database import Database
@@ -46,6 +46,9 @@ _TAKE_STEP = (
     .where(schedules.c.namespace == bindparam("space"), schedules.c.name.in_(bindparam("names")))
     .values({name: bindparam(f"new_{name}") for name in _Step._fields})
     .values({name: schedules.c[name] + bindparam(f"new_{name}") for name in _COUNTS})
+    # This frees the room that a first `last_us` takes. Rows that grow make InnoDB rewrite their pages, which logs
+    # six times as much, and a large burst then waits for the disk.
+    .values(turn_us=func.nullif(schedules.c.turn_us, 0))
 )
 
 

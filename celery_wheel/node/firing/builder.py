@@ -254,6 +254,6 @@ class MessageBuilder:
 
 
 def _canvas_options(options: dict[str, Any]) -> dict[str, Any]:
-    """A canvas has no one id, and carries beat's headers like any entry."""
+    """Return an entry's options for a canvas, which has no one id, and carries beat's headers like any entry."""
     kept = {name: value for name, value in options.items() if name != "task_id"}
     return {**kept, "headers": {**(options.get("headers") or {}), **BEAT_HEADERS}}

@@ -151,7 +151,7 @@ class CustomSchedulePoller(Service):
 
         def due_now(stored: StoredSchedule) -> StoredSchedule:
             # Another node may have asked at the same moment, during a handover.
-            if stored.progress != asked.progress or stored.note is not None or not _is_custom(stored):
+            if stored.progress != asked.progress or stored.is_paused or not _is_custom(stored):
                 return stored
             return stored._replace(progress=stored.progress._replace(due_us=now_us))
 

@@ -27,7 +27,7 @@ def explain(error: BaseException) -> tuple[str, bool]:
 
 
 def _is_backend_outage(error: BaseException) -> bool:
-    """A chord or a group writes to the result backend as it is built.
+    """Whether the result backend failed, to which a chord or a group writes as it is built.
 
     Each backend raises its own driver's errors, so they are known by where they come from.
     """

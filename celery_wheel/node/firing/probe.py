@@ -24,6 +24,8 @@ class Outlook(NamedTuple):
 
 
 class Findings(NamedTuple):
+    """What one probe has found."""
+
     outlooks: dict[Table, Outlook]
     # Something in any node's partitions should have been sent by now.
     is_overdue: bool

@@ -78,7 +78,7 @@ class TimingWheel(Generic[T]):
         return [item for _, item in due]
 
     def next_deadline_us(self) -> int | None:
-        """When to call `advance` next. It is exact unless the earliest item was cancelled or replaced."""
+        """Return when to call `advance` next. It is exact unless the earliest item was cancelled or replaced."""
         for _, slots in sorted(self._levels.items()):
             if slots:
                 return slots[min(slots)].earliest_tick * self._tick_us

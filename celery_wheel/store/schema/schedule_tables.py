@@ -48,6 +48,7 @@ schedules = define_table(
     # When its owner must look at it next. Null while it cannot fire.
     Column("look_us", BigInteger, key="next_check_us"),
     # With an `overlap` policy: the due time of the last run that had to ask for its turn, such as a replay.
+    # It is 0 in a new row, where it keeps room for `last_us`.
     Column("turn_us", BigInteger),
     # True while some of its runs may be waiting for their turn.
     Column("has_held_runs", Boolean),
