@@ -74,14 +74,16 @@ class Committer(Service):
 
         began_us = clock.local_us()
         until_us = clock.now_us() + SECOND_US + PROBE_EVERY_US
+        reserved = self._bursts.reserved(until_us)
         outlooks, is_overdue, holds_end_us = database.execute(
-            lambda connection: probe(connection, database, scope, until_us)
+            lambda connection: probe(connection, database, scope, until_us, reserved)
         )
         self._round_trip_us = max(clock.local_us() - began_us, self._round_trip_us * 3 // 4)
         self._ownership.note_probe(is_overdue)
         self._holds.has_holds = holds_end_us is not None
 
-        rows = sum(outlook.rows for outlook in outlooks.values())
+        # A burst slows the server for other commits too.
+        rows = sum(outlook.rows for outlook in outlooks.values()) + (reserved.size if reserved else 0)
         lead_us = min(
             LEAST_LEAD_US + _ROUND_TRIPS * self._round_trip_us + _LEAD_PER_ROW_US * rows, MOST_LEAD_US
         )
@@ -97,9 +99,7 @@ class Committer(Service):
             else:
                 has_more = self._commit(context, table, scope, held.epochs, lead_us + BATCH_US)
                 is_keeping_up &= not has_more
-                # The rows of a burst stay due while it commits, and looking at them often would only slow it.
-                is_reserved = table is schedules and self._bursts.reserved(first_us) is not None
-                wait_us = min(wait_us, 0 if has_more else PROBE_EVERY_US if is_reserved else BATCH_US)
+                wait_us = min(wait_us, 0 if has_more else BATCH_US)
         # Released work is woken a batch at a time, and only when all else is committed, so that it delays none.
         if holds_end_us is not None and holds_end_us <= clock.now_us() and is_keeping_up:
             woken = database.transact(lambda connection: wake(connection, database, clock.now_us()))

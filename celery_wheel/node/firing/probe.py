@@ -7,9 +7,11 @@ from sqlalchemy import Connection, Dialect, Table, bindparam, func, literal_colu
 
 from celery_wheel.cluster.sql.overdue import OVERDUE_AFTER_US, any_overdue
 from celery_wheel.db.database import Database
-from celery_wheel.db.due import KEYS, Scope, due_in
+from celery_wheel.db.due import Scope, due_in
 from celery_wheel.db.functions import DatabaseNow
+from celery_wheel.db.queries import Query, together
 from celery_wheel.holds import sql as holds
+from celery_wheel.node.firing.bursts.preparer import Reserved
 from celery_wheel.store.schema import runs, schedules
 
 # The probe counts no further, so that a backlog does not slow it.
@@ -33,10 +35,18 @@ class Findings(NamedTuple):
     holds_end_us: int | None
 
 
-def probe(connection: Connection, database: Database, scope: Scope, until_us: int) -> Findings:
+def probe(
+    connection: Connection, database: Database, scope: Scope, until_us: int, reserved: Reserved | None = None
+) -> Findings:
+    """Count what is due by a time. It looks around reserved schedules, which are slow to read as they commit."""
     asked_us, overdue_us = database.clock.local_us(), database.clock.now_us() - OVERDUE_AFTER_US
-    text = _statement(connection.dialect, database.namespace, scope)
-    found = connection.exec_driver_sql(text.format(until_us=until_us, overdue_us=overdue_us)).one()
+    urgent_ranks, free_us = (
+        (min(reserved.rank, scope.ranks), reserved.from_us - 1) if reserved else (0, until_us)
+    )
+    text = _statement(connection.dialect, database.namespace, scope, urgent_ranks)
+    found = connection.exec_driver_sql(
+        text.format(until_us=until_us, free_us=free_us, overdue_us=overdue_us)
+    ).one()
     now_us, is_overdue, holds_end_us, schedules_count, first_schedule_us, runs_count, first_run_us = found
     database.observe_clock(now_us, asked_us)
     outlooks = {
@@ -47,18 +57,26 @@ def probe(connection: Connection, database: Database, scope: Scope, until_us: in
 
 
 @lru_cache(maxsize=64)
-def _statement(dialect: Dialect, namespace: str, scope: Scope) -> str:
+def _statement(dialect: Dialect, namespace: str, scope: Scope, urgent_ranks: int) -> str:
     """Return it as text, since binding values at each call would be a fifth of its cost."""
-    summaries = []
-    for table in KEYS:
-        coming = due_in(table, scope, table.c.next_check_us, until=literal_column("{until_us:d}"))
-        some = coming.limit(MOST_COUNTED).subquery()
-        summaries.append(select(func.count(), func.min(some.c.next_check_us)).subquery())
-    first, second = summaries
+    free = _coming(schedules, scope, "free_us")
+    if urgent_ranks:
+        free = together([free, _coming(schedules, scope._replace(ranks=urgent_ranks), "until_us")])
+    first, second = (
+        select(func.count(), func.min(some.c.next_check_us)).subquery()
+        for some in (free.subquery(), _coming(runs, scope, "until_us").subquery())
+    )
     is_overdue = any_overdue(bindparam("namespace"), literal_column("{overdue_us:d}"))
     query = select(
         DatabaseNow(), is_overdue, holds.first_end(bindparam("namespace")), first, second
     ).select_from(first.join(second, true()))
     return str(
         query.params(namespace=namespace).compile(dialect=dialect, compile_kwargs={"literal_binds": True})
+    )
+
+
+def _coming(table: Table, scope: Scope, until: str) -> Query:
+    """Select the times of the rows that are due by the placeholder of this name."""
+    return due_in(table, scope, table.c.next_check_us, until=literal_column(f"{{{until}:d}}")).limit(
+        MOST_COUNTED
     )

@@ -60,7 +60,7 @@ class Burst:
         runtime: Runtime,
         holds: HoldReader,
     ) -> None:
-        self.crowd = crowd
+        self.crowd, self.size = crowd, size
         self.memory_bytes = 0
         self._context, self._database, self._clock = context, context.database, context.database.clock
         self._ownership, self._dispatcher = ownership, dispatcher

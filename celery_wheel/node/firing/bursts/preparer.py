@@ -28,6 +28,8 @@ class Reserved(NamedTuple):
 
     rank: int
     from_us: int
+    # How many the bursts have.
+    size: int
 
 
 class BurstPreparer(Service):
@@ -49,8 +51,10 @@ class BurstPreparer(Service):
 
     def reserved(self, until_us: int) -> Reserved | None:
         """Return what the committer must leave alone for now, of all that is due by that time."""
-        crowds = [one.crowd for one in self._bursts if one.crowd.at_us <= until_us and not one.is_over]
-        return Reserved(min(one.rank for one in crowds), min(one.at_us for one in crowds)) if crowds else None
+        if not (bursts := [one for one in self._bursts if one.crowd.at_us <= until_us and not one.is_over]):
+            return None
+        rank, from_us = min(one.crowd.rank for one in bursts), min(one.crowd.at_us for one in bursts)
+        return Reserved(rank, from_us, sum(one.size for one in bursts))
 
     def stop(self, timeout_s: float = 5.0) -> None:
         super().stop(timeout_s)
