@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from celery_wheel.base.errors import ConflictError, InvalidError
 from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.blackouts import sql as blackouts
 from celery_wheel.schedules.blackouts.lookup import periods_of, unknown_blackout
 from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
@@ -71,9 +70,7 @@ class Application(Sync[Draft, StoredSchedule]):
     def _save(
         self, edits: Sequence[tuple[StoredSchedule, StoredSchedule]], created: Sequence[StoredSchedule]
     ) -> None:
-        schedules.save(self.connection, self.database, [new for _, new in edits], self.now_us)
-        schedules.insert(self.connection, self.database, created, self.now_us)
-        self._note_blackouts([old for old, _ in edits], [*(new for _, new in edits), *created])
+        schedules.save_definitions(self.connection, self.database, edits, created, self.now_us)
         paused = [new.name for old, new in edits if new.is_paused and not old.is_paused]
         outcomes.withdraw(self.connection, self.database, paused, self.now_us, PAUSED)
 
@@ -96,12 +93,6 @@ class Application(Sync[Draft, StoredSchedule]):
     def lacks_blackout(self, name: str, problem: str) -> None:
         """Refuse a draft that excludes a blackout which does not exist."""
         raise InvalidError(f"Schedule {name!r}: {problem}", "exclude")
-
-    def _note_blackouts(self, old: Sequence[StoredSchedule], new: Sequence[StoredSchedule]) -> None:
-        former = [one.name for one in old if one.definition.blackout_names]
-        blackouts.remove_uses(self.connection, self.database, former)
-        used = {one.name: names for one in new if (names := one.definition.blackout_names)}
-        blackouts.add_uses(self.connection, self.database, used)
 
 
 def refuse_if_read_only(stored: StoredSchedule) -> None:

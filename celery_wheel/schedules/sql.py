@@ -167,6 +167,24 @@ def save(connection: Connection, database: Database, locked: Sequence[StoredSche
     update_rows(connection, schedules, _rows(locked, now_us), namespace=database.namespace)
 
 
+def save_definitions(
+    connection: Connection,
+    database: Database,
+    edits: Sequence[tuple[StoredSchedule, StoredSchedule]],
+    created: Sequence[StoredSchedule],
+    now_us: int,
+) -> None:
+    """Store edited schedules, each given as it was and as it is to be, and new ones, with the blackouts they use."""
+    edited = [new for _, new in edits]
+    save(connection, database, edited, now_us)
+    insert(connection, database, created, now_us)
+    blackouts.remove_uses(
+        connection, database, [old.name for old, _ in edits if old.definition.blackout_names]
+    )
+    used = {one.name: names for one in (*edited, *created) if (names := one.definition.blackout_names)}
+    blackouts.add_uses(connection, database, used)
+
+
 def change(
     connection: Connection,
     database: Database,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from celery_wheel.broker.publisher import Publisher
 from celery_wheel.runs.rules.record import RunRecord
-from celery_wheel.runs.sending.messages import PackedRun
+from celery_wheel.runs.sending.messages import PackedRun, pack
 from celery_wheel.runs.sending.publishing import publish
 from celery_wheel.workflows.steps import StepBuilder
 
@@ -15,13 +15,14 @@ logger = logging.getLogger(__name__)
 MOST_AT_ONCE = 50
 
 
-def publish_steps(builder: StepBuilder, publisher: Publisher, steps: Sequence[RunRecord]) -> list[PackedRun]:
+def publish_steps(
+    builder: StepBuilder, publisher: Publisher, steps: Sequence[RunRecord], origin: str | None
+) -> list[PackedRun]:
     """Try each step once, and return those that the broker took. A node sends the rest, or says why it cannot."""
     packed = []
     for step in steps:
         try:
-            message = builder.build(step)
-            packed.append(PackedRun(step, publisher.prepare([message]), step.id, message.queue, True))
+            packed.append(pack(publisher, step, [builder.build(step)], origin))
         except Exception:
             logger.debug("Building %s failed.", step.id, exc_info=True)
     return publish(publisher, packed).sent

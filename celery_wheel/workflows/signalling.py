@@ -95,7 +95,7 @@ class Signaller:
     def _try_to_send(self, database: Database, steps: Sequence[RunRecord]) -> None:
         try:
             for some in chunks(steps, MOST_AT_ONCE):
-                sent = publish_steps(self._builder, self._publisher(), some)
+                sent = publish_steps(self._builder, self._publisher(), some, self._context.origin)
                 database.call(record_sent, sent=sent, sent_us=database.clock.now_us())
         except Exception as error:  # The signal is committed, so its caller must not see it fail.
             self._rests_until_s = time.monotonic() + _BROKER_REST_S

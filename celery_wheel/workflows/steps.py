@@ -21,11 +21,9 @@ from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import (
     DUE_HEADER,
     RESULT_HEADER,
-    RUN_HEADER,
     SHARD_HEADER,
     STEP_HEADER,
 )
-from celery_wheel.runs.rules.tickets import origin_header
 from celery_wheel.settings.connections import HTTP_TASK
 from celery_wheel.workflows.rules.calls import SIGNAL_PREFIX, WAIT_PREFIX, StepCall
 from celery_wheel.workflows.rules.graphs import ITEM
@@ -141,7 +139,7 @@ class StepBuilder:
             options["headers"] |= tracing.Trace.from_text(run.trace).headers()
         with tracing.inside(run.trace):
             message, _ = self._builder.build(send, args, kwargs, **options)
-        return message.with_headers(**{RUN_HEADER: run.ticket}, **origin_header(self._context.origin))
+        return message
 
     def call_of(self, run: RunRecord) -> Call:
         """Return the arguments and options with which a step's run is sent."""

@@ -100,8 +100,8 @@ def import_entries(
                 if receipt is not None and receipt != old_receipt:
                     new_receipts[name] = receipt
             if not dry_run:
-                schedules.insert(connection, database, created, now_us)
-                schedules.save(connection, database, changed, now_us)
+                edits = [(before[one.name], one) for one in changed]
+                schedules.save_definitions(connection, database, edits, created, now_us)
                 imports.save(connection, database, source, new_receipts)
             if progressed:
                 progressed(len(some))

@@ -72,6 +72,7 @@ class StepPublisher(Service):
                     packed = pack_stored(publisher, run, self._context.origin, self._database.clock.now_us())
                     limited.append(packed._replace(encoded=packed.encoded._replace(has_queued=True)))
         sent = publish(publisher, limited).sent
-        sent += publish_steps(builder, publisher, [run for run in runs if run.message is None])
+        steps = [run for run in runs if run.message is None]
+        sent += publish_steps(builder, publisher, steps, self._context.origin)
         self._unrecorded += (one._replace(encoded=_NO_MESSAGES) for one in sent)
         self._sent_us = self._database.clock.now_us()

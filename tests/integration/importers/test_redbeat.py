@@ -176,6 +176,18 @@ def test_a_repeat_undoes_nothing_that_has_happened_here(app, timeline, schedules
     assert hours(timeline.advance("2h"), "fired") == [3]
 
 
+def test_an_overwritten_schedule_no_longer_uses_its_blackout(app, timeline, schedules):
+    blackouts = Wheel(app).blackouts
+    blackouts.put("freeze", [(NOON, NOON + HOUR)])
+    schedules.put("a", "note", every("5h"), exclude=["freeze"])
+    save(app, "a")
+
+    take_over(app, overwrite=True)
+    blackouts.delete("freeze")
+
+    assert (schedules.get("a").describe(), blackouts.list()) == ("Every 2 hours", [])
+
+
 def test_a_repeat_takes_what_has_happened_at_the_source(app, timeline, schedules):
     entries = {name: save(app, name) for name in ("ran", "edited", "disabled", "deleted")}
     save(app, "one-off", rrule("DAILY", NOON - HOUR / 2, count=1, app=app))

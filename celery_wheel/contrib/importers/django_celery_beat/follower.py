@@ -165,8 +165,8 @@ class _Session:
                 self.write_back.compare(row, new)
                 if new is not stored:
                     (changed if stored else created).append(new)
-        schedules.insert(connection, database, created, now_us)
-        schedules.save(connection, database, changed, now_us)
+        edits = [(old[one.name], one) for one in changed]
+        schedules.save_definitions(connection, database, edits, created, now_us)
         disabled = [one.definition.name for one in changed if one.note == DISABLED_NOTE]
         outcomes.withdraw(connection, database, disabled, now_us, PAUSED)
         return rows
