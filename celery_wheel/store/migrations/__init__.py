@@ -26,6 +26,8 @@ HEAD = "0002"
 REVISION_TABLE = "celery_wheel_revision"
 VERSION_TABLE = "celery_wheel_version"
 _LOCK_NUMBER = int.from_bytes(b"wheel", "big")
+_DEADLOCK_DETECTED = "40P01"
+_MOST_TRIES = 20
 # Alembic keeps its connection in a global, and each database of a list is opened by threads of its own.
 _alembic_lock = threading.Lock()
 
@@ -75,8 +77,15 @@ def _run_alembic(connection: Connection) -> None:
 
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    with _alembic_lock, _alone(connection):
-        command.upgrade(config, HEAD)
+    for tries_left in reversed(range(_MOST_TRIES)):
+        try:
+            with _alembic_lock, _alone(connection):
+                command.upgrade(config, HEAD)
+            return
+        except OperationalError as error:
+            # On PostgreSQL it holds each table that it has altered, and running processes lock them in any order.
+            if not tries_left or getattr(error.orig, "sqlstate", None) != _DEADLOCK_DETECTED:
+                raise
 
 
 @contextmanager

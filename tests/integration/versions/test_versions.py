@@ -1,7 +1,7 @@
 """The migrations make the declared tables, and what each earlier version wrote can still be used."""
 
 import sqlite3
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -128,6 +128,25 @@ def test_a_large_table_on_postgresql_is_indexed_beside_its_writers_even_after_a_
 
         assert definitions(sql) == declared
         assert not run("SELECT FROM pg_index WHERE NOT indisvalid").rowcount
+
+
+def test_a_migration_that_deadlocks_with_a_running_node_is_run_again(postgresql_url):
+    engine = sa.create_engine(parse_url(postgresql_url), isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    with engine.connect() as connection, engine.connect() as node:
+        make_first_tables(connection)
+        node.exec_driver_sql("BEGIN; SELECT FROM celery_wheel_partitions FOR UPDATE")
+        upgrading = in_background(lambda: migrations.upgrade(connection, "here"))
+        waiting = (
+            "SELECT 1 FROM pg_locks WHERE NOT granted AND relation = 'celery_wheel_partitions'::regclass"
+        )
+        wait_for(lambda: node.exec_driver_sql(waiting).all())
+        # The server fails the migration, which has waited longer, unless this machine stalls for a second.
+        with suppress(sa.exc.OperationalError):
+            node.exec_driver_sql("SELECT FROM celery_wheel_schedules FOR UPDATE")
+        node.exec_driver_sql("ROLLBACK")
+
+        upgrading.result(60)
+        assert migrations.stored_version(connection) == migrations.HEAD
 
 
 def test_a_later_revision_that_only_adds_is_accepted(connection):
