@@ -6,6 +6,8 @@ A difference takes what both sides saw of one task, and removes the part that is
 import json
 from collections import Counter
 
+# Stands among what was seen of each task if the worker has logged that it gave messages back.
+GAVE_BACK = {"event": "the worker gave runs back"}
 DIFFERENCES = {}
 
 
@@ -32,17 +34,31 @@ def _received_late(id, plain, ours):
             side[:] = [entry for entry in side if not _is(entry, "task_received", "task-received")]
 
 
-# No scenario meets these, so they allow nothing here.
-for _title in (
-    "A copy of a message is dropped",
-    "A killed worker's tasks restart when it is declared dead",
-    "A worker without its database gives runs back",
+def _allow_nothing(*titles):
+    """Name differences that no scenario meets."""
+    for title in titles:
+        difference(title)(lambda id, plain, ours: None)
+
+
+_allow_nothing("A copy of a message is dropped", "A killed worker's tasks restart when it is declared dead")
+
+
+@difference("A worker without its database gives runs back")
+def _given_back(id, plain, ours):
+    """A stall of two seconds during a claim is enough. Their messages are then received again."""
+    if GAVE_BACK in ours:
+        ours.remove(GAVE_BACK)
+        receipts = [entry for entry in ours if _is(entry, "task_received")]
+        for extra in receipts[sum(_is(entry, "task_received") for entry in plain) :]:
+            ours.remove(extra)
+
+
+_allow_nothing(
     "Short tasks are fetched further ahead",
     "A purge leaves what is stored",
     "Two identical countdowns run once",
     "`inspect` lists the 1,000 soonest stored countdowns",
-):
-    difference(_title)(lambda id, plain, ours: None)
+)
 
 
 def mismatches(plain, ours):

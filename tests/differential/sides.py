@@ -11,6 +11,7 @@ from pathlib import Path
 from celery import Celery
 
 from celery_wheel import Wheel
+from tests.differential.differences import GAVE_BACK
 from tests.support import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -133,6 +134,9 @@ class Side:
                 seen[entry["task_id"]].append(json.loads(_RANDOM.sub("?", json.dumps(kept))))
         for run in self.runs(state=_UNFINISHED) if self._node else ():
             seen[run.task_id].append({"event": "unfinished run", "state": run.state})
+        if any("cannot claim runs" in process.log for process in self.project.processes):
+            for entries in seen.values():
+                entries.append(GAVE_BACK)
         return seen
 
 

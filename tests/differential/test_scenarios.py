@@ -6,7 +6,7 @@ from collections import defaultdict
 import celery
 import pytest
 
-from tests.differential.differences import DIFFERENCES, assert_alike, mismatches
+from tests.differential.differences import DIFFERENCES, GAVE_BACK, assert_alike, mismatches
 from tests.differential.scenarios import SCENARIOS
 from tests.differential.sides import ROOT, WAYS, start_workers
 
@@ -80,6 +80,15 @@ def test_a_repeated_start_is_a_mismatch():
     start = {"event": "start"}
     plain, ours = defaultdict(list, a=[start], b=[start]), defaultdict(list, a=[start], b=[start, start])
     assert mismatches(plain, ours) == {"b": ['+ {"event": "start"}']}
+
+
+def test_a_message_may_be_received_again_only_if_the_worker_gave_runs_back():
+    received = {"event": "signal", "name": "task_received"}
+    plain, ours = (
+        {"a": [received], "b": [received]},
+        {"a": [received, received, GAVE_BACK], "b": [received] * 2},
+    )
+    assert list(mismatches(plain, ours)) == ["b"]
 
 
 def test_the_docs_list_the_same_differences():
