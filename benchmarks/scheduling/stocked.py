@@ -54,7 +54,7 @@ class StockedSite:
         """Remove the schedules whose names begin so, and their runs."""
         with self.database.connect() as connection:
             for name in (schema.schedules.c.name, schema.runs.c.schedule):
-                theirs = self.database.holds(name.table), name.between(prefix, f"{prefix}~")
+                theirs = self.database.rows_of(name.table), name.between(prefix, f"{prefix}~")
                 connection.execute(name.table.delete().where(*theirs))
 
     def visit(self, path, method="GET", body=None):

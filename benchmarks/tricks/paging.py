@@ -45,7 +45,7 @@ def run(bench):
 
 
 def plain_page(connection, database, schedule, states):
-    query = select(*SMALL_RUN_COLUMNS).where(database.holds(runs), runs.c.schedule == schedule)
+    query = select(*SMALL_RUN_COLUMNS).where(database.rows_of(runs), runs.c.schedule == schedule)
     query = query.where(runs.c.state.in_(states)).order_by(runs.c.due_us.desc(), runs.c.id.desc())
     return connection.execute(query.limit(PAGE)).all()
 

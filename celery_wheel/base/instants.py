@@ -2,11 +2,13 @@
 
 from datetime import datetime, timedelta, timezone, tzinfo
 
+from celery.utils.time import maybe_iso8601, maybe_make_aware
 from dateutil.parser import isoparse
 
 from celery_wheel.base.errors import InvalidError
 
 SECOND_US = 1_000_000
+DAY_US = 86_400 * SECOND_US
 # Work that a hold keeps back is next looked at after this instant, in the year 8307. See `holds.sql`.
 HELD_US = 2 * 10**17
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
@@ -32,6 +34,11 @@ def read_instant(value: object, field: str = "the value") -> datetime:
         return to_datetime(to_us(parse_time(value, field) if isinstance(value, str) else value, field))
     except OverflowError:
         raise InvalidError(f"{field} lies outside the years 1 to 9999.", field) from None
+
+
+def read_message_time_us(value: object) -> int:
+    """Read an `eta` or an `expires` as a worker does, for which a time without a zone is in UTC."""
+    return to_us(maybe_make_aware(maybe_iso8601(value)))
 
 
 def read_local_instant(value: str | datetime, zone: tzinfo, field: str) -> datetime:

@@ -10,7 +10,7 @@ from celery_wheel.base.errors import WheelError
 from celery_wheel.base.process.collector import collector_paused
 from celery_wheel.compat.purge import after_purge
 
-# Each is the function of that name in the module of that name, with "_" appended to a Python keyword.
+# Each is the function of that name in that module of `commands`, with "_" appended to a Python keyword.
 COMMANDS = (
     "status",
     "check",
@@ -41,7 +41,7 @@ class LazyGroup(click.Group):
         name = "import_" if cmd_name == "import" else cmd_name
         # Searching what is imported for cycles, now and again at exit, would take longer than most commands.
         with collector_paused():
-            command: click.Command = getattr(import_module(f"{__name__}.{name}"), name)
+            command: click.Command = getattr(import_module(f"{__name__}.commands.{name}"), name)
             gc.freeze()
         return command
 
@@ -58,7 +58,7 @@ def wheel() -> None:
 
 
 def _mention_stored_tasks(app: Any, queues: list[str]) -> None:
-    from celery_wheel.cli.runs import mention_stored_tasks
+    from celery_wheel.cli.commands.runs import mention_stored_tasks
 
     mention_stored_tasks(app, queues)
 

@@ -8,7 +8,7 @@ from celery.concurrency.base import BasePool
 
 
 def slots(worker: Any) -> int:
-    """How many tasks a worker may run at once. With autoscale, the most."""
+    """Return how many tasks a worker may run at once. With autoscale, that is the most."""
     if getattr(worker, "autoscaler", None):
         return int(worker.autoscaler.max_concurrency)
     try:
@@ -24,7 +24,7 @@ def can_stop_tasks(pool: Any) -> bool:
 
 
 def on_slot_freed(pool: Any, receiver: Callable[[Any], object]) -> None:
-    """`receiver` gets (failed, value, runtime) or the pool's error, on any thread, after Celery has seen it."""
+    """Call `receiver` with (failed, value, runtime) or the pool's error, on any thread, after Celery has seen it."""
     if (receivers := vars(pool).get("wheel_receivers")) is not None:
         receivers.append(receiver)
         return

@@ -97,7 +97,7 @@ class Database:
         """Whether a write made now would be undone with a transaction that the calling thread has open."""
         return False
 
-    def holds(self, table: Table) -> ColumnElement[bool]:
+    def rows_of(self, table: Table) -> ColumnElement[bool]:
         """Return the condition that a row is of this namespace, which every statement carries."""
         return table.c.namespace == self.namespace
 

@@ -116,7 +116,7 @@ def create(databases: Sequence[Database], own: Database, own_connection: Connect
         return read(connection, database)
 
     def mark_ready(connection: Connection, database: Database) -> None:
-        unready = update(namespaces).where(database.holds(namespaces), namespaces.c.state == "founding")
+        unready = update(namespaces).where(database.rows_of(namespaces), namespaces.c.state == "founding")
         connection.execute(unready.values(state="ready"))
 
     known = {database: place for database in databases if (place := on(database, read))}

@@ -20,7 +20,7 @@ from celery_wheel.runs.rules.states import RunState
 from celery_wheel.runs.sql import paging
 from celery_wheel.runs.sql.transactions import refuse_in_open_transaction
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import Application
+from celery_wheel.schedules.applying import ScheduleSync
 from celery_wheel.schedules.rules.keywords import check_group
 from celery_wheel.store import schema
 from celery_wheel.workflows.applying import WorkflowChanges
@@ -113,7 +113,7 @@ class Groups:
     def _delete_schedules(self, database: Database, group: str) -> int:
         def delete(connection: Connection, names: list[str]) -> int:
             locked = [one for one in schedules.lock(connection, database, names) if one.group == group]
-            Application(connection, database).delete(locked)
+            ScheduleSync(connection, database).delete(locked)
             sql.erase_incidents(connection, database, [one.name for one in locked])
             return len(locked)
 

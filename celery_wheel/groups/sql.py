@@ -33,7 +33,7 @@ def some_keys(connection: Connection, database: Database, table: Table, group: s
 def ungrouped_runs(connection: Connection, database: Database, names: Sequence[str]) -> list[str]:
     """Find runs of these schedules that are in no group, as those made by the first release are."""
     query = using(select(runs.c.id), runs, "schedule").where(
-        database.holds(runs), runs.c.schedule.in_(names), runs.c.group.is_(None)
+        database.rows_of(runs), runs.c.schedule.in_(names), runs.c.group.is_(None)
     )
     return list(connection.scalars(query.limit(MOST_UNGROUPED)))
 
@@ -78,14 +78,14 @@ def erase_runs(connection: Connection, database: Database, ids: Sequence[str], g
 
 def erase_incidents(connection: Connection, database: Database, names: Sequence[str]) -> None:
     """Delete the record of what has gone wrong with these schedules in the last day."""
-    query = select(incidents.c.id).where(database.holds(incidents), incidents.c.schedule.in_(names))
+    query = select(incidents.c.id).where(database.rows_of(incidents), incidents.c.schedule.in_(names))
     for some in chunks(connection.scalars(query).all(), 500):
         connection.execute(delete(incidents).where(incidents.c.id.in_(some)))
 
 
 def forget_name(connection: Connection, database: Database, group: str) -> None:
     """Delete the row by which syncs of the group take turns."""
-    connection.execute(delete(groups).where(database.holds(groups), groups.c.name == group))
+    connection.execute(delete(groups).where(database.rows_of(groups), groups.c.name == group))
 
 
 def _bare(run: RunRecord) -> RunRecord:
@@ -103,5 +103,5 @@ def _bare(run: RunRecord) -> RunRecord:
 
 def _in_group(query: Query, database: Database, table: Table, group: str) -> Query:
     return using(query.select_from(table), table, "group").where(
-        database.holds(table), table.c.group == group
+        database.rows_of(table), table.c.group == group
     )

@@ -28,7 +28,7 @@ from celery_wheel.store.schema import holds, runs
 
 def load(connection: Connection, database: Database) -> list[StoredHold]:
     """Read the holds, oldest first, including those that have ended and still keep something back."""
-    query = select(*holds.c[StoredHold._fields]).where(database.holds(holds)).order_by(holds.c.id)
+    query = select(*holds.c[StoredHold._fields]).where(database.rows_of(holds)).order_by(holds.c.id)
     return list(map(StoredHold._make, connection.execute(query)))
 
 
@@ -53,7 +53,7 @@ def add(connection: Connection, database: Database, hold: StoredHold) -> None:
 def release(connection: Connection, database: Database, ids: Collection[int]) -> None:
     """End holds, and leave it to a node to wake their work. Call `lock` first."""
     if ids:
-        listed = update(holds).where(database.holds(holds), holds.c.id.in_(ids))
+        listed = update(holds).where(database.rows_of(holds), holds.c.id.in_(ids))
         connection.execute(listed.values(until_us=RELEASED_US))
         _set_version(connection, database, has_holds=True)
 
@@ -71,7 +71,7 @@ def wake(connection: Connection, database: Database, now_us: int) -> int:
         if keys := list(connection.scalars(batch)):
             # A commit looks ahead, so a run may have been kept back just before its time.
             at_us = case((runs.c.due_us > now_us, runs.c.due_us), else_=now_us) if table is runs else now_us
-            listed = using(update(table), table).where(database.holds(table), key.in_(keys))
+            listed = using(update(table), table).where(database.rows_of(table), key.in_(keys))
             connection.execute(listed.values(next_check_us=at_us))
             woken += len(keys)
     if not woken:
@@ -87,24 +87,24 @@ def count_held(connection: Connection, database: Database, table: Table, most: i
 
 def running_steps(connection: Connection, database: Database) -> set[str]:
     """Return the ids of the workflow steps that workers are running."""
-    query = using(select(runs.c.id), runs, "state").where(runs.c.state == "running", database.holds(runs))
+    query = using(select(runs.c.id), runs, "state").where(runs.c.state == "running", database.rows_of(runs))
     return set(connection.scalars(query.where(runs.c.workflow_run.is_not(None))))
 
 
 def _delete_if_unused(connection: Connection, database: Database, ended: Sequence[StoredHold]) -> None:
     """Delete ended holds, unless a commit is under way. That may have begun before their end, and mark more rows."""
-    every = select(schema.partitions.c.partition).where(database.holds(schema.partitions))
+    every = select(schema.partitions.c.partition).where(database.rows_of(schema.partitions))
     locked = connection.scalars(every.with_for_update(skip_locked=True)).all()
     if len(locked) < len(connection.scalars(every).all()):
         return
     if not any(connection.scalar(_marked(database, table, ended).limit(1)) for table in KEYS):
         ids = [hold.id for hold in ended]
-        connection.execute(delete(holds).where(database.holds(holds), holds.c.id.in_(ids)))
+        connection.execute(delete(holds).where(database.rows_of(holds), holds.c.id.in_(ids)))
         _set_version(connection, database, has_holds=bool(load(connection, database)))
 
 
 def _set_version(connection: Connection, database: Database, has_holds: bool) -> None:
-    every = update(schema.partitions).where(database.holds(schema.partitions))
+    every = update(schema.partitions).where(database.rows_of(schema.partitions))
     connection.execute(every.values(holds_version=secrets.randbits(62) if has_holds else None))
 
 
@@ -114,5 +114,5 @@ def _marked(database: Database, table: Table, some: Sequence[StoredHold]) -> Que
 
 def _by_next_check(database: Database, table: Table) -> Query:
     """Select keys in the order of the index: the most urgent first, and of those the oldest run."""
-    query = using(select(KEYS[table]), table, "look").where(table.c.rank.in_(RANKS), database.holds(table))
+    query = using(select(KEYS[table]), table, "look").where(table.c.rank.in_(RANKS), database.rows_of(table))
     return query.order_by(table.c.rank, table.c.namespace, table.c.next_check_us, KEYS[table])

@@ -3,7 +3,6 @@
 import builtins
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 
 from sqlalchemy import Connection
 
@@ -87,16 +86,16 @@ class Limits:
     def keys(self, name: str, *, limit: int = 20) -> builtins.list[KeyUse]:
         """Return the keys of a limit that have the most tasks waiting."""
         name, count, home = self._known(name), check_limit(limit), self._context.store.of_partition(0)
-        found = home.execute(lambda connection: reading.busiest_keys(connection, home, name, count))
+        found = home.call(reading.busiest_keys, name, count)
         return [KeyUse(one.key, one.running, one.reserved, one.waiting) for one in found]
 
     def waiting(self, name: str, *, limit: int = 20) -> builtins.list[WaitingTask]:
         """Return the tasks that have waited longest for a limit."""
         name, count, store = self._known(name), check_limit(limit), self._context.store
         home, runs = store.of_partition(0), dict[str, RunRecord]()
-        places = home.execute(lambda connection: reading.longest_waiting(connection, home, name, count))
+        places = home.call(reading.longest_waiting, name, count)
         for database, ids in store.spread({place.run for place in places}, partition_in).items():
-            runs |= database.execute(partial(rows.read, database=database, ids=ids))
+            runs |= database.call(rows.read, ids=ids)
         return [
             WaitingTask(
                 run.id, run.task_id or run.id, run.task, need.key, need.tenant, to_datetime(place.since_us)

@@ -222,9 +222,7 @@ class _Checker:
             yield "More may be flagged. Run `celery wheel schedules list --state flagged`."
 
     def _crons(self) -> Results:
-        described = [
-            row for one in self._in_use for row in one.execute(partial(crons.active_schedules, database=one))
-        ]
+        described = [row for one in self._in_use for row in one.call(crons.active_schedules)]
         described += ((one.name, one.calendar, one.policy) for one in self._from_code)
         found: Results = [("warning", text) for text in crons.problems(described)]
         return found or [("ok", "Sentry Crons can watch every schedule that it is meant to.")]

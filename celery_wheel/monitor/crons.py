@@ -23,7 +23,7 @@ Described = tuple[str, str, str]
 
 def active_schedules(connection: Connection, database: Database) -> list[Described]:
     query = using(select(*schedules.c["name", "calendar", "policy"]), schedules, "state")
-    query = query.where(database.holds(schedules), schedules.c.state == "active").limit(_MOST_READ)
+    query = query.where(database.rows_of(schedules), schedules.c.state == "active").limit(_MOST_READ)
     return [(name, calendar, policy) for name, calendar, policy in connection.execute(query)]
 
 

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from celery_wheel.base.durations import Duration, duration_us
 from celery_wheel.base.errors import InvalidError
 from celery_wheel.base.ids import partition_of
-from celery_wheel.base.instants import SECOND_US, to_datetime
+from celery_wheel.base.instants import DAY_US, SECOND_US, to_datetime
 from celery_wheel.cluster.rules.nodes import StoredNode
 from celery_wheel.cluster.sql import nodes, partitions
 from celery_wheel.context import Context
@@ -31,7 +31,7 @@ OVERDUE_AFTER_US = 5 * SECOND_US
 _MOST_STEPS = 60
 # Nodes take a sample about every 10 s, so shorter steps would come out ragged.
 _SHORTEST_STEP_US = 30 * SECOND_US
-_LONGEST_SPAN_US = 86_400 * SECOND_US
+_LONGEST_SPAN_US = DAY_US
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class Overview:
             times = {name: at_us for at_us, name in due.soonest(connection, database, schedules, limit)}
             for stored in schedules_sql.load(connection, database, list(times)):
                 name, task = stored.name, stored.definition.task
-                _, next_check_us = stored.standing(0)
+                _, next_check_us = stored.state_and_next_check(0)
                 # A row that cannot fire is only being looked at again.
                 if times[name] == next_check_us or not stored.error:
                     yield Upcoming(to_datetime(times[name]), task, name)

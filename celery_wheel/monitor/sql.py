@@ -53,7 +53,7 @@ def sum_samples(connection: Connection, database: Database, since_us: int, step_
         func.sum(column.missed).label("missed"),
         func.sum(column.median_lateness_us / 1e6 * column.sent).label("weighted_median_s"),
         func.max(column.p99_lateness_us).label("p99_us"),
-    ).where(database.holds(samples), column.at_us >= since_us)
+    ).where(database.rows_of(samples), column.at_us >= since_us)
     return connection.execute(query.group_by("start_us")).all()
 
 

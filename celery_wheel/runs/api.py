@@ -17,13 +17,13 @@ from celery_wheel.base.text import check_name
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.runs.cancelling import Canceller, states_to_cancel
+from celery_wheel.runs.details import read_attempts
 from celery_wheel.runs.rules.endings import may_be_replayed
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.search import Position, position_of, search_of
 from celery_wheel.runs.rules.states import FINISHED, RUN_STATES, RunState
 from celery_wheel.runs.run import Attempt, Run
 from celery_wheel.runs.sql import history, paging
-from celery_wheel.runs.story import read_attempts
 from celery_wheel.store.schema import runs
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 LARGEST_MESSAGE_BYTES = 1_000_000
 
 
-class Builder(threading.local):
+class MessageCapturer(threading.local):
     """Catches the message of a call in place of publishing it. Each thread gets a recorder of its own."""
 
     def __init__(self, app: Any, follow_results: bool) -> None:

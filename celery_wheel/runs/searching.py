@@ -88,7 +88,7 @@ def workflow_runs_with_key(context: Context, key: str) -> dict[str, str]:
     query = using(select(workflow_runs.c.id, workflow_runs.c.workflow), workflow_runs, "key")
     query = query.where(workflow_runs.c.key == key)
     rows = context.store.gather(
-        lambda connection, database: connection.execute(query.where(database.holds(workflow_runs))).all()
+        lambda connection, database: connection.execute(query.where(database.rows_of(workflow_runs))).all()
     )
     return {row.id: row.workflow for row in rows}
 

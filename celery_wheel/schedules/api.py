@@ -23,7 +23,7 @@ from celery_wheel.runs.run import Run
 from celery_wheel.runs.sql import rows
 from celery_wheel.schedules import history, outcomes
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import PAUSED, Application, refuse_if_read_only
+from celery_wheel.schedules.applying import PAUSED, ScheduleSync, refuse_if_read_only
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import DISABLED_NOTE
 from celery_wheel.schedules.rules.history import ScheduleHistory
@@ -139,13 +139,13 @@ class Schedules:
         def share(connection: Connection, database: Database) -> Changes:
             if prune is not None and not dry_run:
                 schedules.lock_group(connection, database, prune)
-            application = Application(connection, database, dry_run, adopt)
-            application.put(shares.get(database, ()), progressed)
+            sync = ScheduleSync(connection, database, dry_run, adopt)
+            sync.put(shares.get(database, ()), progressed)
             if prune is not None:
-                application.prune(prune, names)
+                sync.prune(prune, names)
             if also:
                 also(connection, database)
-            return application.changes
+            return sync.changes
 
         def attempt() -> Changes:
             parts = store.transact(store.databases if prune is not None or also else shares, share)
@@ -245,7 +245,7 @@ class Schedules:
         def delete(connection: Connection, database: Database, stored: StoredSchedule, now_us: int) -> None:
             refuse_if_read_only(stored)
             check_version(Schedule(stored, now_us), if_version)
-            Application(connection, database).delete([stored])
+            ScheduleSync(connection, database).delete([stored])
 
         self._holding(name, delete)
 
@@ -326,7 +326,7 @@ class Schedules:
 
 
 def _readable(stored: StoredSchedule) -> StoredSchedule:
-    if problem := stored.spoilage():
+    if problem := stored.corruption():
         raise InvalidError(f"Schedule {stored.name!r}: {problem}", "name")
     return stored
 

@@ -15,7 +15,7 @@ from celery_wheel.schedules.syncing import Sync, defined_in_code
 PAUSED = "Its schedule was paused."
 
 
-class Application(Sync[Draft, StoredSchedule]):
+class ScheduleSync(Sync[Draft, StoredSchedule]):
     """One database's share of a change to schedules."""
 
     noun = "Schedule"
@@ -103,4 +103,4 @@ def refuse_if_read_only(stored: StoredSchedule) -> None:
             "It can be paused."
         )
     if stored.group == CODE_GROUP and stored.retired_us is None:
-        raise defined_in_code(Application.noun, stored.name, " It can be paused.")
+        raise defined_in_code(ScheduleSync.noun, stored.name, " It can be paused.")

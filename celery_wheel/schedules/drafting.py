@@ -17,6 +17,7 @@ from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.broker.routing import named_priority
 from celery_wheel.calendars import Calendar, Custom, Every, Excluding, excluding, to_calendar, zone_name
 from celery_wheel.calendars.zones import checked_zone
+from celery_wheel.compat.tasks import argument_check_of
 from celery_wheel.context import Context
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.runs.rules.keywords import PLAIN_TYPES, call_of
@@ -116,9 +117,9 @@ class Drafter:
                 "If the task lives in another app, set external to true.",
                 "task",
             )
-        if known is not None and known.typing and task not in CANVASES and hasattr(known, "__header__"):
+        if known is not None and task not in CANVASES and (check := argument_check_of(known)):
             try:
-                bind = inspect.signature(known.run).bind_partial if is_partial else known.__header__
+                bind = inspect.signature(known.run).bind_partial if is_partial else check
                 bind(*call.args, **call.kwargs)
             except TypeError as error:
                 raise InvalidError(
@@ -152,7 +153,7 @@ class Drafter:
             from celery_wheel.store.schema import workflows
 
             database = self._context.store.of_name(workflow)
-            names = workflows.select().with_only_columns(workflows.c.name).where(database.holds(workflows))
+            names = workflows.select().with_only_columns(workflows.c.name).where(database.rows_of(workflows))
             self.workflows.update(database.execute(lambda connection: connection.scalars(names).all()))
             if workflow not in self.workflows:
                 mend = suggest(workflow, self.workflows) or " Define it first."

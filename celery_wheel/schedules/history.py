@@ -26,7 +26,7 @@ _BRIEF = runs.c[BriefRun._fields]
 
 def read(connection: Connection, database: Database, name: str) -> ScheduleHistory:
     """Read the history of one schedule, along a bounded stretch of its runs."""
-    query = using(select(*_BRIEF), runs, "schedule").where(database.holds(runs), runs.c.schedule == name)
+    query = using(select(*_BRIEF), runs, "schedule").where(database.rows_of(runs), runs.c.schedule == name)
     query = query.order_by(runs.c.due_us.desc())
     present = list(connection.execute(query.limit(_FIRST_READ)))
     if len(present) == _FIRST_READ and not any(run.state == "succeeded" for run in present):
@@ -34,7 +34,7 @@ def read(connection: Connection, database: Database, name: str) -> ScheduleHisto
         successes = select(more).where(more.c.state == "succeeded").order_by(more.c.due_us.desc())
         present += connection.execute(successes.limit(MOST_TIMED))
     # After the runs, so that one which is pruned meanwhile is in one of the two.
-    kept = select(kept_runs.c.runs).where(database.holds(kept_runs), kept_runs.c.schedule == name)
+    kept = select(kept_runs.c.runs).where(database.rows_of(kept_runs), kept_runs.c.schedule == name)
     return history_of(map(BriefRun._make, present), read_kept(connection.scalar(kept)))
 
 
@@ -48,11 +48,11 @@ def keep(connection: Connection, database: Database, ids: Sequence[str]) -> None
     if not pruned:
         return
     # A schedule that has been deleted keeps nothing.
-    is_its = database.holds(kept_runs) & (kept_runs.c.schedule == schedules.c.name)
+    is_its = database.rows_of(kept_runs) & (kept_runs.c.schedule == schedules.c.name)
     query = using(
         select(schedules.c.name, select(kept_runs.c.runs).where(is_its).scalar_subquery()), schedules
     )
-    found = connection.execute(query.where(database.holds(schedules), schedules.c.name.in_(sorted(pruned))))
+    found = connection.execute(query.where(database.rows_of(schedules), schedules.c.name.in_(sorted(pruned))))
     changed = [
         {"schedule": name, "partition": partition_of(name), "runs": after}
         for name, before in found.all()

@@ -97,7 +97,7 @@ class Schedule:
     @property
     def state(self) -> ScheduleState:
         """One of `active`, `paused`, `finished` (no occurrence is left), `retired` and `flagged`."""
-        return self.stored.standing(self.read_us)[0]
+        return self.stored.state_and_next_check(self.read_us)[0]
 
     @property
     def paused(self) -> bool:
@@ -191,7 +191,7 @@ class Schedule:
     def to_json(self, upcoming: int = 5) -> ScheduleJson:
         """Return all that is known of it, as plain JSON values."""
         definition = None
-        if not self.stored.spoilage():
+        if not self.stored.corruption():
             definition = load_for_browsers(json.dumps(self.to_dict(markers=True)))
         firings = [at.isoformat() for at in self.upcoming(max(upcoming, 1))]
         return {

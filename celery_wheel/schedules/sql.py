@@ -68,7 +68,7 @@ def load_sorted(connection: Connection, database: Database, names: Sequence[str]
     """Load schedules by sorted names. Listing their range first is quicker, if few of them are stored."""
     if len(names) > 100:
         within = select(schedules.c.name).where(
-            database.holds(schedules), schedules.c.name.between(names[0], names[-1])
+            database.rows_of(schedules), schedules.c.name.between(names[0], names[-1])
         )
         stored = set(connection.scalars(using(within, schedules).limit(len(names))).all())
         if len(stored) < len(names):
@@ -93,7 +93,9 @@ def lock_with_unsent(
 def lock_group(connection: Connection, database: Database, group: str) -> None:
     """Lock a group. Its schedules' locks would not do, since those that another is creating cannot be seen."""
     insert_rows(connection, groups, [{"name": group}], namespace=database.namespace)
-    connection.execute(select(groups).where(database.holds(groups), groups.c.name == group).with_for_update())
+    connection.execute(
+        select(groups).where(database.rows_of(groups), groups.c.name == group).with_for_update()
+    )
 
 
 def lock_due(
@@ -115,7 +117,7 @@ def nth_name(
     connection: Connection, database: Database, where: ScheduleFilter, after: str | None, count: int
 ) -> list[str]:
     """Find the name with which a page of `count` would end, if there are so many."""
-    query = _matching(select(schedules.c.name).where(database.holds(schedules)), where, after)
+    query = _matching(select(schedules.c.name).where(database.rows_of(schedules)), where, after)
     return list(connection.scalars(query.offset(count - 1).limit(1)))
 
 
@@ -138,14 +140,14 @@ def _matching(query: Query, where: ScheduleFilter, after: str | None) -> Query:
 
 
 def names_in(connection: Connection, database: Database, group: str, needing_code: bool = False) -> list[str]:
-    query = select(schedules.c.name).where(database.holds(schedules), schedules.c.group == group)
+    query = select(schedules.c.name).where(database.rows_of(schedules), schedules.c.group == group)
     return list(connection.scalars(query.where(schedules.c.needs_code) if needing_code else query))
 
 
 def names_around(connection: Connection, database: Database, name: str) -> list[str]:
     """List the names that sort near one, among which a misspelt name's original is likely to be."""
     column = schedules.c.name
-    query = using(select(column), schedules).where(database.holds(schedules)).limit(40)
+    query = using(select(column), schedules).where(database.rows_of(schedules)).limit(40)
     before, after = (
         query.where(column < name).order_by(column.desc()),
         query.where(column > name).order_by(column),
@@ -216,14 +218,16 @@ def unsent_runs(database: Database, now_us: int) -> Query:
 
     A schedule adds a run only when that is due, so the index passes over its history and over future delays.
     """
-    query = using(select(runs.c.id), runs, "state").where(database.holds(runs), *IS_UNSENT)
+    query = using(select(runs.c.id), runs, "state").where(database.rows_of(runs), *IS_UNSENT)
     return query.where(runs.c.due_us < now_us + GRACE_US)
 
 
 def remove(connection: Connection, database: Database, names: Sequence[str]) -> None:
     for some in chunks(names, 500):
-        connection.execute(delete(schedules).where(database.holds(schedules), schedules.c.name.in_(some)))
-        connection.execute(delete(kept_runs).where(database.holds(kept_runs), kept_runs.c.schedule.in_(some)))
+        connection.execute(delete(schedules).where(database.rows_of(schedules), schedules.c.name.in_(some)))
+        connection.execute(
+            delete(kept_runs).where(database.rows_of(kept_runs), kept_runs.c.schedule.in_(some))
+        )
     blackouts.remove_uses(connection, database, names)
 
 
@@ -233,7 +237,7 @@ def forget_withdrawn(connection: Connection, database: Database, ids: Sequence[s
     Returns the ids of the others that exist.
     """
     is_withdrawn = (runs.c.state == "cancelled") & runs.c.sent_us.is_(None) & runs.c.started_us.is_(None)
-    query = using(select(runs.c.id, is_withdrawn), runs).where(database.holds(runs))
+    query = using(select(runs.c.id, is_withdrawn), runs).where(database.rows_of(runs))
     kept = set[str]()
     for some in chunks(ids, 500):
         found = connection.execute(query.where(runs.c.id.in_(some))).all()
@@ -275,7 +279,7 @@ def _rows(some: Sequence[StoredSchedule], now_us: int) -> list[_Row]:
                 *one.progress,
                 *_own_of(one),
                 partition_of(one.definition.name),
-                *one.standing(now_us),
+                *one.state_and_next_check(now_us),
             )
         )
         for one in some

@@ -125,11 +125,11 @@ def wake_next(connection: Connection, database: Database, name: str, now_us: int
     is_held = (runs.c.state == "waiting", runs.c.schedule == name, runs.c.held_by == "overlap")
     # Held runs were due already, so this passes over the many delays that are not.
     oldest = using(select(runs.c.due_us), runs, "state").where(runs.c.due_us < now_us + GRACE_US)
-    oldest = oldest.where(database.holds(runs), *is_held).order_by(runs.c.due_us).limit(1)
+    oldest = oldest.where(database.rows_of(runs), *is_held).order_by(runs.c.due_us).limit(1)
     if (due_us := connection.scalar(oldest)) is None:
         _note_held(connection, database, [name], None)
         return
-    shards = using(select(runs.c.id), runs, "schedule").where(database.holds(runs), runs.c.due_us == due_us)
+    shards = using(select(runs.c.id), runs, "schedule").where(database.rows_of(runs), runs.c.due_us == due_us)
     ids = list(connection.scalars(shards.where(*is_held).with_for_update(skip_locked=True)))
     at_us = now_us + (after_us and after_us + (len(ids) - 1) * _RECHECK_PER_SHARD_US)
     _update_runs(connection, database, ids, runs.c.next_check_us > at_us, next_check_us=at_us)

@@ -10,7 +10,7 @@ from celery_wheel.calendars import SPEC_KEYS, Excluding, moved_to_zone
 from celery_wheel.context import Context
 from celery_wheel.db.database import Database
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import Application, refuse_if_read_only
+from celery_wheel.schedules.applying import ScheduleSync, refuse_if_read_only
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.keywords import check_keywords
 from celery_wheel.schedules.rules.stored import Draft
@@ -45,7 +45,7 @@ def updated_definition(schedule: Schedule, keywords: Mapping[str, Any]) -> dict[
         raise InvalidError("A schedule cannot be renamed. Create another, and delete this one.", "name")
     # Of a corrupt row only the task is known, and an update that names a calendar mends it.
     old: dict[str, Any] = {"task": schedule.task}
-    if not schedule.stored.spoilage():
+    if not schedule.stored.corruption():
         old = schedule.to_dict(markers=True)
     # Without these keywords a schedule stays in its group, and a pause stays even if it is made or lifted meanwhile.
     old |= {"group": None, "paused": None}
@@ -66,6 +66,6 @@ def _write(connection: Connection, database: Database, draft: Draft, version: st
     locked = schedules.lock(connection, database, [draft.name])
     if [Schedule(stored, 0).version for stored in locked] != [version]:
         return None
-    application = Application(connection, database, adopt=True)
-    application.put([draft])
-    return application.changes.stored[0]
+    sync = ScheduleSync(connection, database, adopt=True)
+    sync.put([draft])
+    return sync.changes.stored[0]

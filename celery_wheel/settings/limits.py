@@ -9,12 +9,12 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from celery_wheel.base.durations import duration_us
 from celery_wheel.base.errors import InvalidError
-from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.instants import DAY_US, SECOND_US
 from celery_wheel.base.validation import Model, OneOrMany, check_short_names
 
 _RATE = re.compile(r"\s*(\d{1,9}(?:\.\d{1,6})?)\s*/\s*(\d?)(.+)")
 _MOST_PER_SECOND = 10_000
-_LONGEST_PERIOD_US = 366 * 86_400 * SECOND_US
+_LONGEST_PERIOD_US = 366 * DAY_US
 
 
 class Rate(NamedTuple):

@@ -8,9 +8,8 @@ from typing import Any
 
 import kombu
 from celery.exceptions import NotRegistered
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 
-from celery_wheel.base.instants import SECOND_US, to_us
+from celery_wheel.base.instants import SECOND_US, read_message_time_us
 from celery_wheel.broker.message import Message
 from celery_wheel.compat.worker import inline, requests
 from celery_wheel.context import Context
@@ -73,7 +72,7 @@ class InlineWorker:
         now_us = self._clock.now_us()
         # A stored message has its `expires` only among these.
         expires = fields.get("expires")
-        has_expired = bool(expires) and to_us(maybe_make_aware(maybe_iso8601(expires))) < now_us
+        has_expired = bool(expires) and read_message_time_us(expires) < now_us
         delivery = limited = None
         ticket = ticket_of(received.headers, message.task_id, fields.get("retries"))
         if task.name in self._arrivals.by_task:

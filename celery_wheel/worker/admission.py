@@ -339,7 +339,7 @@ class Admission:
             self._advance_soon()
 
     def _advance_soon(self) -> None:
-        """Safe on any thread."""
+        """Have `_advance` called on the right thread. Any thread may call this."""
         self._answered.set()
         if self._waker:
             self._waker.wake()
@@ -354,7 +354,7 @@ class Admission:
             self._ticker.wake()
 
     def _tick(self) -> None:
-        """Celery has no event loop under gevent, or on a broker that it polls. There the ticker does the work."""
+        """Advance from the ticker. Under gevent, or on a broker that Celery polls, there is no event loop to do it."""
         if self._waker or self._is_solo:
             self._advance_soon()
         else:
@@ -365,7 +365,7 @@ class Admission:
         return self._is_open and (bool(is_waiting) or self._prefetch.is_wide(time.monotonic()))
 
     def _wait_for_answers(self) -> None:
-        """With neither an event loop nor another thread for tasks, an answer would lie unread for seconds."""
+        """Wait for claims in a solo pool with no event loop, where an answer would lie unread for seconds."""
         if self._is_solo and not self._waker and not self._is_starting:
             until_s = time.monotonic() + _SOLO_WAIT_S
             while self._is_open and (self._next or self._at_once) and time.monotonic() < until_s:

@@ -7,11 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.utils.encoding import ensure_bytes
 
 from celery_wheel.base.errors import InvalidError, StoreError
-from celery_wheel.base.instants import to_us
+from celery_wheel.base.instants import read_message_time_us
 from celery_wheel.base.process.service import Service
 from celery_wheel.broker.delivery import reaches_many
 from celery_wheel.broker.message import Message
@@ -112,7 +111,7 @@ def id_if_stored(message: Any) -> str | None:
     """Return the id of the run that a worker would make of this message, or None if it has no valid ETA."""
     headers = message.headers
     with suppress(TypeError, ValueError, AttributeError, OverflowError):
-        eta_us, body = to_us(maybe_make_aware(maybe_iso8601(headers.get("eta")))), ensure_bytes(message.body)
+        eta_us, body = read_message_time_us(headers.get("eta")), ensure_bytes(message.body)
         return diverted_id(
             str(headers.get("task")), str(headers.get("id")), headers.get("retries"), eta_us, body
         )

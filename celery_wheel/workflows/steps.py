@@ -14,7 +14,7 @@ from celery_wheel.base.instants import to_datetime
 from celery_wheel.broker import tracing
 from celery_wheel.broker.message import Message
 from celery_wheel.context import Context
-from celery_wheel.runs.building import Builder
+from celery_wheel.runs.building import MessageCapturer
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.runs.rules.policy import read_run_policy
 from celery_wheel.runs.rules.record import RunRecord
@@ -87,19 +87,19 @@ def read_input(context: Context, id: str) -> dict[str, Any]:
 
 def read_flow(context: Context, id: str) -> Flow:
     database = context.store.of_partition(partition_in(id))
-    if not (found := database.execute(lambda connection: flows.read(connection, database, [id]))):
+    if not (found := database.call(flows.read, [id])):
         raise no_run(id)
     return found[id]
 
 
 def read_results(context: Context, id: str, shapes: results.Shapes) -> dict[str, Any]:
     database = context.store.of_partition(partition_in(id))
-    return database.execute(lambda connection: results.read(connection, database, id, shapes))
+    return database.call(results.read, id, shapes)
 
 
 def _row(context: Context, id: str) -> Any:
     database = context.store.of_partition(partition_in(id))
-    if (row := database.execute(lambda connection: workflow_runs.by_id(connection, database, id))) is None:
+    if (row := database.call(workflow_runs.by_id, id)) is None:
         raise no_run(id)
     return row
 
@@ -126,7 +126,7 @@ class StepBuilder:
 
     def __init__(self, context: Context) -> None:
         self._context, self._app = context, context.app
-        self._builder = Builder(context.app, follow_results=False)
+        self._builder = MessageCapturer(context.app, follow_results=False)
         # The shards or elements of a step come one after another, and differ only in a header and their item.
         self._read = lru_cache(maxsize=8)(self._read_call)
 

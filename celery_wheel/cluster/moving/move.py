@@ -250,7 +250,7 @@ class StoreMove:
                     advance(len(chunk))
 
     def _set(self, database: Database, **values: object) -> None:
-        statement = update(namespaces).where(database.holds(namespaces)).values(values)
+        statement = update(namespaces).where(database.rows_of(namespaces)).values(values)
         self._write(database, lambda connection: connection.execute(statement))
 
     def _write(self, database: Database, work: Callable[[Connection], object]) -> None:

@@ -23,7 +23,7 @@ Chunk = Sequence[Row[Any]]
 
 def counts(database: Database, table: Table) -> dict[int, int]:
     """Count the rows of each partition."""
-    query: Query = select(_partition(table), func.count()).where(database.holds(table))
+    query: Query = select(_partition(table), func.count()).where(database.rows_of(table))
     query = query.group_by(table.c.get("partition"))
     return database.execute(lambda connection: dict(connection.execute(query).all()))
 
@@ -84,7 +84,7 @@ def _partition(table: Table) -> ColumnElement[int]:
 
 
 def _within(database: Database, table: Table, some: Collection[int]) -> ColumnElement[bool]:
-    return and_(database.holds(table), _partition(table).in_(sorted(some)))
+    return and_(database.rows_of(table), _partition(table).in_(sorted(some)))
 
 
 def _after(key: list[Column[Any]], row: Row[Any], or_same: bool = False) -> ColumnElement[bool]:

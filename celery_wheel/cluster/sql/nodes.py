@@ -96,7 +96,7 @@ def census(connection: Connection, database: Database, now_us: int) -> Census:
 
 def last_seen_us(connection: Connection, database: Database) -> int | None:
     """Return when any node was last alive."""
-    seen_us: int | None = connection.scalar(select(func.max(nodes.c.seen_us)).where(database.holds(nodes)))
+    seen_us: int | None = connection.scalar(select(func.max(nodes.c.seen_us)).where(database.rows_of(nodes)))
     return seen_us
 
 
@@ -112,12 +112,12 @@ def leave(connection: Connection, database: Database, node_id: str, now_us: int)
 
 
 def forget(connection: Connection, database: Database, before_us: int) -> None:
-    connection.execute(delete(nodes).where(database.holds(nodes), nodes.c.expires_us < before_us))
-    connection.execute(delete(samples).where(database.holds(samples), samples.c.at_us < before_us))
+    connection.execute(delete(nodes).where(database.rows_of(nodes), nodes.c.expires_us < before_us))
+    connection.execute(delete(samples).where(database.rows_of(samples), samples.c.at_us < before_us))
 
 
 def forget_future(connection: Connection, database: Database, now_us: int) -> None:
-    connection.execute(delete(nodes).where(database.holds(nodes), nodes.c.seen_us > now_us + _FUTURE_US))
+    connection.execute(delete(nodes).where(database.rows_of(nodes), nodes.c.seen_us > now_us + _FUTURE_US))
 
 
 def add_sample(connection: Connection, database: Database, node_id: str, sample: Sample) -> None:
@@ -125,12 +125,14 @@ def add_sample(connection: Connection, database: Database, node_id: str, sample:
 
 
 def has_namespace(connection: Connection, database: Database) -> bool:
-    return connection.execute(select(namespaces.c.app).where(database.holds(namespaces))).first() is not None
+    return (
+        connection.execute(select(namespaces.c.app).where(database.rows_of(namespaces))).first() is not None
+    )
 
 
 def check_app(connection: Connection, database: Database, name: str | None) -> str | None:
     """Return the name of the app that the namespace belongs to, and refuse an app of another name."""
-    owner: str | None = connection.scalar(select(namespaces.c.app).where(database.holds(namespaces)))
+    owner: str | None = connection.scalar(select(namespaces.c.app).where(database.rows_of(namespaces)))
     if owner is not None and name not in (None, "__main__", owner):
         raise ConfigError(
             f"The namespace {database.namespace!r} in {database.label} belongs to the app {owner!r}, and "
@@ -142,8 +144,8 @@ def check_app(connection: Connection, database: Database, name: str | None) -> s
 
 def lock_namespace(connection: Connection, database: Database) -> None:
     """Lock the namespace's row until the transaction ends."""
-    connection.scalar(select(namespaces.c.app).where(database.holds(namespaces)).with_for_update())
+    connection.scalar(select(namespaces.c.app).where(database.rows_of(namespaces)).with_for_update())
 
 
 def update_namespace(connection: Connection, database: Database, **values: str | None) -> None:
-    connection.execute(update(namespaces).where(database.holds(namespaces)).values(values))
+    connection.execute(update(namespaces).where(database.rows_of(namespaces)).values(values))

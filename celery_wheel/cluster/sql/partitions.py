@@ -50,25 +50,25 @@ def fence(connection: Connection, database: Database, epochs: Mapping[int, int])
 def take(connection: Connection, database: Database, some: Collection[int], node_id: str) -> dict[int, int]:
     """Make a node the owner, and return the new epochs. It waits for any transaction of the former owner."""
     epochs = lock(connection, database, some)
-    taken = update(partitions).where(database.holds(partitions), partitions.c.partition.in_(epochs))
+    taken = update(partitions).where(database.rows_of(partitions), partitions.c.partition.in_(epochs))
     connection.execute(taken.values(owner=node_id, epoch=partitions.c.epoch + 1))
     return {partition: epoch + 1 for partition, epoch in epochs.items()}
 
 
 def release(connection: Connection, database: Database, node_id: str) -> None:
-    held = update(partitions).where(database.holds(partitions), partitions.c.owner == node_id)
+    held = update(partitions).where(database.rows_of(partitions), partitions.c.owner == node_id)
     connection.execute(held.values(owner=None))
 
 
 def owners(connection: Connection, database: Database) -> dict[int, Owner]:
     """Return the owner of each partition that has one."""
-    query = select(partitions).where(database.holds(partitions), partitions.c.owner.is_not(None))
+    query = select(partitions).where(database.rows_of(partitions), partitions.c.owner.is_not(None))
     return {row.partition: Owner(row.owner, row.epoch) for row in connection.execute(query)}
 
 
 def were_ever_owned(connection: Connection, database: Database) -> bool:
     """Whether any node has ever worked on this namespace of the database."""
-    owned = select(partitions.c.epoch).where(database.holds(partitions), partitions.c.epoch > 0)
+    owned = select(partitions.c.epoch).where(database.rows_of(partitions), partitions.c.epoch > 0)
     return connection.scalar(owned.limit(1)) is not None
 
 

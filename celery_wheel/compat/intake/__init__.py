@@ -3,6 +3,6 @@
 Celery's prefetch counts unacknowledged messages. Most tasks are acknowledged as they start, so it cannot say
 "only for a free slot", and on Redis it costs three round trips for each message. A gate replaces it.
 
-tests/integration/test_redis_gate.py, tests/acceptance/test_batched_intake.py and test_pools.py run these reaches
+tests/integration/test_redis_gate.py, test_batched_intake.py and test_pools.py run these reaches
 against the real libraries.
 """

@@ -54,7 +54,7 @@ class RabbitGate:
             message.requeue()
 
     def flush(self) -> None:
-        """Each acknowledgement is written as it is made, and has no reply to wait for."""
+        """Do nothing. Each acknowledgement is written as it is made, and has no reply to wait for."""
 
     def close(self) -> None:
         self._cancel()

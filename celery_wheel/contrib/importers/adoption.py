@@ -57,7 +57,7 @@ def adopt(
     """Decide an import. It takes only what has changed at the source, and never over a change made here."""
     if stored is None:
         return _create(arrival, None if overwrite else receipt, now_us)
-    if problem := stored.spoilage():
+    if problem := stored.corruption():
         return Adoption("failed", problem, stored, receipt)
     draft, past, note = arrival.draft, arrival.past, arrival.note
     digest, adopted = receipt.digest if receipt else "", stored

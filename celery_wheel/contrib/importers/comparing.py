@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import islice, takewhile, zip_longest
 from typing import Any, NamedTuple
 
-from celery_wheel.base.instants import SECOND_US, optional_datetime, to_datetime, to_us
+from celery_wheel.base.instants import DAY_US, SECOND_US, optional_datetime, to_datetime, to_us
 from celery_wheel.calendars import Calendar, Crontab, Every, Solar
 from celery_wheel.calendars.base import occurrences_after
 from celery_wheel.calendars.zones import Span, load_zone, span_at
@@ -87,7 +87,7 @@ def _clock_changes(zone: str, from_us: int, until_us: int) -> Iterator[Span]:
 
 def _why(changes: list[Span], at_us: int) -> str:
     for span in changes:
-        if abs(span.start_s * SECOND_US - at_us) <= 86_400 * SECOND_US:
+        if abs(span.start_s * SECOND_US - at_us) <= DAY_US:
             if span.jump_s < 0:
                 return "The clocks go back. Celery sends nothing in the repeated hour, and here it goes on firing."
             return "The clocks go forward. Here a time that they skip always fires, moved on by the jump."

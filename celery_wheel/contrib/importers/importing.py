@@ -20,7 +20,7 @@ from celery_wheel.db.queries import chunks
 from celery_wheel.node.beat.chosen import scheduler_class_of
 from celery_wheel.node.beat.entries import stored_name_of
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import Application
+from celery_wheel.schedules.applying import ScheduleSync
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import FOLLOWED_GROUP
 from celery_wheel.schedules.rules.policy import read_policy
@@ -118,7 +118,7 @@ def import_entries(
             # Or tidying up the old scheduler's data would take the schedules with it.
             note = f"It is no longer in {source}. Use --prune if it should not run."
             return [Outcome(one.name, "unchanged", note, one) for one in found]
-        Application(connection, database, dry_run).delete([one.stored for one in found])
+        ScheduleSync(connection, database, dry_run).delete([one.stored for one in found])
         if not dry_run:
             imports.remove(connection, database, names)
         return [Outcome(one.name, "deleted", f"It is no longer in {source}.", None) for one in found]

@@ -22,7 +22,7 @@ class _Row(NamedTuple):
 
 def receipts(connection: Connection, database: Database, source: str) -> dict[str, Receipt]:
     query = select(imports.c.name, imports.c.digest, imports.c.paused)
-    rows = connection.execute(query.where(database.holds(imports), imports.c.source == source))
+    rows = connection.execute(query.where(database.rows_of(imports), imports.c.source == source))
     return {name: Receipt(digest, paused) for name, digest, paused in rows}
 
 
@@ -34,4 +34,4 @@ def save(connection: Connection, database: Database, source: str, by_name: Mappi
 
 def remove(connection: Connection, database: Database, names: Sequence[str]) -> None:
     for some in chunks(names, 500):
-        connection.execute(delete(imports).where(database.holds(imports), imports.c.name.in_(some)))
+        connection.execute(delete(imports).where(database.rows_of(imports), imports.c.name.in_(some)))

@@ -5,9 +5,9 @@ from celery_wheel.flower.runs.actions import RUNS, find_runs
 from celery_wheel.flower.web.dialogs import search_text
 from celery_wheel.flower.web.routing import ROWS, Json, Routes
 from celery_wheel.monitor.rules.concerns import MOST_COUNTED
+from celery_wheel.runs.details import RunDetails
 from celery_wheel.runs.rules.states import RUN_STATES, RunState
 from celery_wheel.runs.searching import count_failures, workflow_runs_with_key
-from celery_wheel.runs.story import Story
 
 routes = Routes()
 
@@ -38,5 +38,5 @@ def runs(
 
 @routes.page("/runs/{id}")
 def run(wheel: Wheel, id: str) -> Json:
-    story = Story.of(wheel.context, wheel.runs.get(id))
-    return {"runs": RUNS, "run": story.run, "story": story}
+    details = RunDetails.of(wheel.context, wheel.runs.get(id))
+    return {"runs": RUNS, "run": details.run, "details": details}

@@ -15,10 +15,10 @@ from celery_wheel.contrib.files.models import CallEntry, policy_fields
 from celery_wheel.flower.web.openapi import Batch, batch_of, page_of, paged
 from celery_wheel.flower.web.redacting import TaskField, answer_of
 from celery_wheel.flower.web.routing import Json, Limit, Routes
+from celery_wheel.runs.details import RunDetails
 from celery_wheel.runs.rules.call import Call
 from celery_wheel.runs.rules.policy import RunPolicy
 from celery_wheel.runs.run import Attempt, Run
-from celery_wheel.runs.story import Story
 from celery_wheel.schedules.drafting import Drafter
 
 routes = Routes()
@@ -34,7 +34,9 @@ DelayEntry = create_model(
     **policy_fields(*RunPolicy.model_fields, "external"),
 )
 Delays = Annotated[Batch, batch_of(DelayEntry)]
-_STORY = get_type_hints(Run) | {name: kind for name, kind in get_type_hints(Story).items() if name != "run"}
+_DETAILS = get_type_hints(Run) | {
+    name: kind for name, kind in get_type_hints(RunDetails).items() if name != "run"
+}
 
 
 @routes.rest("GET", "/runs", answer=page_of(Run))
@@ -141,13 +143,13 @@ def replay_all(
 
 
 # After the fixed paths above, which its pattern would match too.
-@routes.rest("GET", "/runs/{id}", answer=_STORY)
+@routes.rest("GET", "/runs/{id}", answer=_DETAILS)
 def get_run(wheel: Wheel, id: str) -> Json:
     """Get one run with its arguments and attempts, by its id or its task's."""
-    story = Story.of(wheel.context, wheel.runs.get(id))
-    field = partial(TaskField, story.run.task)
-    arguments = {"args": field("args", story.args), "kwargs": field("kwargs", story.kwargs)}
-    return answer_of(story.run) | arguments | {"attempts": _told(story.run, story.attempts)}
+    details = RunDetails.of(wheel.context, wheel.runs.get(id))
+    field = partial(TaskField, details.run.task)
+    arguments = {"args": field("args", details.args), "kwargs": field("kwargs", details.kwargs)}
+    return answer_of(details.run) | arguments | {"attempts": _told(details.run, details.attempts)}
 
 
 @routes.rest("GET", "/runs/{id}/attempts", answer={"items": list[Attempt]})

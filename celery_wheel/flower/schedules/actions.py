@@ -31,7 +31,7 @@ _VERBS: list[Verb[Schedule]] = [
     Verb(
         "Run now",
         "Triggered {}.",
-        lambda one: one.state != "retired" and not one.stored.spoilage(),
+        lambda one: one.state != "retired" and not one.stored.corruption(),
         one_by_one(lambda wheel, one: wheel.schedules.trigger(one.name)),
         "A run is sent now, and the next occurrence does not move.",
     ),

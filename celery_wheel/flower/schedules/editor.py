@@ -130,7 +130,7 @@ def save(
 
 def entry_of(found: Schedule) -> Json:
     """Give a schedule's keys as a file has them. Of a corrupt row only the task is known, and an edit mends it."""
-    return ({} if found.stored.spoilage() else file_entry(found)) | {"task": found.task}
+    return ({} if found.stored.corruption() else file_entry(found)) | {"task": found.task}
 
 
 def _ask_about_conflict(found: Schedule, mine: Collection[str], was: Typed | None, again: Json) -> Fragment:
@@ -145,7 +145,7 @@ def _ask_about_conflict(found: Schedule, mine: Collection[str], was: Typed | Non
 def _outcome(wheel: Wheel, name: str, found: Schedule | None, typed: Typed, was: Typed | None) -> Schedule:
     """Work out, without storing it, a schedule that fires just as the saved one would."""
     timing = {*_CALENDAR_BOXES, *Policy.model_fields}
-    keywords = found.to_dict() if found and not found.stored.spoilage() else {}
+    keywords = found.to_dict() if found and not found.stored.corruption() else {}
     keywords = {key: value for key, value in keywords.items() if key in (*timing, "schedule")}
     keywords |= _keywords(wheel, typed, _changed(typed, was) & timing)
     name = name or "unnamed"

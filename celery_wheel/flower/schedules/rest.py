@@ -94,7 +94,7 @@ def put_schedule(wheel: Wheel, /, name: str, dry_run: bool = False, **entry: Any
 def update_schedule(wheel: Wheel, /, name: str, if_version: str | None = None, **entry: Any) -> Json:
     """Change only the given keys. Null restores a default. With if_version, it must still have that version."""
     found = wheel.schedules.get(name)
-    keywords = changes_of({} if found.stored.spoilage() else file_entry(found), entry)
+    keywords = changes_of({} if found.stored.corruption() else file_entry(found), entry)
     return answer_of(wheel.schedules.update(name, if_version=if_version, **keywords))
 
 

@@ -29,7 +29,7 @@ _OVERDUE_US = 200_000
 _HOLDERS_AT_ONCE, _PLACES_AT_ONCE = 1000, 200
 
 
-class Sweeper:
+class LimitRepairer:
     """Looks through the places a page at a time, and takes the lock only for those that need repair."""
 
     def __init__(self, participant: Participant) -> None:
@@ -50,7 +50,7 @@ class Sweeper:
             home.execute(lambda sql: update_rows(sql, limits, seen, namespace=home.namespace))
             self._declared_us = now_us
         overdue, places = home.execute(partial(self._find, now_us=now_us))
-        live = home.execute(lambda sql: _live_workers(sql, home, now_us)) if places else set()
+        live = home.call(_live_workers, now_us) if places else set()
         runs = self._read_runs(places)
         suspects = {one.ticket for one in places if self._needs_repair(one, runs.get(one.run), live, now_us)}
         self.has_more = max(len(suspects), len(overdue)) >= _PLACES_AT_ONCE
@@ -62,19 +62,19 @@ class Sweeper:
     def _find(self, connection: Connection, now_us: int) -> tuple[list[KeyName], list[Place]]:
         home = self._home
         self.is_in_use = bool(
-            connection.scalar(select(limit_keys.c.digest).where(home.holds(limit_keys)).limit(1))
+            connection.scalar(select(limit_keys.c.digest).where(home.rows_of(limit_keys)).limit(1))
         )
         if not self.is_in_use:
             return [], []
         is_ours = limit_keys.c.limit_name.in_(list(self._known)) | (limit_keys.c.waiting == 0)
-        query = select(limit_keys.c.limit_name, limit_keys.c.key).where(home.holds(limit_keys), is_ours)
+        query = select(limit_keys.c.limit_name, limit_keys.c.key).where(home.rows_of(limit_keys), is_ours)
         query = using(query, limit_keys, "look").where(limit_keys.c.next_check_us <= now_us - _OVERDUE_US)
         overdue = [(name, key) for name, key in connection.execute(query.limit(_PLACES_AT_ONCE))]
-        turn = update(limits).where(home.holds(limits), limits.c.name == tables.ALL)
+        turn = update(limits).where(home.rows_of(limits), limits.c.name == tables.ALL)
         turn = turn.where(limits.c.seen_us <= now_us - SWEEP_EVERY_US * 9 // 10).values(seen_us=now_us)
         if not self.has_more and not connection.execute(turn).rowcount:
             return overdue, []
-        page = tables.SELECT_PLACES.where(home.holds(limit_places))
+        page = tables.SELECT_PLACES.where(home.rows_of(limit_places))
         holders = using(page, limit_places, "holder").where(limit_places.c.holder > self._holders_after)
         holders = holders.order_by(limit_places.c.holder).limit(_HOLDERS_AT_ONCE)
         others = using(page, limit_places).where(limit_places.c.ticket > self._places_after)
@@ -87,7 +87,7 @@ class Sweeper:
     def _read_runs(self, places: Sequence[Place]) -> dict[str, RunRecord]:
         found: dict[str, RunRecord] = {}
         for database, ids in self._store.spread({place.run for place in places}, partition_in).items():
-            found |= database.execute(partial(rows.read, database=database, ids=ids))
+            found |= database.call(rows.read, ids=ids)
         return found
 
     def _needs_repair(self, place: Place, run: RunRecord | None, live: Collection[str], now_us: int) -> bool:
@@ -126,7 +126,9 @@ def removed_limits(
     connection: Connection, database: Database, known: Collection[str], now_us: int
 ) -> list[str]:
     """Return the limits that workers once had, and that are now neither theirs nor among the `known`."""
-    query = select(limits.c.name).where(database.holds(limits), limits.c.seen_us < now_us - REMOVED_AFTER_US)
+    query = select(limits.c.name).where(
+        database.rows_of(limits), limits.c.seen_us < now_us - REMOVED_AFTER_US
+    )
     return [name for name in connection.scalars(query) if name != tables.ALL and name not in known]
 
 
@@ -134,7 +136,7 @@ def let_go(store: Store, names: Collection[str]) -> bool:
     """Have a node send some of the tasks that wait for these limits. Returns whether there were any."""
     home = store.of_partition(0)
     query = select(limit_places.c.ticket).where(
-        home.holds(limit_places), limit_places.c.limit_name.in_(names)
+        home.rows_of(limit_places), limit_places.c.limit_name.in_(names)
     )
     query = query.order_by(limit_places.c.limit_name, limit_places.c.since_us).limit(_PLACES_AT_ONCE)
 

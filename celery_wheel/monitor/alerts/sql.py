@@ -25,7 +25,7 @@ class PendingAlert(NamedTuple):
 
 def has_work(connection: Connection, database: Database, now_us: int) -> bool:
     """Ask in one statement whether it is time to post, and there is something to."""
-    own = select(alerts.c.next_us).where(database.holds(alerts))
+    own = select(alerts.c.next_us).where(database.rows_of(alerts))
     is_time = func.coalesce(_first(own).scalar_subquery(), 0) <= now_us
     has_news = own.where(alerts.c.message.is_not(None)).exists() | _ungathered(database, now_us).exists()
     return bool(connection.scalar(select(is_time & has_news)))
@@ -34,7 +34,7 @@ def has_work(connection: Connection, database: Database, now_us: int) -> bool:
 def lock(connection: Connection, database: Database) -> PendingAlert:
     """Lock and read the pending alert, which is made at the first call."""
     insert_rows(connection, alerts, [PendingAlert(database.position)], namespace=database.namespace)
-    query = select(*alerts.c[PendingAlert._fields]).where(database.holds(alerts))
+    query = select(*alerts.c[PendingAlert._fields]).where(database.rows_of(alerts))
     return PendingAlert._make(connection.execute(_first(query).with_for_update()).one())
 
 
@@ -42,7 +42,7 @@ def replace(connection: Connection, database: Database, old: PendingAlert, new: 
     """Write the pending alert, unless another node has taken its message over since it was read."""
     is_same = alerts.c.message.is_not_distinct_from(old.message) & (alerts.c.tries == old.tries)
     is_same &= alerts.c.partition == old.partition
-    connection.execute(update(alerts).where(database.holds(alerts), is_same).values(new._asdict()))
+    connection.execute(update(alerts).where(database.rows_of(alerts), is_same).values(new._asdict()))
 
 
 def gather(connection: Connection, database: Database, until_us: int) -> list[Incident]:
@@ -56,7 +56,7 @@ def gather(connection: Connection, database: Database, until_us: int) -> list[In
 
 def last_error(connection: Connection, database: Database) -> list[str]:
     """Return why the last try to post failed, if it did."""
-    query = select(alerts.c.error).where(database.holds(alerts), alerts.c.error.is_not(None))
+    query = select(alerts.c.error).where(database.rows_of(alerts), alerts.c.error.is_not(None))
     return list(connection.scalars(query))
 
 
@@ -68,4 +68,4 @@ def _first(outboxes: Query) -> Query:
 def _ungathered(database: Database, until_us: int) -> Query:
     query = using(select(*incidents.c[Incident._fields]), incidents, "gathered")
     is_new = incidents.c.is_gathered == False  # noqa: E712
-    return query.where(database.holds(incidents), is_new, incidents.c.at_us <= until_us)
+    return query.where(database.rows_of(incidents), is_new, incidents.c.at_us <= until_us)

@@ -14,7 +14,7 @@ from celery_wheel.node.beat.entries import Entries
 from celery_wheel.node.membership.heartbeat import Heartbeat
 from celery_wheel.node.membership.ownership import Ownership
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import Application
+from celery_wheel.schedules.applying import ScheduleSync
 from celery_wheel.schedules.rules.definition import CODE_GROUP, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.stored import Draft, StoredSchedule
 from celery_wheel.schedules.syncing import Progressed
@@ -71,15 +71,15 @@ class EntrySync(Service):
         drafts = [draft for draft in drafts if self._store.of_name(draft.name) is database]
         if census.authority is None:
             drafts = _going_on_from(self._last_runs(), drafts)
-        application = _CodeApplication(connection, database)
-        application.put(drafts)
-        application.prune(CODE_GROUP, {draft.name for draft in drafts})
-        workflows.save_from_code(connection, database, self._entries.workflows, application.now_us)
+        sync = _CodeSync(connection, database)
+        sync.put(drafts)
+        sync.prune(CODE_GROUP, {draft.name for draft in drafts})
+        workflows.save_from_code(connection, database, self._entries.workflows, sync.now_us)
         nodes.update_namespace(connection, database, authority=mine)
         logger.info("This node's %d entries from code are now the stored ones.", len(drafts))
 
 
-class _CodeApplication(Application):
+class _CodeSync(ScheduleSync):
     """A sync of the entries from code. It logs a bad entry, where any other sync would refuse the whole."""
 
     def put(self, drafts: Sequence[Draft], progressed: Progressed | None = None) -> None:

@@ -210,7 +210,7 @@ class MessageBuilder:
         if schedule is not None:
             if entry.schedule is None or type(entry.schedule) is CalendarSchedule:
                 entry.schedule = self._celery_schedule(schedule.definition.calendar)
-            if sentry.monitors(schedule.definition.name):
+            if sentry.monitors(schedule.name):
                 calendar = read_calendar(schedule.definition.calendar)
                 if isinstance(calendar, Cron) and (line := cron_line(calendar)):
                     entry.schedule = sentry.as_crontab(
@@ -254,6 +254,6 @@ class MessageBuilder:
 
 
 def _canvas_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Return an entry's options for a canvas, which has no one id, and carries beat's headers like any entry."""
+    """Return a canvas's options. It has no one id, and carries beat's headers like any entry."""
     kept = {name: value for name, value in options.items() if name != "task_id"}
     return {**kept, "headers": {**(options.get("headers") or {}), **BEAT_HEADERS}}

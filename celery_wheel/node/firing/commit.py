@@ -67,7 +67,7 @@ class Commit:
         """Move on those of these schedules that are due, and store their runs."""
         connection, database = self.connection, self.context.database
         updates, ready = self._lock_schedules(names)
-        watching = [stored.definition.name for stored, timetable in ready if timetable.watches_previous]
+        watching = [stored.name for stored, timetable in ready if timetable.watches_previous]
         previous, unfinished = turns.previous_runs(connection, database, watching, self.now_us)
         replaced, replacements = list[str](), list[RunRecord]()
         for stored, timetable in ready:
@@ -75,7 +75,7 @@ class Commit:
             if (before := len(self.firings)) >= 2 * CHUNK:
                 self.settled += 1
                 continue
-            name = stored.definition.name
+            name = stored.name
             updates.append(self._fire(stored, timetable, previous.get(name, Previous())))
             if timetable.policy.overlap == "replace" and len(self.firings) > before:
                 replaced += unfinished.get(name, ())
@@ -142,13 +142,13 @@ class Commit:
             try:
                 timetable = self.context.timetable_of(stored)
             except CORRUPT_ROW_ERRORS:
-                waiting.append(self._left_waiting(stored, stored.spoilage()))
+                waiting.append(self._left_waiting(stored, stored.corruption()))
                 continue
             if hold := self.holds.on_schedule(stored, self.now_us):
                 waiting.append(self._left_waiting(stored, stored.error)._replace(next_check_us=hold.mark_us))
             elif self.context.lacks_code_of(stored):
                 waiting.append(self._left_waiting(stored, LACKING))
-            elif stored.definition.name in self.held_up:
+            elif stored.name in self.held_up:
                 waiting.append(self._left_waiting(stored, stored.error, _SLOW_RECHECK_US))
             else:
                 ready.append((stored, timetable))
@@ -171,7 +171,7 @@ class Commit:
     def _left_waiting(
         self, stored: StoredSchedule, error: str | None, wait_us: int = _FLAGGED_RECHECK_US
     ) -> ScheduleUpdate:
-        name, progress, again_us = stored.definition.name, stored.progress, self.horizon_us + wait_us
+        name, progress, again_us = stored.name, stored.progress, self.horizon_us + wait_us
         return ScheduleUpdate(name, progress, progress, "flagged" if error else "active", again_us, error)
 
     def _launch_workflows(self) -> None:

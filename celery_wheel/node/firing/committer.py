@@ -75,9 +75,7 @@ class Committer(Service):
         began_us = clock.local_us()
         until_us = clock.now_us() + SECOND_US + PROBE_EVERY_US
         reserved = self._bursts.reserved(until_us)
-        outlooks, is_overdue, holds_end_us = database.execute(
-            lambda connection: probe(connection, database, scope, until_us, reserved)
-        )
+        outlooks, is_overdue, holds_end_us = database.call(probe, scope, until_us, reserved)
         self._round_trip_us = max(clock.local_us() - began_us, self._round_trip_us * 3 // 4)
         self._ownership.note_probe(is_overdue)
         self._holds.has_holds = holds_end_us is not None

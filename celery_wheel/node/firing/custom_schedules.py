@@ -46,7 +46,7 @@ class CustomSchedulePoller(Service):
         super().__init__()
         self._scheduler, self._database, self._entries = scheduler, database, entries
         self._ownership, self._on_due = ownership, on_due
-        self._askers = ThreadPool("asking of custom schedules", self._answer, lambda one: one.definition.name)
+        self._askers = ThreadPool("asking of custom schedules", self._answer, lambda one: one.name)
         self._wheel = TimingWheel[str](database.clock.local_us())
         self._answered: deque[tuple[str, float]] = deque()
         self._asking: set[str] = set()
@@ -74,13 +74,11 @@ class CustomSchedulePoller(Service):
             self._wheel.add(name, clock.local_us() + round(max(wait_s, _SOONEST_S) * SECOND_US), name)
         if names := [name for name in self._wheel.advance(clock.local_us()) if name in self._mine]:
             try:
-                found = self._database.execute(
-                    lambda connection: schedules.load(connection, self._database, names)
-                )
+                found = self._database.call(schedules.load, names)
             except Exception:
                 self._answered.extend((name, 0) for name in names)
                 raise
-            self._asking.update(stored.definition.name for stored in found)
+            self._asking.update(stored.name for stored in found)
             self._askers.add(found)
         next_us = self._wheel.next_deadline_us()
         return None if next_us is None else max(next_us - clock.local_us(), 0) / SECOND_US
@@ -95,7 +93,7 @@ class CustomSchedulePoller(Service):
                 found = schedules.load(
                     connection, database, [name for name in names if partition_of(name) in held]
                 )
-        custom = {stored.definition.name: stored for stored in found if _is_custom(stored)}
+        custom = {stored.name: stored for stored in found if _is_custom(stored)}
         self._mine = {name for name in custom if self._entries.local(name)}
         if lacking := [
             name for name, stored in custom.items() if name not in self._mine and stored.error != LACKING
@@ -111,16 +109,16 @@ class CustomSchedulePoller(Service):
             wait_s = self.ask(stored)
         except Exception as error:
             wait_s = _ERROR_RECHECK_S / 5
-            logger.error("The answer of %r could not be stored: %s", stored.definition.name, error)
+            logger.error("The answer of %r could not be stored: %s", stored.name, error)
         finally:
-            self._answered.append((stored.definition.name, wait_s))
+            self._answered.append((stored.name, wait_s))
             self.wake()
 
     def ask(self, stored: StoredSchedule) -> float:
         """Ask one schedule and store its answer. Returns the seconds until it should be asked again."""
-        name, clock, scheduler = stored.definition.name, self._database.clock, self._scheduler
+        name, clock, scheduler = stored.name, self._database.clock, self._scheduler
         local, now_us = self._entries.local(name), clock.now_us()
-        if local is None or stored.standing(now_us)[0] in ("paused", "retired", "finished"):
+        if local is None or stored.state_and_next_check(now_us)[0] in ("paused", "retired", "finished"):
             return _PAUSED_RECHECK_S
         if stored.progress.due_us is not None:
             # It is committed in a moment, unless it is held.
@@ -155,8 +153,8 @@ class CustomSchedulePoller(Service):
                 return stored
             return stored._replace(progress=stored.progress._replace(due_us=now_us))
 
-        names = [asked.definition.name]
-        database.transact(lambda connection: schedules.change(connection, database, names, due_now, now_us))
+        names = [asked.name]
+        database.call_in_transaction(schedules.change, names, due_now, now_us)
         self._on_due()
 
     def _flag(self, errors: dict[str, str | None]) -> None:

@@ -40,7 +40,7 @@ class CommitContext:
         return read_timetable(stored.definition.calendar, stored.definition.policy, self.crontab_deadline_s)
 
     def lacks_code_of(self, stored: StoredSchedule) -> bool:
-        return stored.definition.needs_code and self.entries.local(stored.definition.name) is None
+        return stored.definition.needs_code and self.entries.local(stored.name) is None
 
 
 class PlannedSchedule(NamedTuple):

@@ -192,7 +192,7 @@ class SendRecorder(Service):
             batches = [batch for batch, before in zip(self._sent, sizes, strict=False) if before < CHUNK]
         firings = [one for batch in batches for one in batch.firings]
         packed, database = [one.packed for one in firings if one.packed], self._database
-        database.execute(lambda connection: record_sent(connection, database, packed, batches[-1].at_us))
+        database.call(record_sent, packed, batches[-1].at_us)
         with self._lock:
             for _ in batches:
                 self._sent.popleft()

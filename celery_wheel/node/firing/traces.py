@@ -22,7 +22,7 @@ def add_schedules(connection: Connection, database: Database, firings: Sequence[
     """Give retries, triggers and other stored runs their schedules, without which they could not check in."""
     if sentry.has_crons():
         names = sorted({one.run.schedule for one in firings if one.run.schedule})
-        found = {one.definition.name: one for one in schedules.load(connection, database, names)}
+        found = {one.name: one for one in schedules.load(connection, database, names)}
         for firing in firings:
             firing.schedule = found.get(firing.run.schedule or "")
 

@@ -6,11 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import Connection as Broker
 
 from celery_wheel.base.errors import CORRUPT_ROW_ERRORS, BrokerError
-from celery_wheel.base.instants import SECOND_US, to_us
+from celery_wheel.base.instants import SECOND_US, read_message_time_us
 from celery_wheel.broker.data_loss import StandingConnection, queues_of, roll_call
 from celery_wheel.broker.queues import asking, queue_depth
 from celery_wheel.cluster.rules.workers import MOST_LISTED, StoredWorker
@@ -209,5 +208,5 @@ def _expires_us(run: RunRecord) -> int | None:
         if expires := Call.from_text(run.call or "").options.get("expires"):
             if isinstance(expires, int | float):
                 return (run.sent_us or 0) + round(expires * SECOND_US)
-            return to_us(maybe_make_aware(maybe_iso8601(expires)))
+            return read_message_time_us(expires)
     return None

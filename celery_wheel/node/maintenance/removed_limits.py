@@ -20,5 +20,5 @@ class RemovedLimitReleaser:
         if names and sweeping.let_go(self._context.store, names):
             return (home.clock.local_us() - began_us) / SECOND_US
         if names:
-            sweeping.Sweeper(Participant(self._context.store, {})).sweep()
+            sweeping.LimitRepairer(Participant(self._context.store, {})).sweep()
         return sweeping.REMOVED_AFTER_US / SECOND_US

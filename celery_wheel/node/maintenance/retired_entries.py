@@ -2,13 +2,12 @@
 
 from sqlalchemy import Connection
 
-from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.instants import DAY_US
 from celery_wheel.cluster.sql import nodes
 from celery_wheel.db.database import Database
 from celery_wheel.schedules import sql as schedules
 from celery_wheel.schedules.sql import ScheduleFilter
 
-DAY_US = 86_400 * SECOND_US
 RETIRED_KEPT_US = 30 * DAY_US
 _EVERY_S = 600.0
 

@@ -24,10 +24,11 @@ from celery_wheel.base.text import check_name
 from celery_wheel.broker import tracing
 from celery_wheel.broker.canvases import CANVASES
 from celery_wheel.broker.routing import named_priority
+from celery_wheel.compat.tasks import argument_check_of
 from celery_wheel.context import Context
 from celery_wheel.db.breaker import fail_fast
 from celery_wheel.db.database import Database
-from celery_wheel.runs.building import Builder, run_of
+from celery_wheel.runs.building import MessageCapturer, run_of
 from celery_wheel.runs.rules.keywords import call_of, check_policy
 from celery_wheel.runs.rules.policy import RunPolicy
 from celery_wheel.runs.rules.record import RunRecord
@@ -49,7 +50,7 @@ class Delays:
 
     def __init__(self, context: Context) -> None:
         self._context, self._app = context, context.app
-        self._builder = Builder(context.app, follow_results=False)
+        self._builder = MessageCapturer(context.app, follow_results=False)
 
     @fail_fast()
     def add(self, fields: Fields, replace: bool, given: Any) -> Run:
@@ -181,8 +182,8 @@ class Delays:
 def _refusal(task: Any, signature: Any, error: Exception) -> InvalidError:
     """Name the part of a call that Celery has refused, which its own error does not."""
     try:
-        if task and task.typing:
-            task.__header__(*signature.args, **signature.kwargs)
+        if task and (check := argument_check_of(task)):
+            check(*signature.args, **signature.kwargs)
     except TypeError as misfit:
         return InvalidError(f"The arguments do not fit {signature.task}: {misfit}.", "args")
     if not _is_expiry(expires := signature.options.get("expires")):

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from celery.utils.time import maybe_iso8601, maybe_make_aware
 from sqlalchemy import Connection
 
 from celery_wheel.base.errors import ConfigError, InvalidError, StoreError
 from celery_wheel.base.ids import PARTITIONS, partition_in, partition_of, run_id
-from celery_wheel.base.instants import SECOND_US, to_us
+from celery_wheel.base.instants import SECOND_US, read_message_time_us
 from celery_wheel.broker.connections import is_same_broker
 from celery_wheel.broker.delivery import reaches_many
 from celery_wheel.broker.recorder import is_recording
@@ -19,7 +18,7 @@ from celery_wheel.cluster.sql import nodes
 from celery_wheel.context import Context
 from celery_wheel.db.breaker import fail_fast
 from celery_wheel.db.database import Database
-from celery_wheel.runs.building import Builder, run_of
+from celery_wheel.runs.building import MessageCapturer, run_of
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import PART_HEADER
 from celery_wheel.runs.rules.tickets import Ticket, ticket_of
@@ -66,7 +65,7 @@ class Diversion:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._builder = Builder(context.app, follow_results=True)
+        self._builder = MessageCapturer(context.app, follow_results=True)
         # For each database: what stands in the way, and until when that answer holds.
         self._obstacles: dict[Database, tuple[str | None, int]] = {}
 
@@ -78,7 +77,7 @@ class Diversion:
             if threshold_s is not None and countdown:
                 return bool(countdown >= threshold_s)
             if threshold_s is not None and eta:
-                wait_us = to_us(maybe_make_aware(maybe_iso8601(eta))) - self._context.clock.now_us()
+                wait_us = read_message_time_us(eta) - self._context.clock.now_us()
                 return wait_us >= threshold_s * SECOND_US
         return False
 

@@ -32,7 +32,7 @@ def add(connection: Connection, database: Database, new: Sequence[RunRecord], no
 def due(database: Database, now_us: int) -> Query:
     """Select the expectations whose time has passed."""
     query = using(select(*expectations.c[Expectation._fields]), expectations, "by")
-    return query.where(database.holds(expectations), expectations.c.by_us < now_us)
+    return query.where(database.rows_of(expectations), expectations.c.by_us < now_us)
 
 
 def lock_due(connection: Connection, database: Database, now_us: int) -> list[Expectation]:
@@ -55,4 +55,4 @@ def remove(connection: Connection, database: Database, some: Sequence[Expectatio
     for keyword, is_broken in {(one.keyword, one.is_broken) for one in some}:
         ids = [one.run for one in some if (one.keyword, one.is_broken) == (keyword, is_broken)]
         is_named = column.run.in_(ids) & (column.keyword == keyword) & (column.is_broken == is_broken)
-        connection.execute(delete(expectations).where(database.holds(expectations), is_named))
+        connection.execute(delete(expectations).where(database.rows_of(expectations), is_named))

@@ -23,7 +23,7 @@ def old(database: Database, now_us: int) -> Query:
     column = incidents.c
     unfinished = using(select(runs.c.id), runs).where(runs.c.id == column.run, runs.c.state.in_(UNFINISHED))
     return using(select(column.id), incidents, "kind").where(
-        database.holds(incidents),
+        database.rows_of(incidents),
         column.kind.in_(get_args(IncidentKind)),
         column.at_us < now_us - FRESH_US,
         (column.kind != "overdue") | unfinished.scalar_subquery().is_(None),

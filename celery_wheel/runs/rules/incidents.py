@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from celery_wheel.base.errors import CORRUPT_ROW_ERRORS
 from celery_wheel.base.ids import partition_of, run_id
-from celery_wheel.base.instants import SECOND_US, is_held
+from celery_wheel.base.instants import DAY_US, SECOND_US, is_held
 from celery_wheel.runs.rules.policy import read_run_policy
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import UNSTARTED
@@ -17,7 +17,7 @@ IncidentKind = Literal["failed", "lost", "missed", "overdue"]
 Within = Literal["start_within", "finish_within"]
 
 # How long an incident is kept, shown, and tried to be posted.
-FRESH_US = 86_400 * SECOND_US
+FRESH_US = DAY_US
 # One transaction names at most this many of the schedules that have missed occurrences.
 _MOST_NAMED = 20
 _WITHIN: tuple[Within, ...] = ("start_within", "finish_within")

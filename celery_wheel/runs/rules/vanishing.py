@@ -7,7 +7,7 @@ there, behind more urgent messages. A second copy is harmless to a worker that c
 from typing import Literal, NamedTuple
 
 from celery_wheel.base.backoff import backoff_s
-from celery_wheel.base.instants import SECOND_US
+from celery_wheel.base.instants import DAY_US, SECOND_US
 from celery_wheel.runs.rules.record import RunRecord
 from celery_wheel.runs.rules.states import HELD_BY_LIMIT
 
@@ -15,7 +15,7 @@ Fate = Literal["sent again", "missed", "untracked"]
 
 _LONGEST_INTERVAL_S = 900
 # A missing run that nobody has claimed for this long is given up, however long its queue is.
-_LONGEST_WAIT_US = 86_400 * SECOND_US
+_LONGEST_WAIT_US = DAY_US
 
 
 class Evidence(NamedTuple):

@@ -158,12 +158,12 @@ class _Turns:
         if names := sorted({run.schedule for run in asked if run.exclusive and run.schedule}):
             # The schedule's row makes workers take turns at asking. A user's edit may hold it for any time.
             named = using(select(schedules.c.name), schedules)
-            named = named.where(database.holds(schedules), schedules.c.name.in_(names))
+            named = named.where(database.rows_of(schedules), schedules.c.name.in_(names))
             free = set(connection.scalars(named.with_for_update(skip_locked=True)))
             locked = set(connection.scalars(named)) - free if len(free) < len(names) else set()
             self.unknown = {run.id for run in asked if run.exclusive and run.schedule in locked}
             query = using(select(*runs.c["id", "schedule", "due_us"]), runs, "state")
-            query = query.where(runs.c.state == "running", database.holds(runs), runs.c.schedule.in_(names))
+            query = query.where(runs.c.state == "running", database.rows_of(runs), runs.c.schedule.in_(names))
             for id, name, due_us in connection.execute(query):
                 self._running[name][id] = due_us
 
@@ -187,7 +187,7 @@ def _can_be_resent(connection: Connection, database: Database, run: RunRecord) -
 def held_by(connection: Connection, database: Database, worker: str) -> list[Ticket]:
     """Return the attempts that the store has as running on a worker."""
     query = using(select(runs.c.id, runs.c.attempt), runs, "state")
-    query = query.where(runs.c.state == "running", database.holds(runs), runs.c.worker == worker)
+    query = query.where(runs.c.state == "running", database.rows_of(runs), runs.c.worker == worker)
     return [Ticket(id, attempt) for id, attempt in connection.execute(query)]
 
 

@@ -127,7 +127,7 @@ def park(tx: Transaction, run: RunRecord) -> None:
 
 def waiting_in(database: Database, queues: Collection[str], *columns: Query) -> Query:
     """Select from the delays and countdowns that wait to be sent, to these queues if any are given."""
-    query = using(select(*columns), runs, "state").where(runs.c.state == "waiting", database.holds(runs))
+    query = using(select(*columns), runs, "state").where(runs.c.state == "waiting", database.rows_of(runs))
     query = query.where(runs.c.message.is_not(None) | runs.c.retry_message.is_not(None))
     return query.where(runs.c.queue.in_(queues)) if queues else query
 

@@ -30,7 +30,7 @@ def with_call(connection: Connection, database: Database, id: str) -> list[RunRe
 
 def by_task_id(connection: Connection, database: Database, task_id: str) -> list[RunRecord]:
     """Find the latest run with this task id, among those whose task id is not their own id."""
-    query = rows.SELECT_SMALL.where(database.holds(runs), runs.c.task_id == task_id)
+    query = rows.SELECT_SMALL.where(database.rows_of(runs), runs.c.task_id == task_id)
     return rows.records(connection.execute(query.order_by(runs.c.due_us.desc()).limit(1)))
 
 

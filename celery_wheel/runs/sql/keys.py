@@ -82,7 +82,7 @@ def place(tx: Transaction, new: Sequence[RunRecord], reused: Collection[str]) ->
 def index_holders(connection: Connection, database: Database) -> None:
     """Put every holder into the unique index, so that the keys' rows can be lost. Call it while nobody writes."""
     if Transaction(connection, database).locks_gaps:
-        named = select(key_locks.c.run).where(database.holds(key_locks), key_locks.c.run.is_not(None))
+        named = select(key_locks.c.run).where(database.rows_of(key_locks), key_locks.c.run.is_not(None))
         for some in chunks(list(connection.scalars(named))):
             statement = using(update(runs), runs).where(runs.c.id.in_(some), _WAS_NEVER_TAKEN)
             connection.execute(statement.prefix_with("IGNORE").values(pending=True))
@@ -93,7 +93,7 @@ def prune(connection: Connection, database: Database, now_us: int) -> bool:
     if not Transaction(connection, database).locks_gaps:
         return False
     old = using(select(key_locks.c.digest, key_locks.c.run), key_locks, "used").where(
-        database.holds(key_locks)
+        database.rows_of(key_locks)
     )
     old = (
         old.where(key_locks.c.used_us < now_us - _KEPT_US).limit(CHUNK // 4).with_for_update(skip_locked=True)

@@ -49,7 +49,7 @@ def add(connection: Connection, database: Database, some: Sequence[RunRecord], a
 def due(database: Database, now_us: int) -> Query:
     """Select the revocations that nobody is working on."""
     query = select(*revocations.c[Revocation._fields])
-    return query.where(database.holds(revocations), revocations.c.next_check_us <= now_us)
+    return query.where(database.rows_of(revocations), revocations.c.next_check_us <= now_us)
 
 
 def lock_due(connection: Connection, database: Database, now_us: int, telling: bool) -> list[Revocation]:

@@ -22,13 +22,13 @@ _WAITING = select(
 
 def soonest(connection: Connection, database: Database) -> list[RunRecord]:
     """Return the countdowns that are due first."""
-    query = using(_WAITING, runs, "state").where(database.holds(runs)).order_by(runs.c.due_us)
+    query = using(_WAITING, runs, "state").where(database.rows_of(runs)).order_by(runs.c.due_us)
     return rows.records(connection.execute(query.limit(MOST_LISTED)))
 
 
 def by_task_ids(connection: Connection, database: Database, ids: Sequence[str]) -> list[RunRecord]:
     """Return the countdowns of these tasks."""
-    query = _WAITING.where(database.holds(runs))
+    query = _WAITING.where(database.rows_of(runs))
     return [
         run
         for column, index in ((runs.c.id, "PRIMARY"), (runs.c.task_id, "task_id"))

@@ -95,7 +95,7 @@ def _step(
 def _along(database: Database, scan: Scan, value: str, after: Position | None) -> Query:
     table, time, id = scan.table, scan.time, scan.table.c.id
     query = using(select(time, id), table, scan.column).where(
-        database.holds(table), table.c[scan.column] == value
+        database.rows_of(table), table.c[scan.column] == value
     )
     if scan.since_us is not None:
         query = query.where(time >= scan.since_us)

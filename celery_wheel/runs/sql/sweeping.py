@@ -41,7 +41,7 @@ class Survey(NamedTuple):
 
 def survey(connection: Connection, database: Database, now_us: int, patience_us: int) -> Survey:
     """Ask the one statement that an idle node repeats."""
-    silent = select(workers.c.id).where(database.holds(workers), workers.c.expires_us <= now_us)
+    silent = select(workers.c.id).where(database.rows_of(workers), workers.c.expires_us <= now_us)
     ids = select(runs.c.id)
     orphaned, sent = _orphans(ids, database, now_us, patience_us), _in(ids, database, "sent")
     questions = (
@@ -52,7 +52,7 @@ def survey(connection: Connection, database: Database, now_us: int, patience_us:
         expectations.due(database, now_us),
     )
     query = select(*(question.exists() for question in questions), namespaces.c.possible_loss_us)
-    return Survey._make(connection.execute(query.where(database.holds(namespaces))).one())
+    return Survey._make(connection.execute(query.where(database.rows_of(namespaces))).one())
 
 
 def orphans(connection: Connection, database: Database, now_us: int, patience_us: int) -> list[RunRecord]:
@@ -88,7 +88,7 @@ def old_runs(
     connection: Connection, database: Database, states: Sequence[RunState], before_us: int
 ) -> list[str]:
     """Return a batch of the runs that finished before some time. A step is pruned with its workflow run."""
-    query = using(select(runs.c.id), runs, "state").where(database.holds(runs), runs.c.state.in_(states))
+    query = using(select(runs.c.id), runs, "state").where(database.rows_of(runs), runs.c.state.in_(states))
     # The index knows only when a run was due, and only a cancelled one can finish long before that.
     if list(states) != ["cancelled"]:
         query = query.where(runs.c.due_us < before_us)
@@ -111,7 +111,9 @@ def prune(connection: Connection, database: Database, ids: Sequence[str], before
 
 def old_pruned_parts(database: Database, before_us: int) -> Query:
     """Select the ids of the parts that were pruned before some time."""
-    return select(pruned_parts.c.id).where(database.holds(pruned_parts), pruned_parts.c.pruned_us < before_us)
+    return select(pruned_parts.c.id).where(
+        database.rows_of(pruned_parts), pruned_parts.c.pruned_us < before_us
+    )
 
 
 def forget_pruned_parts(connection: Connection, database: Database, before_us: int) -> bool:
@@ -122,12 +124,12 @@ def forget_pruned_parts(connection: Connection, database: Database, before_us: i
 
 
 def _in(query: Query, database: Database, state: RunState) -> Query:
-    return using(query, runs, "state").where(runs.c.state == state, database.holds(runs))
+    return using(query, runs, "state").where(runs.c.state == state, database.rows_of(runs))
 
 
 def _orphans(query: Query, database: Database, now_us: int, patience_us: int) -> Query:
     is_alive = exists().where(
-        database.holds(workers), workers.c.id == runs.c.worker, workers.c.expires_us > now_us
+        database.rows_of(workers), workers.c.id == runs.c.worker, workers.c.expires_us > now_us
     )
     # An occurrence that started a workflow has no worker.
     query = _in(query, database, "running").where(runs.c.worker.is_not(None))

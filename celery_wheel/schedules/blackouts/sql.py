@@ -45,7 +45,7 @@ def load(
     """Read these blackouts, or all. With `share`, nobody can edit them until the transaction ends."""
     query = (
         select(*blackouts.c[StoredBlackout._fields])
-        .where(database.holds(blackouts))
+        .where(database.rows_of(blackouts))
         .order_by(blackouts.c.name)
     )
     if names is not None:
@@ -63,14 +63,14 @@ def save(connection: Connection, database: Database, blackout: StoredBlackout) -
 
 def remove(connection: Connection, database: Database, name: str) -> bool:
     """Delete a blackout. Returns whether there was one."""
-    statement = delete(blackouts).where(database.holds(blackouts), blackouts.c.name == name)
+    statement = delete(blackouts).where(database.rows_of(blackouts), blackouts.c.name == name)
     return connection.execute(statement).rowcount > 0
 
 
 def users(connection: Connection, database: Database, name: str) -> list[str]:
     """Name the schedules that exclude a blackout."""
     query = select(blackout_uses.c.schedule).where(
-        database.holds(blackout_uses), blackout_uses.c.blackout == name
+        database.rows_of(blackout_uses), blackout_uses.c.blackout == name
     )
     return list(connection.scalars(query.order_by(blackout_uses.c.schedule)))
 
@@ -85,6 +85,6 @@ def add_uses(connection: Connection, database: Database, by_schedule: Mapping[st
 def remove_uses(connection: Connection, database: Database, schedules: Sequence[str]) -> None:
     for some in chunks(schedules):
         statement = delete(blackout_uses).where(
-            database.holds(blackout_uses), blackout_uses.c.schedule.in_(some)
+            database.rows_of(blackout_uses), blackout_uses.c.schedule.in_(some)
         )
         connection.execute(statement)

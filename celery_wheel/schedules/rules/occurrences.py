@@ -67,7 +67,7 @@ def backfill_runs(
         raise InvalidError("A custom schedule cannot be asked about the past. Trigger it instead.", "name")
     start_us = max(start_us, timetable.start_us or start_us)
     end_us = min(end_us, timetable.end_us or end_us, now_us)
-    if progress.due_us is not None and stored.standing(now_us)[1] is not None:
+    if progress.due_us is not None and stored.state_and_next_check(now_us)[1] is not None:
         # From there on, the schedule's own policy decides.
         end_us = min(end_us, progress.due_us - 1)
     anchor_us = progress.due_us or progress.last_us or timetable.start_us or stored.created_us

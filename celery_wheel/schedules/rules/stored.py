@@ -70,7 +70,7 @@ class StoredSchedule(NamedTuple):
     def is_paused(self) -> bool:
         return self.note is not None
 
-    def spoilage(self) -> str | None:
+    def corruption(self) -> str | None:
         """Say why its stored definition cannot be read, or return None if it can."""
         try:
             _timetable_of(self.definition)
@@ -79,7 +79,7 @@ class StoredSchedule(NamedTuple):
             return clip(f"Its stored definition cannot be read, so define it again. {describe_error(error)}")
         return None
 
-    def standing(self, now_us: int) -> tuple[ScheduleState, int | None]:
+    def state_and_next_check(self, now_us: int) -> tuple[ScheduleState, int | None]:
         """Return its state, and when its owner must next look at it."""
         if self.retired_us is not None:
             return "retired", None

@@ -17,7 +17,7 @@ from celery_wheel.holds.checking import HoldReader
 from celery_wheel.limits.rules.ledger import KeyName, Place
 from celery_wheel.limits.sql import tables
 from celery_wheel.limits.sql.limiter import Limiter, Outcome, Participant, Report, transact
-from celery_wheel.limits.sql.sweeping import SWEEP_EVERY_US, Sweeper
+from celery_wheel.limits.sql.sweeping import SWEEP_EVERY_US, LimitRepairer
 from celery_wheel.runs.rules.record import RunKind, RunRecord
 from celery_wheel.runs.rules.states import HELD_BY_LIMIT
 from celery_wheel.runs.rules.tickets import Answer, Claim, Ticket, Verdict
@@ -57,7 +57,7 @@ class LimitWriter(ClaimWriter):
         self.name = "keeping of limits"
         self._holds = {one: HoldReader(context.app, one) for one in self._store.databases}
         self._participant = Participant(self._store, settings.limits, bool(send), self._is_held)
-        self.sweeper = _SweepService(Sweeper(self._participant), self, context)
+        self.sweeper = _RepairService(LimitRepairer(self._participant), self, context)
         self._limits, self._send = settings.limits, send
         self._reports: deque[Report] = deque()
         self._outcomes: deque[Outcome] = deque()
@@ -120,7 +120,7 @@ class LimitWriter(ClaimWriter):
                 del self._checks_us[key]
                 keys.add(key)
         if keys and not self.waiting:
-            found = home.execute(lambda connection: tables.read_usages(connection, home, keys))
+            found = home.call(tables.read_usages, keys)
             keys = {(one.limit, one.key) for one, at_us in found if at_us is not None and at_us <= now_us}
         self._due |= keys
 
@@ -198,10 +198,10 @@ class LimitWriter(ClaimWriter):
         return claim
 
 
-class _SweepService(Service):
+class _RepairService(Service):
     """Sweeps beside the writer, which must not be held up by the reading."""
 
-    def __init__(self, sweeper: Sweeper, writer: LimitWriter, context: Context) -> None:
+    def __init__(self, sweeper: LimitRepairer, writer: LimitWriter, context: Context) -> None:
         super().__init__("sweeping of limits")
         self._sweeper, self._writer = sweeper, writer
         self._every_s = min(SWEEP_EVERY_US / SECOND_US, context.settings.heartbeat_interval)

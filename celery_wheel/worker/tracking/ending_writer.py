@@ -76,12 +76,12 @@ class EndingWriter(Service):
         return _LOCKED_REST_S if locked else min((len(batch) - 1) * _REST_PER_ENDING_S, _LONGEST_REST_S)
 
     def _write(self, batch: list[Ending]) -> tuple[list[endings.Ended], set[str]]:
-        """Also returns the ids of the runs that are left for later, since a user's transaction may hold them."""
+        """Write endings. Also returns the ids of those left for later, since a user's transaction may hold them."""
         database, outbox = self._database, Outbox(self.step_publisher.has_task, is_held=self._holds.is_held)
         # A step has a result, and something always follows from its end.
         rest = batch
         if any(one.result is None for one in batch):
-            rest = database.execute(lambda sql: endings.end_plain_successes(sql, database, batch))
+            rest = database.call(endings.end_plain_successes, batch)
         ended, locked = lifecycle.end_what_is_free(database, rest, outbox)
         self.step_publisher.send(outbox.runs)
         return ended, locked

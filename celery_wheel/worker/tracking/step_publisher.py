@@ -55,7 +55,7 @@ class StepPublisher(Service):
         if (wait_s := self._record_at_s - time.monotonic()) > 0:
             return wait_s if self._unrecorded else None
         if sent := self._unrecorded:
-            self._database.execute(lambda sql: record_sent(sql, self._database, sent, self._sent_us))
+            self._database.call(record_sent, sent, self._sent_us)
             self._unrecorded = []
         return None
 

@@ -167,7 +167,7 @@ class Advancer:
             self._queue_occurrence(flow)
 
     def restart(self, flow: Flow) -> None:
-        """Like `resume`, for a workflow run that has its turn."""
+        """Resume a workflow run that has its turn."""
         flow.reopen()
         self.replay(
             history.lock_replayable(self._connection, self._database, flow.run_ids(flow.unsucceeded()))

@@ -32,7 +32,7 @@ def load(
     connection: Connection, database: Database, names: Collection[str] | None = None, lock: bool = False
 ) -> dict[str, StoredWorkflow]:
     """Read workflows by name, or all of them."""
-    query = (_ALL.with_for_update() if lock else _ALL).where(database.holds(workflows))
+    query = (_ALL.with_for_update() if lock else _ALL).where(database.rows_of(workflows))
     queries = [query.where(workflows.c.name.in_(some)) for some in chunks(sorted(names or ()))]
     return {
         row.name: StoredWorkflow(*row)
@@ -71,7 +71,7 @@ def save_from_code(
     """Store a deploy's workflows. One that has left the code stays, and can from now on be edited or deleted."""
     save(connection, database, drafts, now_us)
     if gone := set(names_in(connection, database, CODE_GROUP)) - {draft.name for draft in drafts}:
-        named = update(workflows).where(database.holds(workflows), workflows.c.name.in_(gone))
+        named = update(workflows).where(database.rows_of(workflows), workflows.c.name.in_(gone))
         connection.execute(named.values(group=None))
 
 
@@ -81,18 +81,18 @@ def graphs(connection: Connection, database: Database) -> dict[str, str]:
 
 
 def names_in(connection: Connection, database: Database, group: str) -> list[str]:
-    query = select(workflows.c.name).where(database.holds(workflows), workflows.c.group == group)
+    query = select(workflows.c.name).where(database.rows_of(workflows), workflows.c.group == group)
     return list(connection.scalars(query))
 
 
 def remove(connection: Connection, database: Database, name: str) -> None:
-    connection.execute(delete(workflows).where(database.holds(workflows), workflows.c.name == name))
+    connection.execute(delete(workflows).where(database.rows_of(workflows), workflows.c.name == name))
 
 
 def starters(connection: Connection, database: Database, name: str, outside: str | None = None) -> list[str]:
     """Name a schedule that may yet start the workflow, if there is one. Those of the group `outside` do not count."""
     query = using(select(schedules.c.name), schedules, "task").where(
-        database.holds(schedules),
+        database.rows_of(schedules),
         schedules.c.task == task_of_workflow(name),
         schedules.c.state.not_in(("retired", "finished")),
     )

@@ -17,12 +17,12 @@ _PRUNED_AT_ONCE = 200
 
 
 def by_id(connection: Connection, database: Database, id: str) -> Row[Any] | None:
-    query = select(workflow_runs).where(database.holds(workflow_runs), workflow_runs.c.id == id)
+    query = select(workflow_runs).where(database.rows_of(workflow_runs), workflow_runs.c.id == id)
     return connection.execute(query).first()
 
 
 def by_key(connection: Connection, database: Database, workflow: str, key: str) -> Row[Any] | None:
-    query = using(select(workflow_runs), workflow_runs, "key").where(database.holds(workflow_runs))
+    query = using(select(workflow_runs), workflow_runs, "key").where(database.rows_of(workflow_runs))
     query = query.where(workflow_runs.c.key == key, workflow_runs.c.workflow == workflow)
     return connection.execute(query).first()
 
@@ -41,7 +41,7 @@ def with_steps(connection: Connection, database: Database, found: Sequence[Row[A
 def prune(connection: Connection, database: Database, states: Sequence[str], before_us: int) -> bool:
     """Delete one batch of workflow runs with their steps, in a transaction. Returns whether there may be more."""
     columns = workflow_runs.c
-    query = using(select(columns.id), workflow_runs, "state").where(database.holds(workflow_runs))
+    query = using(select(columns.id), workflow_runs, "state").where(database.rows_of(workflow_runs))
     is_old = columns.finished_us < before_us
     # One that is a step of another stays for as long as that does, which may read its results or resume it.
     query = query.where(

@@ -36,7 +36,7 @@ def contents(wheel):
     for database in store.databases:
         with database.connect() as connection:
             for table in moving_rows.TABLES:
-                found = connection.execute(sa.select(table).where(database.holds(table))).all()
+                found = connection.execute(sa.select(table).where(database.rows_of(table))).all()
                 if table in moving_rows.PARTITIONED:
                     assert {row.partition for row in found} <= set(store.partitions_of(database))
                     rows += [repr((table.name, *row)) for row in found]

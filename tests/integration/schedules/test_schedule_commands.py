@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from celery_wheel.cli import output
-from celery_wheel.cli.schedules import put
+from celery_wheel.cli.commands.schedules import put
 from celery_wheel.schedules.rules.policy import Policy
 
 TASK = "shop.report"

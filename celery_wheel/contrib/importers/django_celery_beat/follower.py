@@ -21,7 +21,7 @@ from celery_wheel.db.queries import chunks
 from celery_wheel.node.beat.entries import stored_name_of
 from celery_wheel.schedules import outcomes
 from celery_wheel.schedules import sql as schedules
-from celery_wheel.schedules.applying import PAUSED, Application
+from celery_wheel.schedules.applying import PAUSED, ScheduleSync
 from celery_wheel.schedules.drafting import Drafter
 from celery_wheel.schedules.rules.definition import CODE_GROUP, DISABLED_NOTE, FOLLOWED_GROUP
 from celery_wheel.schedules.rules.stored import StoredSchedule
@@ -38,7 +38,7 @@ _ROWS_AT_ONCE = 200
 
 
 class Follower(Service):
-    """It works only in the node that `is_active` in, and begins by comparing every row."""
+    """Keeps schedules in step with the rows while the node `is_active`. It begins by comparing every row."""
 
     def __init__(self, context: Context, database: Database, is_active: Callable[[], bool]) -> None:
         super().__init__("following of django-celery-beat")
@@ -151,7 +151,7 @@ class _Session:
         schedules.lock_group(connection, database, FOLLOWED_GROUP)
         found = {stored_name_of(row.task["name"]): row for row in self.tables.rows(ids)}
         found = {name: row for name, row in found.items() if store.of_name(name) is database}
-        old = {one.definition.name: one for one in schedules.lock(connection, database, list(found))}
+        old = {one.name: one for one in schedules.lock(connection, database, list(found))}
         drafter, now_us = Drafter(self._context), database.clock.now_us()
         rows, created, changed = [], list[StoredSchedule](), list[StoredSchedule]()
         for name, task_row in found.items():
@@ -167,14 +167,14 @@ class _Session:
                     (changed if stored else created).append(new)
         edits = [(old[one.name], one) for one in changed]
         schedules.save_definitions(connection, database, edits, created, now_us)
-        disabled = [one.definition.name for one in changed if one.note == DISABLED_NOTE]
+        disabled = [one.name for one in changed if one.note == DISABLED_NOTE]
         outcomes.withdraw(connection, database, disabled, now_us, PAUSED)
         return rows
 
     def _followed_row(
         self, drafter: Drafter, row: TaskRow, stored: StoredSchedule | None, now_us: int
     ) -> FollowedRow:
-        start_us = stored.timetable.start_us if stored and not stored.spoilage() else None
+        start_us = stored.timetable.start_us if stored and not stored.corruption() else None
         entry = read_entry(*row, self.tables.conventions, now_us, start_us)
         arrival = arrival_of(self._context.app, drafter, entry)
         is_one_off = bool(row.task["one_off"]) or row.kind == "clocked"
@@ -185,7 +185,7 @@ class _Session:
         schedules.lock_group(connection, database, FOLLOWED_GROUP)
         present = self.tables.present(names)
         locked = schedules.lock(connection, database, [name for name in names if name not in present])
-        Application(connection, database).delete([one for one in locked if one.group == FOLLOWED_GROUP])
+        ScheduleSync(connection, database).delete([one for one in locked if one.group == FOLLOWED_GROUP])
         # An entry from code outlives its row, and nothing else could lift the pause that the row made.
         now_us = database.clock.now_us()
         disabled = [one for one in locked if one.group == CODE_GROUP and one.note == DISABLED_NOTE]

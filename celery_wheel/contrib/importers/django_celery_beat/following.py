@@ -55,7 +55,7 @@ def follow(row: FollowedRow, stored: StoredSchedule | None, now_us: int) -> Stor
 def _caught_up(stored: StoredSchedule, row: FollowedRow, now_us: int) -> StoredSchedule:
     """Take note of runs that django-celery-beat's own scheduler made. A one-off's are only ever our own."""
     past = row.arrival.past
-    if row.is_one_off or past.last_run_us is None or stored.spoilage():
+    if row.is_one_off or past.last_run_us is None or stored.corruption():
         return stored
     if (followed := stored.follow(past.last_run_us, now_us)) is stored:
         return stored

@@ -58,7 +58,7 @@ class Conventions:
         return shown.replace(tzinfo=zone if getattr(column.type, "timezone", False) else None)
 
     def _is_naive_utc(self, column: str) -> bool:
-        """Without USE_TZ the scheduler writes and compares naive times as UTC, though Django's own are local."""
+        """Whether naive times are UTC. Without USE_TZ the scheduler takes them so, though Django's own are local."""
         is_djangos = column in ("date_changed", "last_update")
         return not self.use_tz and (column == "clocked_time" or not (is_djangos or self.tz_aware))
 

@@ -66,7 +66,7 @@ class WriteBack:
         """Name the schedules that have fired since the last time, or are overdue."""
         column = schema.schedules.c
         query = select(column.name).where(
-            self._database.holds(schema.schedules),
+            self._database.rows_of(schema.schedules),
             column.group.in_((FOLLOWED_GROUP, CODE_GROUP)),
             (column.last_us > self._since_us) | (column.next_check_us <= now_us),
         )

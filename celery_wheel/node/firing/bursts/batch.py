@@ -34,7 +34,7 @@ class Batch:
     ) -> None:
         self._context, self._crowd, self._stale_us = context, crowd, stale_us
         self._checksum = checksum
-        self._changed_us = {stored.definition.name: stored.changed_us for stored in page}
+        self._changed_us = {stored.name: stored.changed_us for stored in page}
         self._planned: dict[str, PlannedSchedule] = {}
         # Those that fire only if their last run has ended.
         self._exclusive: list[str] = []

@@ -72,6 +72,6 @@ def remove_runs(connection: Connection, ids: Sequence[str]) -> None:
 
 def _in_crowd(database: Database, crowd: Crowd, *columns: Any) -> Query:
     query = using(select(*columns), schedules, "look").where(
-        schedules.c.rank == crowd.rank, database.holds(schedules), crowd.at_us == _NEXT_CHECK_US
+        schedules.c.rank == crowd.rank, database.rows_of(schedules), crowd.at_us == _NEXT_CHECK_US
     )
     return crowd.scope.narrow(query, schedules)

@@ -10,7 +10,7 @@ import click
 from celery_wheel.base.wording import show_count, time_taken
 from celery_wheel.calendars import surprises
 from celery_wheel.calendars.zones import load_zone
-from celery_wheel.cli.apply import apply_file, file_options
+from celery_wheel.cli.commands.apply import apply_file, file_options
 from celery_wheel.cli.given import Time, current_wheel, json_option, keyword_option, options
 from celery_wheel.cli.output import print_answer, print_fields, print_json, print_line, print_table, show_time
 from celery_wheel.contrib.files.entries import keywords_of
@@ -97,7 +97,7 @@ def show(name: str, count: int, as_json: bool) -> None:
             "group": "(defined in code)" if schedule.in_code else schedule.group,
             "state": schedule.state,
             "note": schedule.note,
-            "error": schedule.error or schedule.stored.spoilage(),
+            "error": schedule.error or schedule.stored.corruption(),
             "next": schedule.upcoming(count),
             "last": schedule.last_run_at,
             "last success": history.last_succeeded_at,

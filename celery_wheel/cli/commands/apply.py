@@ -146,7 +146,7 @@ def _print_changes(changes: Changes, dry_run: bool) -> None:
 
 
 def _differences(old: Schedule, new: Schedule) -> Iterator[tuple[str, Any, Any]]:
-    was, now = {} if old.stored.spoilage() else files.file_entry(old), files.file_entry(new)
+    was, now = {} if old.stored.corruption() else files.file_entry(old), files.file_entry(new)
     for key in was | now:
         if _shown(was.get(key)) != _shown(now.get(key)):
             yield key, was.get(key), now.get(key)

@@ -12,10 +12,10 @@ from celery_wheel.cli.given import current_wheel, json_option, options, page_opt
 from celery_wheel.cli.output import print_answer, print_fields, print_json, print_line, print_runs
 from celery_wheel.context import Context
 from celery_wheel.interception import canceller
+from celery_wheel.runs.details import RunDetails
 from celery_wheel.runs.rules.states import RUN_STATES, RunState
 from celery_wheel.runs.run import Attempt, Run
 from celery_wheel.runs.sql import delays
-from celery_wheel.runs.story import Story
 
 _owners = options(
     click.option("--schedule", help="Only the runs of this schedule."),
@@ -74,13 +74,13 @@ def count(as_json: bool, **filters: Any) -> None:
 def show(id: str, as_json: bool) -> None:
     """Show a run with its arguments and attempts, by its id or its task's."""
     wheel = current_wheel()
-    story = Story.of(wheel.context, wheel.runs.get(id))
+    details = RunDetails.of(wheel.context, wheel.runs.get(id))
     if as_json:
-        print_json(story.to_json())
+        print_json(details.to_json())
         return
-    arguments = {"Args": story.args, "Kwargs": story.kwargs}
-    print_fields(_labelled(story.run) | {label: str(value) for label, value in arguments.items() if value})
-    for attempt in story.attempts:
+    arguments = {"Args": details.args, "Kwargs": details.kwargs}
+    print_fields(_labelled(details.run) | {label: str(value) for label, value in arguments.items() if value})
+    for attempt in details.attempts:
         fields = _labelled(attempt)
         lines = str(fields.pop("Traceback") or "").splitlines()
         print_line("")

@@ -11,7 +11,7 @@ from celery_wheel.runs.sql import attempts
 
 
 @dataclass(frozen=True)
-class Story:
+class RunDetails:
     """A run with its attempts, and with its arguments as `Arguments.shown` gives them."""
 
     run: Run
@@ -20,7 +20,7 @@ class Story:
     attempts: list[Attempt]
 
     @classmethod
-    def of(cls, context: Context, run: Run) -> "Story":
+    def of(cls, context: Context, run: Run) -> "RunDetails":
         shown = read_arguments(context, run.id).shown(context.app.tasks.get(run.task))
         return cls(run, **shown, attempts=read_attempts(context, run.id))
 

@@ -8,10 +8,10 @@ import click
 
 from celery_wheel.base.process.collector import collector_paused
 from celery_wheel.base.wording import show_count
-from celery_wheel.cli.apply import format_option
+from celery_wheel.cli.commands.apply import format_option
+from celery_wheel.cli.commands.schedules import filter_options
 from celery_wheel.cli.given import current_wheel
 from celery_wheel.cli.output import print_line, progress
-from celery_wheel.cli.schedules import filter_options
 from celery_wheel.contrib import files
 from celery_wheel.schedules.rules.definition import CODE_GROUP
 from celery_wheel.schedules.schedule import Schedule
@@ -80,7 +80,7 @@ def _why_left_out(schedule: Schedule, wanted_state: str | None) -> str | None:
         return "defined in code"
     if schedule.is_followed:
         return "followed from django-celery-beat"
-    if schedule.stored.spoilage():
+    if schedule.stored.corruption():
         return "unreadable (see `schedules list --state flagged`)"
     if schedule.state == "finished" != wanted_state:
         return "finished, and would run again in another store (--state finished writes them)"
