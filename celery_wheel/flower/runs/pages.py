@@ -39,4 +39,4 @@ def runs(
 @routes.page("/runs/{id}")
 def run(wheel: Wheel, id: str) -> Json:
     details = RunDetails.of(wheel.context, wheel.runs.get(id))
-    return {"runs": RUNS, "run": details.run, "details": details}
+    return {"runs": RUNS, "run": details.run, "run_details": details}
