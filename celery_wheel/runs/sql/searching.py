@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Table, and_, case, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, Table, func, or_, select
 
 from celery_wheel.base.page import Page, bad_cursor
 from celery_wheel.db.database import Database
@@ -64,10 +64,13 @@ def count(store: Store, scan: Scan, most: int) -> int:
 
     def read(connection: Connection, database: Database) -> list[int]:
         (value,) = scan.values
-        meets = case((and_(*scan.conditions), 1), else_=0).label("meets")
-        rows = _along(database, scan, value, None).add_columns(meets).limit(most).subquery()
-        seen, found = connection.execute(select(func.count(), func.sum(rows.c.meets))).one()
-        return [most if seen == most else int(found or 0)]
+        along = _along(database, scan, value, None)
+        # The index alone tells that, where the conditions would fetch each row.
+        if connection.execute(along.offset(most - 1).limit(1)).first():
+            return [most]
+        return [
+            connection.scalar(select(func.count()).select_from(along.where(*scan.conditions).subquery())) or 0
+        ]
 
     return min(sum(store.gather(read)), most)
 
