@@ -9,7 +9,7 @@ import pytest
 
 APP = """
 from celery_wheel import Wheel, every
-from celery_wheel.cluster.moving.move import Move
+from celery_wheel.cluster.moving.move import StoreMove
 
 wheel = Wheel(app)
 
@@ -21,7 +21,7 @@ for name in "abcd":
     wheel.periodic(every(seconds=1), name=name, args=[name], missed="all")(note)
 
 if fatal := os.environ.get("DIE_IN"):
-    setattr(Move, fatal, lambda *_: os.kill(os.getpid(), 9))
+    setattr(StoreMove, fatal, lambda *_: os.kill(os.getpid(), 9))
 """
 WAITING = """
 for number in range(20):
