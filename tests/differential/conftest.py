@@ -4,6 +4,7 @@ import pytest
 
 from tests.differential.sides import Events, Side
 from tests.support import Project, Redis
+from tests.support.waiting import PATIENT_CALLS
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def sides(request, tmp_path, closing, mariadb_url):
 
     def make(broker, source="", **settings):
         made = []
-        for name, own in (("plain", {}), ("wheel", {"wheel_url": mariadb_url})):
+        for name, own in (("plain", {}), ("wheel", {"wheel_url": mariadb_url, **PATIENT_CALLS})):
             redis_url = broker_url = closing(Redis()).url
             if broker == "rabbitmq":
                 broker_url = closing(_vhost(request.getfixturevalue("rabbitmq_server")))

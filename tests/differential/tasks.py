@@ -47,6 +47,12 @@ _SIGNALS = (
 
 
 class Recorded(Task):
+    def wait_for_the_last_retry(self):
+        """Celery sends a retry before it stores RETRY, which could otherwise replace the next attempt's result."""
+        request = self.request
+        while request.retries and not Path(f"{request.id}.{request.retries - 1}.retried").exists():
+            time.sleep(0.02)
+
     def before_start(self, task_id, args, kwargs):
         request = self.request
         fields = {name: getattr(request, name, None) for name in _REQUEST_FIELDS}
@@ -64,6 +70,7 @@ class Recorded(Task):
 
     def on_retry(self, error, id, *_):
         record("handler", name="on_retry", task_id=id)
+        Path(f"{id}.{self.request.retries}.retried").touch()
 
     def on_failure(self, error, id, *_):
         record("handler", name="on_failure", task_id=id, error=type(error).__name__)
@@ -100,6 +107,7 @@ def echo(self, *args, **kwargs):
 
 
 def fail(self, *_):
+    self.wait_for_the_last_retry()
     raise ValueError("no good")
 
 
@@ -130,6 +138,7 @@ def reject(self, requeue):
 
 
 def retry(self, countdown, times, **options):
+    self.wait_for_the_last_retry()
     if self.request.retries < times:
         raise self.retry(countdown=countdown, **options)
     return self.request.retries

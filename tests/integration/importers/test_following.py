@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.django_project import write_django
+from tests.support.django_project import database_setting, write_django
 
 SETTINGS = {
     "INSTALLED_APPS": ["django_celery_beat", "celery_wheel"],
@@ -137,7 +137,11 @@ assert (last_run_at, row.total_run_count) == (schedule.last_run_at, schedule.fir
 )
 def test_the_rows_steer_the_schedules_and_show_their_runs(request, project, kind, use_tz):
     zone_settings = {"USE_TZ": use_tz, "DJANGO_CELERY_BEAT_TZ_AWARE": use_tz}
-    write_django(project, request.getfixturevalue(f"{kind}_url"), TASKS, **SETTINGS, **zone_settings)
+    url = request.getfixturevalue(f"{kind}_url")
+    # Without it, a save that meets the node's write-back fails at once on SQLite.
+    options = {"transaction_mode": "IMMEDIATE"} if kind == "sqlite" else {}
+    databases = {"default": database_setting(url) | {"OPTIONS": options}}
+    write_django(project, url, TASKS, **SETTINGS, **zone_settings, DATABASES=databases)
     project.python(HELPERS + BEFORE)
     node = project.beat()
 
