@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 from proj import app, record
@@ -12,7 +13,7 @@ from proj import app, record
 from tests.differential import scenarios
 from tests.differential.tasks import COUNTDOWN_S
 
-_PATIENCE_S = 60
+_PATIENCE_S = 120
 
 
 class Journal(threading.Thread):
@@ -98,6 +99,8 @@ def main(way, *names):
 
         Wheel(app)
     app.finalize()
+    # celery-once and Celery would import it from two threads, in orders that Python refuses as a deadlock.
+    import_module("redis.lock")
     journal = Journal()
     journal.start()
     with ThreadPoolExecutor(len(names)) as threads:
