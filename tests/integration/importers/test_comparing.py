@@ -5,6 +5,7 @@ from datetime import datetime
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
+import celery
 from celery import Celery
 from celery.schedules import crontab, schedule, solar
 from click.testing import CliRunner
@@ -27,8 +28,11 @@ def test_only_the_entries_that_would_fire_differently_are_listed():
     result = CliRunner().invoke(wheel, ["import", "--compare=366d", "--json"], obj=SimpleNamespace(app=app))
 
     answer = json.loads(result.stdout)
-    (difference,) = answer["differences"]
-    assert (answer["compared"], difference["name"]) == (5, "hourly")
+    by_name = {one["name"]: one for one in answer["differences"]}
+    # Before 5.7, Celery counts a relative interval on the wall clock.
+    names = {"hourly"} if celery.VERSION >= (5, 7) else {"hourly", "relative"}
+    assert (answer["compared"], set(by_name)) == (5, names)
+    difference = by_name["hourly"]
     theirs, ours = (
         datetime.fromisoformat(difference[side]).astimezone(ZoneInfo("Europe/Paris"))
         for side in ("theirs", "ours")
