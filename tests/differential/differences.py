@@ -48,13 +48,28 @@ def _given_back(id, plain, ours):
     """A stall of two seconds during a claim is enough. Their messages are then received again."""
     if GAVE_BACK in ours:
         ours.remove(GAVE_BACK)
-        receipts = [entry for entry in ours if _is(entry, "task_received")]
-        for extra in receipts[sum(_is(entry, "task_received") for entry in plain) :]:
-            ours.remove(extra)
+        _remove_extra_receipts(plain, ours)
+
+
+@difference("Short tasks are fetched further ahead")
+def _fetched_ahead(id, plain, ours):
+    """RabbitMQ marks a message that went back before its first start, and the worker then receives it again."""
+    theirs, mine = (next((e for e in side if e["event"] == "start"), {}) for side in (plain, ours))
+    if mine.get("redelivered") and not theirs.get("redelivered") and _remove_extra_receipts(plain, ours):
+        mine["redelivered"] = False
+        # Only a run's event is kept back until its start.
+        _remove_extra_receipts(plain, ours, "task-received")
+
+
+def _remove_extra_receipts(plain, ours, name="task_received"):
+    receipts = [entry for entry in ours if _is(entry, name)]
+    extras = receipts[sum(_is(entry, name) for entry in plain) :]
+    for extra in extras:
+        ours.remove(extra)
+    return extras
 
 
 _allow_nothing(
-    "Short tasks are fetched further ahead",
     "A purge leaves what is stored",
     "Two identical countdowns run once",
     "`inspect` lists the 1,000 soonest stored countdowns",

@@ -91,6 +91,14 @@ def test_a_message_may_be_received_again_only_if_the_worker_gave_runs_back():
     assert list(mismatches(plain, ours)) == ["b"]
 
 
+@pytest.mark.parametrize(("receipts", "is_alike"), [(1, False), (2, True)])
+def test_a_first_start_may_be_marked_redelivered_only_after_a_second_receipt(receipts, is_alike):
+    received = {"event": "signal", "name": "task_received"}
+    plain = defaultdict(list, a=[received, {"event": "start", "redelivered": False}])
+    ours = defaultdict(list, a=[*[received] * receipts, {"event": "start", "redelivered": True}])
+    assert (not mismatches(plain, ours)) is is_alike
+
+
 def test_the_docs_list_the_same_differences():
     text = (ROOT / "docs" / "differences.md").read_text().partition("\n## Workers")[2].partition("\n## ")[0]
     assert re.findall(r"^\| \*\*(.+?)\.?\*\*", text, re.MULTILINE) == list(DIFFERENCES)
